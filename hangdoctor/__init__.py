@@ -1,0 +1,1 @@
+"""Find the call, the rank and the line behind a hung torch.distributed job."""

@@ -1,0 +1,201 @@
+"""What the analysis concludes. Every text in here may come from the job, so reporters treat it as data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+
+from hangdoctor.model.stacks import Stack
+
+MOST_CALLS = 8
+
+
+class Kind(str, Enum):
+    MISSING_CALL = "missing-call"
+    OP_MISMATCH = "op-mismatch"
+    ARGUMENT_MISMATCH = "argument-mismatch"
+    GROUP_MISMATCH = "group-mismatch"
+    GROUP_CREATION_MISMATCH = "group-creation-mismatch"
+    UNMATCHED_P2P = "unmatched-p2p"
+    TAG_MISMATCH = "tag-mismatch"
+    WAIT_CYCLE = "wait-cycle"
+    THREAD_UNSAFE = "thread-unsafe"
+    UNWAITED_WORK = "unwaited-work"
+    UNEVEN_INPUTS = "uneven-inputs"
+    DDP_UNUSED_PARAMETERS = "ddp-unused-parameters"
+    DDP_MODEL_MISMATCH = "ddp-model-mismatch"
+    RANK_CRASHED = "rank-crashed"
+    RANK_EXITED = "rank-exited"
+    RANK_STUCK = "rank-stuck"
+    RENDEZVOUS = "rendezvous"
+    DEVICE_CONFLICT = "device-conflict"
+    UNSUPPORTED_CALL = "unsupported-call"
+    TRANSPORT = "transport"
+
+
+class Certainty(str, Enum):
+    PROVEN = "proven"
+    LIKELY = "likely"
+    PREDICTED = "predicted"
+
+
+class Verdict(str, Enum):
+    CLEAN = "clean"
+    FAULT = "fault"
+    INCONCLUSIVE = "inconclusive"
+
+
+class Ending(str, Enum):
+    EXITED = "exited"
+    DEADLOCK = "deadlock"
+    TIMEOUT = "timeout"
+    SIGNAL = "signal"
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    ended: Ending | None = None  # None while it runs
+    exit_code: int | None = None  # None where hangdoctor stopped it
+    signalled_ns: int | None = None  # when a signal from outside asked it to end
+
+
+@dataclass(frozen=True, slots=True)
+class Gap:
+    """What is missing from the evidence, and how to collect it."""
+
+    message: str
+    help: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Note:
+    """A harmless oddity. It never changes the verdict."""
+
+    message: str
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class WorldId:
+    attempt: int = 0
+    index: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    rank: int
+    host: str | None = None
+    pid: int | None = None
+    gpu: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class GroupRef:
+    name: str | None
+    ranks: tuple[int, ...] | None
+    role: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Label:
+    """One side of a finding: ranks that did the same thing at the same place."""
+
+    ranks: tuple[int, ...]
+    text: str  # `all_reduce float32[9]`, or `asleep` for a rank outside communication
+    op: str | None = None
+    group: GroupRef | None = None
+    index: int | None = None
+    stack: Stack | None = None
+    thread: str | None = None  # given only where threads matter
+    before: tuple[tuple[int | None, str], ...] = ()  # index and text of the calls just before it, oldest first
+
+
+@dataclass(frozen=True, slots=True)
+class Excerpt:
+    """Lines of source as they were when the job ran. The numbers rise, and may skip."""
+
+    file: str
+    lines: tuple[tuple[int, str], ...]
+    line: int  # the one to change
+
+
+@dataclass(frozen=True, slots=True)
+class Edge:
+    """Ranks that wait for other ranks."""
+
+    ranks: tuple[int, ...]
+    on: tuple[int, ...]
+    text: str  # the call in which they wait
+    stack: Stack | None = None
+    rule: str | None = None  # why the backend makes them wait
+    inferred: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Citation:
+    """A line of foreign evidence on which a finding rests."""
+
+    file: str
+    line: int | None = None
+    text: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Finding:
+    kind: Kind
+    certainty: Certainty
+    message: str
+    help: str
+    world: WorldId = WorldId()
+    culprits: tuple[int, ...] = ()
+    waiting: tuple[int, ...] = ()
+    places: tuple[Place, ...] = ()
+    calls: tuple[Label, ...] = ()  # at most MOST_CALLS; the first holds the line to look at
+    details: tuple[str, ...] = ()  # one short sentence each
+    excerpts: tuple[Excerpt, ...] = ()
+    edges: tuple[Edge, ...] = ()
+    citations: tuple[Citation, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class ThreadStack:
+    """Where one thread of alike ranks stood when stacks were last taken."""
+
+    ranks: tuple[int, ...]
+    thread: str | None
+    state: str | None
+    stack: Stack
+
+
+@dataclass(frozen=True, slots=True)
+class LaneCall:
+    text: str
+    op: str
+    group: str | None
+    index: int | None
+    stack: Stack | None
+    state: str  # done, pending or failed
+    divergent: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Lane:
+    """The calls of a class of alike ranks around the first finding, oldest first."""
+
+    ranks: tuple[int, ...]
+    calls: tuple[LaneCall, ...]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Diagnosis:
+    verdict: Verdict
+    ranks_seen: int = 0
+    ranks_expected: int | None = None
+    calls_seen: int = 0
+    job: Job | None = None
+    findings: tuple[Finding, ...] = ()
+    notes: tuple[Note, ...] = ()
+    gaps: tuple[Gap, ...] = ()
+    root: str | None = None  # the job's working folder; files under it are shown relative to it
+    stacks: tuple[ThreadStack, ...] = ()
+    lanes: tuple[Lane, ...] = ()
+    sources: tuple[tuple[str, str], ...] = ()  # file and text of the user's files, as they were

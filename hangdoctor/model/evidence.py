@@ -1,0 +1,74 @@
+"""What sources hand to the analysis: all of a post-mortem, or the next piece of a live job."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import IntEnum, IntFlag
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hangdoctor.model.diagnosis import Gap, Job
+from hangdoctor.model.facts import Fact
+from hangdoctor.model.ops import Signature
+from hangdoctor.model.stacks import Stack
+
+Table = NDArray[Any]
+
+# `id` rises through a process's calls and marks. `index` counts from 1: a collective's position in its group
+# (per device type), or a message's position among those of that group, peer and direction.
+CALL = np.dtype(
+    [("id", "i8"), ("site", "i4"), ("index", "i8"), ("thread", "u2"), ("flags", "u1"), ("entered_ns", "i8")]
+)
+# `stack` is -1 where the mark has none.
+MARK = np.dtype([("id", "i8"), ("kind", "u1"), ("call", "i8"), ("thread", "u2"), ("stack", "i4"), ("value", "i8")])
+
+
+class CallFlag(IntFlag):
+    BATCHED = 1
+    OPENS_BATCH = 2
+    CAPTURED = 4  # into a CUDA graph: it does not run now
+    INTERNAL = 8  # made by torch's C++, which keeps the handle
+
+
+class Mark(IntEnum):
+    """What became of a call. Entered, returned and completed are separate facts."""
+
+    RETURNED = 2
+    REJECTED = 3  # it raised before it reached the backend's queue
+    WAITING = 4  # `value`: the wait's own timeout in ms, or 0
+    WAITED = 5  # `value`: for a receive from any source, the sender's group rank plus 1
+    WAIT_FAILED = 6
+    POLLED = 7  # `value`: 1 if the handle said that it had completed
+    FUTURE_TAKEN = 8
+    DROPPED = 9  # its handle was freed without a wait
+    COMPLETED = 10  # on the backend's own word
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    signature: Signature
+    stack: Stack | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Track:
+    """A run of one process's calls and marks, with nothing missing inside it."""
+
+    process: str
+    sites: tuple[Site, ...]
+    calls: Table  # of CALL
+    marks: Table = field(default_factory=lambda: np.zeros(0, MARK))
+    stacks: tuple[Stack, ...] = ()  # of the marks
+    after_loss: bool = False  # something before it is missing
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Evidence:
+    """Facts come before the tracks that need them, in the order of their times."""
+
+    facts: tuple[Fact, ...] = ()
+    tracks: tuple[Track, ...] = ()
+    gaps: tuple[Gap, ...] = ()
+    job: Job | None = None

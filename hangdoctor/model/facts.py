@@ -1,0 +1,210 @@
+"""What a source states about a process, apart from its calls.
+
+`at` places a fact among the ids of the process's calls and marks. Times are those of the process's own host.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from hangdoctor.model.ops import Shape
+from hangdoctor.model.stacks import Stack
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Fact:
+    process: str  # any text that tells this process from the others
+    at: int = 0
+    time_ns: int = 0
+    thread: int = 0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Started(Fact):
+    host: str | None = None
+    pid: int | None = None
+    attempt: int = 0
+    cwd: str | None = None
+    torch: str | None = None
+    nccl: str | None = None
+    hip: str | None = None
+    env: tuple[tuple[str, str], ...] = ()
+    # What the source can see: calls, p2p, waits, handles, groups, stores, threads, exit. The rest is unknown.
+    observes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class GroupOpening(Fact):
+    """The process enters the creation of a world or a group, as a member or not."""
+
+    group: int  # numbered per process
+    how: str  # init_process_group, new_group, split_group, or `found` where the creation was not seen
+    world: int | None = None  # the number of the group that is its world; None for a world itself
+    store: str | None = None  # worlds only: processes with equal text meet in one store
+    rank: int | None = None  # worlds only
+    size: int | None = None  # worlds only
+    ranks: tuple[int, ...] | None = None  # global ranks in group order; None for all
+    backend: str | None = None  # as the caller asked for it
+    device_id: str | None = None
+    timeout_s: float | None = None
+    local_sync: bool = False
+    role: str | None = None  # `group_desc`, such as mesh_tp
+    stack: Stack | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class GroupNamed(Fact):
+    """The name under which the members meet. It is known before the creation blocks."""
+
+    group: int
+    name: str
+    ranks: tuple[int, ...] | None = None  # where only now known
+    rank: int | None = None  # worlds only, where only now known
+    size: int | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class GroupOpened(Fact):
+    group: int
+    backends: tuple[tuple[str, str, str | None], ...] = ()  # device type, backend name, class
+    timeout_s: float | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class GroupClosing(Fact):
+    group: int
+    stack: Stack | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class GroupClosed(Fact):
+    group: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ThreadNamed(Fact):
+    name: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DeviceUsed(Fact):
+    device: str
+    uuid: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StoreUsed(Fact):
+    action: str  # set, wait, or how a wait ended: done, failed
+    keys: tuple[str, ...] = ()
+    stack: Stack | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Raised(Fact):
+    type: str
+    message: str
+    stack: Stack | None = None
+    call: int | None = None  # the call that raised it, or whose wait did
+    ends: str | None = None  # `process` or `thread`, if nothing caught it
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Exiting(Fact):
+    """The interpreter is on its way out by its own will."""
+
+    code: int | None = None
+    stack: Stack | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Ended(Fact):
+    """The process was seen to be gone, and everything that it wrote has been read."""
+
+    code: int | None = None
+    signal: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Stopped(Fact):
+    """hangdoctor stops the job here. What the process does afterwards is our doing, and no evidence."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ModelWrapped(Fact):
+    """DistributedDataParallel is about to wrap a model with these trainable parameters."""
+
+    parameters: tuple[tuple[str, Shape, str], ...]  # name, shape, dtype
+    stack: Stack | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ReductionUnfinished(Fact):
+    """DistributedDataParallel still waits for these gradients although backward has returned."""
+
+    parameters: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Unordered(Fact):
+    """Nothing that the probe can see orders two calls of different threads."""
+
+    call: int
+    earlier_call: int
+    overlapped: bool = False  # the earlier one was still being waited for
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Counters(Fact):
+    """The backend's own progress on a group, covering the calls up to `at`."""
+
+    group: int
+    enqueued: int
+    completed: int
+
+
+@dataclass(frozen=True, slots=True)
+class ThreadSample:
+    thread: int | None  # as in calls; None for a thread that never communicated
+    name: str | None
+    stack: Stack
+    native_id: int | None = None
+    untimed: bool = False  # it stands in a wait of `threading` that has no timeout
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sampled(Fact):
+    """The stacks of all Python threads. Rounds follow each other: one ends on all ranks before the next begins."""
+
+    round: int
+    threads: tuple[ThreadSample, ...]
+    inside: bool = False  # the process gave them itself, so `at` is exact
+    debugger: bool = False  # a debugger's client is attached
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Vitals(Fact):
+    """What the operating system says of the process in a round of sampling."""
+
+    round: int
+    stopped: bool = False
+    cpu_s: float | None = None
+    threads: tuple[tuple[int, str, float, str], ...] = ()  # native id, state letter, CPU seconds, kernel wait
+    terminal: bool = False  # standard input is a terminal
+    children: tuple[tuple[int, Stack], ...] = ()  # pid and main stack of its DataLoader workers
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Blind(Fact):
+    """From here on the process was not recorded, or only in part."""
+
+    reason: str
+    partly: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SourceText(Fact):
+    """A source file as it was while the job ran."""
+
+    file: str
+    text: str

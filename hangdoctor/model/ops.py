@@ -1,0 +1,55 @@
+"""What a call asks of the backend."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+Shape = tuple[int, ...]
+
+SEND, RECV = "send", "recv"
+BARRIERS = frozenset({"barrier", "monitored_barrier"})
+COLLECTIVES = BARRIERS | {
+    "all_gather",
+    "all_reduce",
+    "all_to_all",
+    "broadcast",
+    "gather",
+    "reduce",
+    "reduce_scatter",
+    "scatter",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Signature:
+    """The arguments of a call. Variants such as `all_gather_into_tensor` go by the name of their family."""
+
+    op: str  # SEND, RECV, one of COLLECTIVES, or a name that this release does not know
+    group: int  # `GroupOpening.group` of the same process
+    dtype: str | None = None  # torch's name without the module: float32
+    inputs: tuple[Shape, ...] | None = None  # for a receive, the buffer
+    outputs: tuple[Shape, ...] | None = None
+    root: int | None = None  # a group rank
+    peer: int | None = None  # a group rank; None for a receive from any source
+    tag: int | None = None
+    reduce_op: str | None = None
+    input_splits: tuple[int, ...] | None = None
+    output_splits: tuple[int, ...] | None = None
+    device: str | None = None  # cpu, cuda:3
+    stream: int | None = None
+    is_async: bool | None = None
+    label: str | None = None  # what torch uses the call for: `gradient bucket 3`
+
+    @property
+    def is_p2p(self) -> bool:
+        return self.op in (SEND, RECV)
+
+    @property
+    def device_type(self) -> str | None:
+        return self.device and self.device.partition(":")[0]
+
+
+def numel(shapes: tuple[Shape, ...] | None) -> int | None:
+    """The elements of all those tensors together."""
+    return None if shapes is None else sum(math.prod(shape) for shape in shapes)

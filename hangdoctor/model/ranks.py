@@ -1,0 +1,40 @@
+"""How sets of ranks are written."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+MOST_SPANS = 6
+
+
+def spans(ranks: Iterable[int]) -> str:
+    """`0-2, 5`. The text stays short however many ranks there are."""
+    ordered = sorted(set(ranks))
+    runs: list[list[int]] = []
+    for rank in ordered:
+        if runs and runs[-1][1] == rank - 1:
+            runs[-1][1] = rank
+        else:
+            runs.append([rank, rank])
+    text = ", ".join(str(low) if low == high else f"{low}-{high}" for low, high in runs[:MOST_SPANS])
+    hidden = sum(high - low + 1 for low, high in runs[MOST_SPANS:])
+    return f"{text} and {hidden} more" if hidden else text
+
+
+def named(ranks: Iterable[int]) -> str:
+    """`rank 3` or `ranks 0-2, 5`."""
+    unique = set(ranks)
+    if not unique:
+        return "an unknown rank"
+    return f"rank{'s' if len(unique) > 1 else ''} {spans(unique)}"
+
+
+def doing(ranks: Iterable[int], singular: str, plural: str | None = None) -> str:
+    """`rank 3 waits` or `ranks 0-2 wait`. By default the plural drops the first word's final s."""
+    unique = set(ranks)
+    if len(unique) <= 1:
+        return f"{named(unique)} {singular}"
+    if plural is None:
+        verb, space, rest = singular.partition(" ")
+        plural = {"is": "are", "was": "were", "has": "have"}.get(verb, verb.removesuffix("s")) + space + rest
+    return f"{named(unique)} {plural}"

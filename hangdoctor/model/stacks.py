@@ -1,0 +1,60 @@
+"""Call stacks, and whose code each frame is."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+TORCH = "torch"
+PYTHON = "python"
+_INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]([^/\\]+?)(?:\.py$|[/\\])")
+_STANDARD = re.compile(r"[/\\]lib(?:64)?[/\\]python\d\.\d+t?[/\\]|^<frozen |^<string>$")
+_GENERATED = re.compile(r"[/\\]torchinductor_[^/\\]*[/\\]|^<eval_with_key>")
+
+
+@lru_cache(maxsize=8192)
+def package_of(file: str) -> str | None:
+    """The installed package that a file belongs to, `PYTHON` for the standard library, None for the user's."""
+    if installed := _INSTALLED.match(file):
+        return installed[1]
+    if _GENERATED.search(file):
+        return TORCH
+    return PYTHON if _STANDARD.search(file) else None
+
+
+@dataclass(frozen=True, slots=True)
+class Frame:
+    file: str
+    line: int | None
+    function: str | None
+    package: str | None = None  # as `package_of` gives it
+
+
+@dataclass(frozen=True, slots=True)
+class Stack:
+    """Frames, innermost first."""
+
+    frames: tuple[Frame, ...] = ()
+    handling: str | None = field(default=None, compare=False)  # the exception being handled at that moment
+    _hash: int = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_hash", hash(self.frames))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @property
+    def user(self) -> tuple[Frame, ...]:
+        """The frames of the user's own files."""
+        return tuple(frame for frame in self.frames if frame.package is None)
+
+    @property
+    def outside_torch(self) -> tuple[Frame, ...]:
+        """The user's and the frameworks' frames, or all frames where there are none of those."""
+        return tuple(frame for frame in self.frames if frame.package not in (TORCH, PYTHON)) or self.frames
+
+    def passes(self, file_suffix: str, *functions: str) -> bool:
+        """Whether some frame lies in that file and, if any are named, in one of those functions."""
+        return any(f.file.endswith(file_suffix) and (not functions or f.function in functions) for f in self.frames)

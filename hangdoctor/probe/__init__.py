@@ -1,0 +1,1 @@
+"""Runs inside the job: Python 3.7, standard library and relative imports only."""

@@ -1,0 +1,56 @@
+"""What the user can choose, with the defaults of each command."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from hangdoctor.errors import UsageError
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Judging:
+    """How evidence is judged."""
+
+    expect_ranks: int | None = None
+    as_nccl: bool = False
+    as_torch: str | None = None
+    as_device_id: bool = False
+    as_all_groups: bool = False
+
+    def __post_init__(self) -> None:
+        if self.as_torch is not None and not re.fullmatch(r"\d+\.\d+(\.\d+)?", self.as_torch):
+            raise UsageError(f"`--as-torch {self.as_torch}` is not a release", help="write it like `--as-torch 2.13`")
+        if not self.as_nccl and (self.as_torch or self.as_device_id or self.as_all_groups):
+            raise UsageError(
+                "`--as-torch`, `--as-device-id` and `--as-all-groups` only refine `--as nccl`", help="add `--as nccl`"
+            )
+        if self.expect_ranks is not None and self.expect_ranks < 1:
+            raise UsageError("`--expect-ranks` must be at least 1", help="give the job's world size")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Settings:
+    """How a job is watched. The defaults are those of `run`."""
+
+    gate: bool = False  # `check`: the exit code is the verdict, and no process outlives us
+    dir: Path | None = None
+    timeout_s: float | None = None
+    startup_timeout_s: float | None = None
+    warn_after_s: float | None = 60
+    kill_on_deadlock: bool = True
+    grace_s: float = 30
+    on_hang: str | None = None
+    judging: Judging = Judging()
+
+    def __post_init__(self) -> None:
+        limits = {"timeout": self.timeout_s, "startup-timeout": self.startup_timeout_s, "warn-after": self.warn_after_s}
+        for flag, seconds in limits.items():
+            if seconds is not None and not seconds > 0:
+                raise UsageError(f"`--{flag}` must be above 0, not {seconds:g}", help="give a number of seconds")
+        if not self.grace_s >= 0:
+            raise UsageError(f"`--grace` must be 0 or more, not {self.grace_s:g}", help="give a number of seconds")
+
+
+CHECK = Settings(gate=True, timeout_s=120, startup_timeout_s=600, warn_after_s=None, grace_s=2)

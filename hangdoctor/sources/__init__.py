@@ -1,0 +1,1 @@
+"""Files become `Evidence` here. Sources state facts and conclude nothing."""

@@ -1,0 +1,1 @@
+"""Owns processes and the clock, and concludes nothing."""

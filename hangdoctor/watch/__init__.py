@@ -1,0 +1,1 @@
+"""The live loop over a job: poll, advance, ask, act."""
