@@ -1,1 +1,14 @@
-"""A `Diagnosis` becomes text here. Text from the job stays text in every form."""
+"""Turns a diagnosis into a report. A new format is one module and one line in `FORMATS`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from hangdoctor.model.diagnosis import Diagnosis
+from hangdoctor.report import json, terminal
+
+# What is written to a file. "text" leaves nothing out; `terminal.text` is the one screen.
+FORMATS: dict[str, Callable[[Diagnosis], str]] = {
+    "text": terminal.whole_text,
+    "json": json.text,
+}

@@ -1,0 +1,207 @@
+"""The report for people: one screen, laid out like a compiler's error, and complete without colour."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from rich.console import Console, ConsoleOptions, RenderableType
+from rich.segment import Segment
+
+from hangdoctor.model.diagnosis import Certainty, Diagnosis, Excerpt, Finding, ThreadStack, Verdict, WorldId
+from hangdoctor.model.ranks import named
+from hangdoctor.model.stacks import Stack
+from hangdoctor.report import sides
+from hangdoctor.report.page import Limits, Page
+from hangdoctor.report.plain import one_line
+from hangdoctor.report.wording import (
+    distinct,
+    fault_line,
+    headline,
+    located,
+    own_frames,
+    relative,
+    title,
+    whereabouts,
+)
+
+SCREEN_LINES = 40
+NARROWEST, WIDEST = 40, 120
+MOST_INDENT = 8
+_ALL = sys.maxsize
+_WHOLE = Limits(sides=_ALL, before=_ALL, frames=_ALL, excerpts=_ALL, items=_ALL, stacks=0, paragraph_lines=200)
+# The first of these that fits the screen is used.
+_SHRINKING = (
+    Limits(sides=8, before=2, frames=4, excerpts=3, items=8, stacks=5, paragraph_lines=8),
+    Limits(sides=8, before=1, frames=3, excerpts=2, items=6, stacks=2, paragraph_lines=6),
+    Limits(sides=6, before=0, frames=2, excerpts=2, items=4, stacks=0, paragraph_lines=5),
+    Limits(sides=3, before=0, frames=2, excerpts=1, items=2, stacks=0, paragraph_lines=4),
+    Limits(sides=2, before=0, frames=1, excerpts=1, items=1, stacks=0, paragraph_lines=3),
+)
+_COLOURS = {Verdict.CLEAN: "bold green", Verdict.FAULT: "bold red", Verdict.INCONCLUSIVE: "bold yellow"}
+
+
+@dataclass(frozen=True, slots=True)
+class _Screen:
+    diagnosis: Diagnosis
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Segment]:
+        for line in _screen(self.diagnosis, min(options.max_width, WIDEST)).lines:
+            yield from line.render(console)
+            yield Segment.line()
+
+
+def render(diagnosis: Diagnosis) -> RenderableType:
+    """One screen, as wide as the console that prints it."""
+    return _Screen(diagnosis)
+
+
+def text(diagnosis: Diagnosis, width: int = 80) -> str:
+    """The same screen without colour."""
+    return _joined(_screen(diagnosis, width))
+
+
+def whole_text(diagnosis: Diagnosis, width: int = 80) -> str:
+    """Every finding in full and every stack, however many screens that takes."""
+    page = _page(diagnosis, width, _WHOLE)
+    for thread in diagnosis.stacks:
+        page.gap()
+        page.paragraph("stack of ", _thread_name(thread), hang=2)
+        for frame in thread.stack.frames:
+            page.paragraph("    ", located(frame, page.root), hang=6)
+    return _joined(page)
+
+
+def finding_text(diagnosis: Diagnosis, finding: Finding, width: int = 80) -> str:
+    """One finding in full."""
+    page = Page(width, _WHOLE, diagnosis.root)
+    _finding(page, diagnosis, finding)
+    return _joined(page)
+
+
+def _joined(page: Page) -> str:
+    return "".join(f"{line.plain}\n" for line in page.lines)
+
+
+def _screen(diagnosis: Diagnosis, width: int) -> Page:
+    for limits in _SHRINKING:
+        page = _page(diagnosis, width, limits)
+        if len(page.lines) <= SCREEN_LINES:
+            break
+    return page
+
+
+def _page(diagnosis: Diagnosis, width: int, limits: Limits) -> Page:
+    page = Page(max(width, NARROWEST), limits, diagnosis.root)
+    if not diagnosis.findings:
+        lead, sentence = headline(diagnosis)
+        page.paragraph(f"{lead}: ", sentence, lead_style=_COLOURS[diagnosis.verdict], hang=2)
+    in_full = diagnosis.findings if limits is _WHOLE else diagnosis.findings[:1]
+    for finding in in_full:
+        page.gap()
+        _finding(page, diagnosis, finding)
+    if diagnosis.verdict is not Verdict.CLEAN:
+        page.gap()
+        _elsewhere(page, diagnosis)
+        page.gap()
+    for finding in page.first(diagnosis.findings[len(in_full) :], limits.items, "findings"):
+        _brief(page, diagnosis, finding)
+    for note in page.first(diagnosis.notes, limits.items, "notes"):
+        page.paragraph("note: ", note.message, lead_style="bold")
+    for gap in page.first(diagnosis.gaps, limits.items, "gaps"):
+        page.paragraph("gap: ", gap.message, lead_style="bold yellow")
+        if gap.help:
+            page.paragraph("     help: ", gap.help, lead_style="bold green")
+    if not page.lines[-1].plain:
+        page.lines.pop()
+    return page
+
+
+def _finding(page: Page, diagnosis: Diagnosis, finding: Finding) -> None:
+    page.paragraph(f"{title(diagnosis, finding)}: ", finding.message, lead_style="bold red", style="bold", hang=2)
+    page.gap()
+    sides.draw(page, finding)
+    files = {frame.file for label in finding.calls for frame in own_frames(label.stack)}
+    for excerpt in finding.excerpts[: page.limits.excerpts]:
+        _excerpt(page, excerpt, name_file=files != {excerpt.file})
+        page.gap()
+    for detail in page.first(_details(finding), page.limits.items, "details"):
+        page.paragraph("  - ", detail, lead_style="bold blue")
+    for citation in page.first(finding.citations, page.limits.items, "lines of evidence"):
+        place = relative(citation.file, page.root) + ("" if citation.line is None else f":{citation.line}")
+        page.paragraph("  see ", f"{place}: {citation.text}" if citation.text else place, style="dim")
+    page.gap()
+    if finding.culprits:
+        page.paragraph("at fault: ", _culprits(finding, page.limits.items), lead_style="bold red")
+    if finding.help:
+        page.paragraph("help: ", finding.help, lead_style="bold green")
+
+
+def _details(finding: Finding) -> list[str]:
+    """The finding's own, then the rules that a reader has to take on trust."""
+    details = list(finding.details)
+    for edge in finding.edges:
+        trusted = edge.inferred or finding.certainty is Certainty.PREDICTED
+        if trusted and edge.rule and not any(edge.rule in said for said in (finding.message, *finding.details)):
+            details.append(edge.rule + (" (inferred)" if edge.inferred else ""))
+    if finding.world != WorldId():
+        details.append(f"this is world {finding.world.index} of attempt {finding.world.attempt}, counted from 0")
+    return distinct(details)
+
+
+def _culprits(finding: Finding, most: int) -> str:
+    places = {place.rank: place for place in finding.places}
+    if len(finding.culprits) <= most and places.keys() >= set(finding.culprits):
+        return ", ".join(whereabouts(places[rank]) for rank in finding.culprits)
+    hosts = distinct(place.host for place in finding.places)
+    others = f" and {len(hosts) - most} more hosts" if len(hosts) > most else ""
+    return named(finding.culprits) + (f" on {', '.join(hosts[:most])}{others}" if hosts else "")
+
+
+def _excerpt(page: Page, excerpt: Excerpt, *, name_file: bool) -> None:
+    if name_file:
+        page.paragraph("  --> ", f"{relative(excerpt.file, page.root)}:{excerpt.line}", style="cyan")
+    lines = [(number, one_line(source)) for number, source in excerpt.lines]
+    indent = min((len(source) - len(source.lstrip()) for _, source in lines if source), default=0)
+    digits = max((len(str(number)) for number, _ in lines), default=0)
+    for position, (number, source) in enumerate(lines):
+        if position and number > lines[position - 1][0] + 1:
+            page.row((f"  {'':{digits}} :", "blue"))
+        marked = number == excerpt.line
+        shown = source[max(indent - MOST_INDENT, 0) :]
+        page.row((f"{'>' if marked else ' '} {number:>{digits}} | ", "blue"), (shown, "bold" if marked else ""))
+
+
+def _brief(page: Page, diagnosis: Diagnosis, finding: Finding) -> None:
+    where = ""
+    if place := fault_line(finding):
+        where = f" ({relative(place[0], page.root)}{'' if place[1] is None else f':{place[1]}'})"
+    page.paragraph(f"also {title(diagnosis, finding)}: ", finding.message + where, lead_style="bold red", hang=2)
+
+
+def _thread_name(thread: ThreadStack) -> str:
+    name = f", thread {thread.thread}" if thread.thread not in (None, "MainThread") else ""
+    return named(thread.ranks) + name + (f" ({thread.state})" if thread.state else "")
+
+
+def _elsewhere(page: Page, diagnosis: Diagnosis) -> None:
+    """Where threads stand in the user's code, leaving out the lines that the first finding shows."""
+    if not page.limits.stacks:
+        return
+    shown = {
+        (frame.file, frame.line)
+        for finding in diagnosis.findings[:1]
+        for stack in [*(label.stack for label in finding.calls), *(edge.stack for edge in finding.edges)]
+        for frame in own_frames(stack)[:1]
+    }
+    spots: dict[tuple[str, str | None, str | None], list[int]] = {}
+    for thread in diagnosis.stacks:
+        frames = own_frames(thread.stack) if thread.thread in (None, "MainThread") else thread.stack.user
+        if frames and (frames[0].file, frames[0].line) not in shown:
+            spots.setdefault((located(frames[0], page.root), thread.thread, thread.state), []).extend(thread.ranks)
+    rarest_first = sorted(spots.items(), key=lambda spot: len(spot[1]))
+    if spots:
+        page.row(("other threads stand at:" if diagnosis.findings else "the ranks stand at:", "bold"))
+    for (where, name, state), ranks in page.first(rarest_first, page.limits.stacks, "places"):
+        page.paragraph("  ", f"{where}: {_thread_name(ThreadStack(tuple(ranks), name, state, Stack()))}", hang=4)
