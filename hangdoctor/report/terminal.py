@@ -136,6 +136,7 @@ def _finding(page: Page, diagnosis: Diagnosis, finding: Finding) -> None:
         page.paragraph("at fault: ", _culprits(finding, page.limits.items), lead_style="bold red")
     if finding.help:
         page.paragraph("help: ", finding.help, lead_style="bold green")
+    page.paragraph("more: ", f"hangdoctor explain {finding.kind.value}", lead_style="dim", style="dim")
 
 
 def _details(finding: Finding) -> list[str]:
