@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from hangdoctor.model.diagnosis import Diagnosis
-from hangdoctor.report import json, terminal
+from hangdoctor.report import html, json, junit, terminal
 
 # What is written to a file. "text" leaves nothing out; `terminal.text` is the one screen.
 FORMATS: dict[str, Callable[[Diagnosis], str]] = {
     "text": terminal.whole_text,
     "json": json.text,
+    "junit": junit.text,
+    "html": html.text,
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from pathlib import Path
 from typing import Any
 
 from hangdoctor.model.diagnosis import MOST_CALLS, Diagnosis, Edge, Finding, Label
@@ -27,6 +28,12 @@ def document(diagnosis: Diagnosis) -> dict[str, Any]:
         "notes": [{"message": note.message} for note in diagnosis.notes],
         "gaps": [{"message": gap.message, "help": gap.help} for gap in diagnosis.gaps],
     }
+
+
+def schema() -> dict[str, Any]:
+    """The JSON Schema of `document`."""
+    loaded: dict[str, Any] = json.loads(Path(__file__).with_name("schema.json").read_text(encoding="utf-8"))
+    return loaded
 
 
 def text(diagnosis: Diagnosis) -> str:

@@ -12,7 +12,7 @@ from hangdoctor.model.ranks import doing, named
 from hangdoctor.model.stacks import Stack
 from hangdoctor.report.page import Page, padded
 from hangdoctor.report.plain import one_line
-from hangdoctor.report.wording import detour, group_name, located, own_frames
+from hangdoctor.report.wording import detour, guilty, located, own_frames, position, who
 
 MOST_COLUMNS = 3
 COLUMN_GAP = 3
@@ -32,11 +32,7 @@ def draw(page: Page, finding: Finding) -> None:
 
 
 def _style(finding: Finding, label: Label) -> str:
-    return "bold red" if label.ranks and set(label.ranks) <= set(finding.culprits) else "bold"
-
-
-def _who(label: Label) -> str:
-    return named(label.ranks) + (f", thread {label.thread}" if label.thread else "")
+    return "bold red" if guilty(finding, label.ranks) else "bold"
 
 
 def _frames(page: Page, stack: Stack | None) -> list[str]:
@@ -45,14 +41,6 @@ def _frames(page: Page, stack: Stack | None) -> list[str]:
 
 def _before(page: Page, label: Label) -> Sequence[tuple[int | None, str]]:
     return label.before[-page.limits.before :] if page.limits.before else ()
-
-
-def _position(label: Label, *, index: bool, group: bool) -> str:
-    """`call 26 of the default group`, or the part of it that was asked for."""
-    call = f"call {label.index}" if index and label.index is not None else ""
-    if group and label.group is not None:
-        return f"{call} of {group_name(label.group)}" if call else f"on {group_name(label.group)}"
-    return call
 
 
 def _shared(indexes: Sequence[int | None]) -> str:
@@ -66,11 +54,11 @@ def _table(page: Page, labels: Sequence[Label]) -> tuple[list[tuple[str, list[st
     index = _shared([label.index for label in labels])
     groups_differ = len({label.group for label in labels} - {None}) > 1
     earlier = list(zip_longest(*(reversed(_before(page, label)) for label in labels), fillvalue=(None, "")))[::-1]
-    rows = [("call" if index else "", [_who(label) for label in labels])]
+    rows = [("call" if index else "", [who(label) for label in labels])]
     rows += [(index and _shared([at for at, _ in calls]), [text for _, text in calls]) for calls in earlier]
     rows.append((index, [label.text for label in labels]))
     below = [
-        filter(None, [_position(label, index=not index, group=groups_differ), *_frames(page, label.stack)])
+        filter(None, [position(label, index=not index, group=groups_differ), *_frames(page, label.stack)])
         for label in labels
     ]
     rows += [("", list(cells)) for cells in zip_longest(*below, fillvalue="")]
@@ -102,8 +90,8 @@ def _row_style(number: int, divergent: int) -> str | None:
 
 def _block(page: Page, finding: Finding, label: Label) -> None:
     style = _style(finding, label)
-    position = _position(label, index=True, group=True)
-    page.paragraph("  ", _who(label) + (f", {position}" if position else ""), style=style, hang=4)
+    place = position(label)
+    page.paragraph("  ", who(label) + (f", {place}" if place else ""), style=style, hang=4)
     for _, text in _before(page, label):
         page.paragraph("      ", text, style="dim")
     page.paragraph("    > ", label.text, lead_style="bold blue", style=style)
@@ -128,9 +116,6 @@ def _detours(page: Page, labels: Sequence[Label]) -> None:
     ways: dict[str, list[int]] = {}
     for label in labels:
         if way := detour(label.stack):
-            inner = way.innermost
-            text = f"`{way.entry.function}` of {way.entry.package}, now at {located(inner, page.root)}"
-            package = "" if inner.package == way.entry.package else f" of {inner.package}"
-            ways.setdefault(text + package, []).extend(label.ranks)
+            ways.setdefault(way.told(page.root), []).extend(label.ranks)
     for text, ranks in page.first(list(ways.items()), page.limits.sides, "ways through a framework"):
         page.paragraph("  ", f"{named(ranks)} called {text}", hang=4)

@@ -9,21 +9,22 @@ from dataclasses import dataclass
 from rich.console import Console, ConsoleOptions, RenderableType
 from rich.segment import Segment
 
-from hangdoctor.model.diagnosis import Certainty, Diagnosis, Excerpt, Finding, ThreadStack, Verdict, WorldId
-from hangdoctor.model.ranks import named
+from hangdoctor.model.diagnosis import Diagnosis, Excerpt, Finding, ThreadStack, Verdict
 from hangdoctor.model.stacks import Stack
 from hangdoctor.report import sides
 from hangdoctor.report.page import Limits, Page
 from hangdoctor.report.plain import one_line
 from hangdoctor.report.wording import (
-    distinct,
+    cited,
+    culprits,
+    details,
     fault_line,
     headline,
     located,
     own_frames,
     relative,
+    thread_name,
     title,
-    whereabouts,
 )
 
 SCREEN_LINES = 40
@@ -67,7 +68,7 @@ def whole_text(diagnosis: Diagnosis, width: int = 80) -> str:
     page = _page(diagnosis, width, _WHOLE)
     for thread in diagnosis.stacks:
         page.gap()
-        page.paragraph("stack of ", _thread_name(thread), hang=2)
+        page.paragraph("stack of ", thread_name(thread), hang=2)
         for frame in thread.stack.frames:
             page.paragraph("    ", located(frame, page.root), hang=6)
     return _joined(page)
@@ -126,38 +127,16 @@ def _finding(page: Page, diagnosis: Diagnosis, finding: Finding) -> None:
     for excerpt in finding.excerpts[: page.limits.excerpts]:
         _excerpt(page, excerpt, name_file=files != {excerpt.file})
         page.gap()
-    for detail in page.first(_details(finding), page.limits.items, "details"):
+    for detail in page.first(details(finding), page.limits.items, "details"):
         page.paragraph("  - ", detail, lead_style="bold blue")
     for citation in page.first(finding.citations, page.limits.items, "lines of evidence"):
-        place = relative(citation.file, page.root) + ("" if citation.line is None else f":{citation.line}")
-        page.paragraph("  see ", f"{place}: {citation.text}" if citation.text else place, style="dim")
+        page.paragraph("  see ", cited(citation, page.root), style="dim")
     page.gap()
     if finding.culprits:
-        page.paragraph("at fault: ", _culprits(finding, page.limits.items), lead_style="bold red")
+        page.paragraph("at fault: ", culprits(finding, page.limits.items), lead_style="bold red")
     if finding.help:
         page.paragraph("help: ", finding.help, lead_style="bold green")
     page.paragraph("more: ", f"hangdoctor explain {finding.kind.value}", lead_style="dim", style="dim")
-
-
-def _details(finding: Finding) -> list[str]:
-    """The finding's own, then the rules that a reader has to take on trust."""
-    details = list(finding.details)
-    for edge in finding.edges:
-        trusted = edge.inferred or finding.certainty is Certainty.PREDICTED
-        if trusted and edge.rule and not any(edge.rule in said for said in (finding.message, *finding.details)):
-            details.append(edge.rule + (" (inferred)" if edge.inferred else ""))
-    if finding.world != WorldId():
-        details.append(f"this is world {finding.world.index} of attempt {finding.world.attempt}, counted from 0")
-    return distinct(details)
-
-
-def _culprits(finding: Finding, most: int) -> str:
-    places = {place.rank: place for place in finding.places}
-    if len(finding.culprits) <= most and places.keys() >= set(finding.culprits):
-        return ", ".join(whereabouts(places[rank]) for rank in finding.culprits)
-    hosts = distinct(place.host for place in finding.places)
-    others = f" and {len(hosts) - most} more hosts" if len(hosts) > most else ""
-    return named(finding.culprits) + (f" on {', '.join(hosts[:most])}{others}" if hosts else "")
 
 
 def _excerpt(page: Page, excerpt: Excerpt, *, name_file: bool) -> None:
@@ -181,11 +160,6 @@ def _brief(page: Page, diagnosis: Diagnosis, finding: Finding) -> None:
     page.paragraph(f"also {title(diagnosis, finding)}: ", finding.message + where, lead_style="bold red", hang=2)
 
 
-def _thread_name(thread: ThreadStack) -> str:
-    name = f", thread {thread.thread}" if thread.thread not in (None, "MainThread") else ""
-    return named(thread.ranks) + name + (f" ({thread.state})" if thread.state else "")
-
-
 def _elsewhere(page: Page, diagnosis: Diagnosis) -> None:
     """Where threads stand in the user's code, leaving out the lines that the first finding shows."""
     if not page.limits.stacks:
@@ -205,4 +179,4 @@ def _elsewhere(page: Page, diagnosis: Diagnosis) -> None:
     if spots:
         page.row(("other threads stand at:" if diagnosis.findings else "the ranks stand at:", "bold"))
     for (where, name, state), ranks in page.first(rarest_first, page.limits.stacks, "places"):
-        page.paragraph("  ", f"{where}: {_thread_name(ThreadStack(tuple(ranks), name, state, Stack()))}", hang=4)
+        page.paragraph("  ", f"{where}: {thread_name(ThreadStack(tuple(ranks), name, state, Stack()))}", hang=4)

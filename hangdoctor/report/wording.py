@@ -3,10 +3,22 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from hangdoctor.model.diagnosis import Diagnosis, Ending, Finding, GroupRef, Place, Verdict
+from hangdoctor.model.diagnosis import (
+    Certainty,
+    Citation,
+    Diagnosis,
+    Ending,
+    Finding,
+    GroupRef,
+    Label,
+    Place,
+    ThreadStack,
+    Verdict,
+    WorldId,
+)
 from hangdoctor.model.ranks import named
 from hangdoctor.model.stacks import PYTHON, TORCH, Frame, Stack
 
@@ -38,6 +50,10 @@ class Detour:
 
     entry: Frame  # the framework's function that the user called
     innermost: Frame  # the last frame outside torch
+
+    def told(self, root: str | None) -> str:
+        package = "" if self.innermost.package == self.entry.package else f" of {self.innermost.package}"
+        return f"`{self.entry.function}` of {self.entry.package}, now at {located(self.innermost, root)}{package}"
 
 
 def detour(stack: Stack | None) -> Detour | None:
@@ -72,6 +88,53 @@ def whereabouts(place: Place) -> str:
     facts = [place.host, place.pid and f"pid {place.pid}", place.gpu and f"GPU {place.gpu}"]
     known = ", ".join(str(fact) for fact in facts if fact)
     return f"rank {place.rank} ({known})" if known else f"rank {place.rank}"
+
+
+def details(finding: Finding) -> list[str]:
+    """The finding's own, then the rules that a reader has to take on trust."""
+    said = list(finding.details)
+    for edge in finding.edges:
+        trusted = edge.inferred or finding.certainty is Certainty.PREDICTED
+        if trusted and edge.rule and not any(edge.rule in text for text in (finding.message, *finding.details)):
+            said.append(edge.rule + (" (inferred)" if edge.inferred else ""))
+    if finding.world != WorldId():
+        said.append(f"this is world {finding.world.index} of attempt {finding.world.attempt}, counted from 0")
+    return distinct(said)
+
+
+def culprits(finding: Finding, most: int) -> str:
+    places = {place.rank: place for place in finding.places}
+    if len(finding.culprits) <= most and places.keys() >= set(finding.culprits):
+        return ", ".join(whereabouts(places[rank]) for rank in finding.culprits)
+    hosts = distinct(place.host for place in finding.places)
+    others = f" and {len(hosts) - most} more hosts" if len(hosts) > most else ""
+    return named(finding.culprits) + (f" on {', '.join(hosts[:most])}{others}" if hosts else "")
+
+
+def thread_name(thread: ThreadStack) -> str:
+    name = f", thread {thread.thread}" if thread.thread not in (None, "MainThread") else ""
+    return named(thread.ranks) + name + (f" ({thread.state})" if thread.state else "")
+
+
+def who(label: Label) -> str:
+    return named(label.ranks) + (f", thread {label.thread}" if label.thread else "")
+
+
+def position(label: Label, *, index: bool = True, group: bool = True) -> str:
+    """`call 26 of the default group`, or the part of it that was asked for."""
+    call = f"call {label.index}" if index and label.index is not None else ""
+    if group and label.group is not None:
+        return f"{call} of {group_name(label.group)}" if call else f"on {group_name(label.group)}"
+    return call
+
+
+def guilty(finding: Finding, ranks: Collection[int]) -> bool:
+    return bool(ranks) and set(finding.culprits).issuperset(ranks)
+
+
+def cited(citation: Citation, root: str | None) -> str:
+    place = relative(citation.file, root) + ("" if citation.line is None else f":{citation.line}")
+    return f"{place}: {citation.text}" if citation.text else place
 
 
 def counted(number: int, noun: str) -> str:

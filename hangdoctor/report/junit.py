@@ -1,0 +1,47 @@
+"""JUnit XML: a failure for each finding, an error for an inconclusive run, and one passing case for a clean one."""
+
+from __future__ import annotations
+
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from hangdoctor.model.diagnosis import Diagnosis, Finding, Verdict
+from hangdoctor.report import terminal
+from hangdoctor.report.plain import one_line
+from hangdoctor.report.repository import in_repository
+from hangdoctor.report.wording import fault_line, headline
+
+SUITE = "hangdoctor"
+
+
+def text(diagnosis: Diagnosis) -> str:
+    screen = terminal.text(diagnosis)
+    cases = [_failed(diagnosis, finding) for finding in diagnosis.findings] or [Element("testcase", name="no hang")]
+    inconclusive = diagnosis.verdict is Verdict.INCONCLUSIVE
+    if inconclusive:
+        message = one_line(headline(diagnosis)[1])
+        SubElement(cases[0], "error", type=diagnosis.verdict.value, message=message).text = screen
+    counts = {"tests": len(cases), "failures": len(diagnosis.findings), "errors": int(inconclusive)}
+    suites = Element("testsuites", {name: str(count) for name, count in counts.items()}, name=SUITE)
+    suite = SubElement(suites, "testsuite", suites.attrib, skipped="0")
+    seen: dict[str, int] = {}
+    for case in cases:
+        name = case.attrib["name"]
+        seen[name] = seen.get(name, 0) + 1
+        # GitLab shows only one of the cases that share a name.
+        case.attrib.update(classname=SUITE, name=name if seen[name] == 1 else f"{name} ({seen[name]})")
+        suite.append(case)
+    SubElement(suite, "system-out").text = screen
+    indent(suites)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(suites, encoding="us-ascii").decode()}\n'
+
+
+def _failed(diagnosis: Diagnosis, finding: Finding) -> Element:
+    case = Element("testcase", name=finding.kind.value)
+    if place := fault_line(finding):
+        file = one_line(in_repository(place[0], diagnosis.root))
+        case.attrib.update(name=f"{finding.kind.value} in {file}", file=file)
+        if place[1] is not None:
+            case.set("line", str(place[1]))
+    failure = SubElement(case, "failure", type=finding.kind.value, message=one_line(finding.message))
+    failure.text = terminal.finding_text(diagnosis, finding)
+    return case
