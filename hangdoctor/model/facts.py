@@ -49,6 +49,8 @@ class GroupOpening(Fact):
     timeout_s: float | None = None
     local_sync: bool = False
     role: str | None = None  # `group_desc`, such as mesh_tp
+    split: tuple[tuple[int, ...], ...] | None = None  # `split_group` only: all its member lists
+    parent: tuple[int, ...] | None = None  # `split_group` only: the ranks that must call it
     stack: Stack | None = None
 
 
@@ -107,6 +109,7 @@ class Raised(Fact):
     stack: Stack | None = None
     call: int | None = None  # the call that raised it, or whose wait did
     ends: str | None = None  # `process` or `thread`, if nothing caught it
+    cause: str | None = None  # the first exception of its chain
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -161,6 +164,7 @@ class Counters(Fact):
     group: int
     enqueued: int
     completed: int
+    exact: bool = True  # no call was made while they were read
 
 
 @dataclass(frozen=True, slots=True)
@@ -180,6 +184,8 @@ class Sampled(Fact):
     threads: tuple[ThreadSample, ...]
     inside: bool = False  # the process gave them itself, so `at` is exact
     debugger: bool = False  # a debugger's client is attached
+    # The calls so far: group, device type, op and peer (both None for collectives), count.
+    positions: tuple[tuple[int, str, str | None, int | None, int], ...] | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

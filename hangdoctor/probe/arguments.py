@@ -1,0 +1,103 @@
+"""Reads the arguments of a c10d operator by the names and types in its schema. It looks at no tensor's values."""
+
+from __future__ import annotations
+
+from typing import Any, Dict, List, Optional, Tuple
+
+from . import torch_compat
+
+# The start of an operator's name decides its family; the first that fits wins.
+FAMILIES = (
+    ("allgather", "all_gather"),
+    ("all_gather", "all_gather"),
+    ("allreduce", "all_reduce"),
+    ("alltoall", "all_to_all"),
+    ("all_to_all", "all_to_all"),
+    ("reduce_scatter", "reduce_scatter"),
+    ("monitored_barrier", "monitored_barrier"),
+    ("barrier", "barrier"),
+    ("broadcast", "broadcast"),
+    ("gather", "gather"),
+    ("scatter", "scatter"),
+    ("reduce", "reduce"),
+    ("send", "send"),
+    ("recv", "recv"),
+)
+SCALARS = {
+    "root_rank": "root",
+    "src": "peer",
+    "dst": "peer",
+    "tag": "tag",
+    "async_op": "async",
+    "asyncOp": "async",
+}
+SPLITS = {"input_split_sizes": "input_splits", "output_split_sizes": "output_splits"}
+
+
+class Operator:
+    """Where one operator keeps each thing that we record."""
+
+    def __init__(self, name: str, parameters: List[Tuple[str, str, Any]]) -> None:
+        self.name = name
+        self.op = next((op for start, op in FAMILIES if name.lstrip("_").startswith(start)), name.strip("_"))
+        self.group: Optional[int] = None
+        self.reduce_op: Optional[int] = None
+        self.tensors: List[Tuple[int, int, str]] = []  # position, depth of lists, field
+        self.scalars: List[Tuple[int, Any, str]] = []  # position, default, field
+        self.splits: List[Tuple[int, str]] = []
+        for position, (parameter, kind, default) in enumerate(parameters):
+            if kind.endswith(".ProcessGroup"):
+                self.group = position
+            elif kind.endswith(".ReduceOp"):
+                self.reduce_op = position
+            elif "Tensor" in kind and not kind.startswith("Optional"):
+                self.tensors.append((position, kind.count("List"), "outputs" if "output" in parameter else "inputs"))
+            elif parameter in SCALARS:
+                self.scalars.append((position, default, SCALARS[parameter]))
+            elif parameter in SPLITS:
+                self.splits.append((position, SPLITS[parameter]))
+
+    def read(self, args: Tuple[Any, ...], options: Any) -> Tuple[List[Any], Any]:
+        """All that tells this call from others, as hashable values, and the first tensor."""
+        values: List[Any] = []
+        first = None
+        for position, depth, _ in self.tensors:
+            tensors = args[position]
+            if depth == 1 and len(tensors) == 1:
+                first = tensors[0]
+                values.append((first.shape,))
+            else:
+                flat = [tensors] if depth == 0 else tensors if depth == 1 else [t for part in tensors for t in part]
+                first = flat[0] if flat else first
+                values.append(tuple([tensor.shape for tensor in flat]))
+        for position, default, _ in self.scalars:  # trailing arguments that equal their default are left out
+            values.append(args[position] if position < len(args) else default)
+        for position, _ in self.splits:
+            values.append(tuple(args[position]))
+        if self.reduce_op is not None:
+            values.append(_reduce_op(args[self.reduce_op], options))
+        return values, first
+
+    def describe(self, values: List[Any], first: Any) -> Dict[str, Any]:
+        names = [field for _, _, field in self.tensors + self.scalars] + [field for _, field in self.splits]
+        fields = {"op": self.op, "operator": self.name, **dict(zip(names, values))}
+        if self.reduce_op is not None and values[-1] is not None:
+            known = values[-1] < len(torch_compat.REDUCE_OPS)
+            fields["reduce_op"] = torch_compat.REDUCE_OPS[values[-1]] if known else str(values[-1])
+        if first is not None:
+            fields["device"] = str(first.device)
+            fields["dtype"] = str(first.dtype).rpartition(".")[2]
+        if self.op.endswith("barrier"):  # its tensor only carries the device
+            fields.pop("inputs", None)
+            fields.pop("dtype", None)
+        return fields
+
+
+def _reduce_op(boxed: Any, options: Any) -> Optional[int]:
+    # Asking the boxed object takes ten times as long, and torch 2.4 cannot.
+    if hasattr(type(options), "reduceOp"):
+        return int(options.reduceOp.op)
+    try:
+        return int(boxed.op())
+    except (AttributeError, RuntimeError):
+        return None

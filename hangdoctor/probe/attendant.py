@@ -1,0 +1,166 @@
+"""The probe's one thread. It sleeps, gives the stacks when asked, and copies the spool where no supervisor does."""
+
+from __future__ import annotations
+
+import _thread
+import os
+import signal
+import sys
+import time
+from types import FrameType
+from typing import Any, Dict, Optional
+
+from . import copier, frames, groups, models, progress, spool, torch_compat
+from .recorder import Recorder, thread_name, warn
+from .spool import Spool
+
+TICK_S = 0.2
+TICKS_PER_LOOK = 5
+FIRST_OWN_SAMPLE_S = 10.0
+EXIT_PATIENCE_S = 5.0
+
+
+def start(recorder: Recorder, target: Spool) -> None:
+    attendant = Attendant(recorder, target)
+    recorder.on_exit[:] = [attendant.finish]
+    copier.held.add(target.path)
+    # Not through `threading`: the job must not find a thread in its own list.
+    _thread.start_new_thread(attendant.run, ())
+
+
+class Attendant:
+    def __init__(self, recorder: Recorder, target: Spool) -> None:
+        self.recorder, self.spool = recorder, target
+        self.folder = os.path.dirname(target.path)
+        self.reporter = progress.Reporter(recorder, target)
+        self.copier: Optional[copier.Copier] = None
+        self.copying = _thread.allocate_lock()
+        self.answered = 0
+        self.quiet_at, self.quiet_since, self.patience_s = 0, time.monotonic(), FIRST_OWN_SAMPLE_S
+        self.warned = self.finished = False
+        self.pid = os.getpid()
+
+    def run(self) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() if sys.version_info >= (3, 8) else range(1, 32))
+        tick = 0
+        try:
+            while not self.finished:
+                if tick % TICKS_PER_LOOK == 0:
+                    self.recorder.attempt(self.reporter.report)
+                    self.recorder.attempt(self.recorder.repeat_lost_facts, self.spool)
+                self.recorder.attempt(self._answer)
+                with self.copying:
+                    self._copy(look_around=tick % TICKS_PER_LOOK == 0)
+                time.sleep(TICK_S)
+                tick += 1
+        except Exception as error:
+            self.recorder.fail(error)
+
+    def finish(self) -> None:
+        """At exit. A disk that stalls delays the exit by a few seconds at most."""
+        done = _thread.allocate_lock()
+
+        def last_copy() -> None:
+            try:
+                with self.copying:
+                    self._copy(look_around=True)
+                    if self.copier:
+                        self.finished = True
+                        self.copier.note({"type": "ended"}, permanent=True)
+                        copier.remove_spool(self.spool.path)
+                        copier.salvage(spool.root())
+            except Exception:
+                pass
+            finally:
+                done.release()
+
+        if self.pid != os.getpid() or (self.copier is None and copier.is_supervised(self.folder)):
+            return
+        done.acquire()
+        try:
+            _thread.start_new_thread(last_copy, ())
+        except RuntimeError:  # Python 3.12 starts no thread at exit
+            last_copy()
+        done.acquire(timeout=EXIT_PATIENCE_S)
+
+    def _copy(self, look_around: bool) -> None:
+        if self.finished:
+            return
+        if self.copier is None and look_around and not copier.is_supervised(self.folder):
+            if spool.try_lock(self.spool.fd, spool.COPIER_BYTE):
+                self.copier = copier.Copier(self.spool.path, self.spool.fd, self.spool.map)
+        if self.copier is None:
+            return
+        self.recorder.attempt(self._sample_if_quiet)
+        self.copier.copy()
+        if self.copier.error and not self.warned:
+            self.warned = True
+            warn(self.copier.error + "; the job runs on, unrecorded")
+        if look_around:
+            try:
+                copier.salvage(spool.root())
+            except OSError:  # another process tidied up at the same moment
+                pass
+
+    def _sample_if_quiet(self) -> None:
+        """With nobody to ask for stacks, leave some for the post-mortem."""
+        now = time.monotonic()
+        if self.spool.last != self.quiet_at:
+            self.quiet_since, self.patience_s = now, FIRST_OWN_SAMPLE_S
+        elif now - self.quiet_since > self.patience_s:
+            self.patience_s *= 2
+            self._sample(0)
+        self.quiet_at = self.spool.last
+
+    def _answer(self) -> None:
+        asked = self.spool.word(spool.ASKED_AT)
+        if asked != self.answered:
+            self.answered = asked
+            self._sample(asked % spool.WITH_DUMPS)
+            if asked & spool.WITH_DUMPS:
+                try:
+                    rank = torch_compat.c10d().get_rank()
+                    self.reporter.save_dumps(os.path.join(self.recorder.run, "flight-recorder"), rank)
+                except (OSError, RuntimeError, ValueError):
+                    pass
+
+    def _sample(self, round: int) -> None:
+        self.reporter.report(everything=True)
+        models.report_unfinished(self.recorder, self._tops().values())
+        before = self.spool.last + 1
+        threads = [self._describe(ident, top) for ident, top in self._tops().items()]
+        keep = frames.worth_keeping(frame[0] for thread in threads for frame in thread["stack"])
+        more = {"keep": keep, "debugger": _has_debugger(), "positions": groups.positions(), "at": before}
+        self.recorder.fact("sample", round=round, inside=True, threads=threads, **more)
+
+    def _tops(self) -> Dict[int, FrameType]:
+        return {ident: top for ident, top in sys._current_frames().items() if ident != _thread.get_ident()}
+
+    def _describe(self, ident: int, top: FrameType) -> Dict[str, Any]:
+        state = self.recorder.threads.get(ident)
+        thread = getattr(sys.modules["threading"], "_active", {}).get(ident)
+        current = state is not None and (state.owner is None or state.owner() is thread)
+        return {
+            "thread": state.number if state and current else None,
+            "name": thread_name(ident),
+            "native_id": getattr(thread, "native_id", None),
+            "stack": frames.plain(top),
+            "untimed": _waits_without_timeout(top),
+        }
+
+
+def _waits_without_timeout(top: FrameType) -> bool:
+    """Whether only another thread of this process can wake it."""
+    if top.f_globals.get("__name__") != "threading":
+        return False
+    name = top.f_code.co_name
+    if name in ("wait", "join"):
+        return top.f_locals.get("timeout", 0) is None
+    if name == "_wait_for_tstate_lock":
+        return bool(top.f_locals.get("timeout") == -1 and top.f_locals.get("block"))
+    return name == "_shutdown"
+
+
+def _has_debugger() -> bool:
+    connected = getattr(sys.modules.get("debugpy"), "is_client_connected", None)
+    return bool(connected and connected())

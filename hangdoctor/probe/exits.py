@@ -1,0 +1,122 @@
+"""Records how a process ends: the exception that nothing caught, or the line that chose to exit."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import threading
+from typing import Any, Callable, Dict, Optional
+
+from . import frames, models, torch_compat
+from .recorder import Recorder
+
+
+def install(recorder: Recorder) -> None:
+    exits = _Exits(recorder)
+    recorder.on_open.append(exits.begin)
+    atexit.register(exits.at_exit)
+    sys.excepthook = exits.process_hook(sys.excepthook)
+    if hasattr(threading, "excepthook"):
+        threading.excepthook = exits.thread_hook(threading.excepthook)
+    sys.exit = exits.exiting(sys.exit, False)  # type: ignore[assignment]
+    os._exit = exits.exiting(os._exit, True)  # type: ignore[assignment]
+
+
+class _Exits:
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self.begin_anew()
+
+    def begin_anew(self) -> None:
+        self.pid = os.getpid()
+        self.crashed = self.left = False
+        self.request: Dict[str, Any] = {}
+        self.request_call = 0
+
+    def begin(self) -> None:
+        self.begin_anew()
+        # A child of multiprocessing catches its target's exception itself, and runs finalisers as it passes by.
+        util, process = sys.modules.get("multiprocessing.util"), sys.modules.get("multiprocessing.process")
+        if util and process and getattr(process, "_parent_process", None) is not None:
+            util.Finalize(None, lambda: self.recorder.attempt(self.crash, sys.exc_info()[1]), exitpriority=1000)
+
+    def crash(self, error: Optional[BaseException]) -> None:
+        if error is not None and not isinstance(error, SystemExit) and not self.crashed:
+            self.crashed = True
+            self.recorder.state()
+            self.recorder.raised(error, frames.raised_at(error.__traceback__), ends="process", cause=_cause(error))
+            models.report_unfinished(self.recorder, ())
+
+    def process_hook(self, original: Any) -> Callable[..., Any]:
+        def hook(kind: Any, error: BaseException, traceback: Any) -> Any:
+            if not hasattr(sys, "ps1"):  # at a prompt the process lives on
+                self.recorder.attempt(self.crash, error)
+            return original(kind, error, traceback)
+
+        return hook
+
+    def thread_hook(self, original: Any) -> Callable[..., Any]:
+        def note(error: Optional[BaseException]) -> None:
+            if error is not None and not isinstance(error, SystemExit):
+                self.recorder.state()
+                self.recorder.raised(error, frames.raised_at(error.__traceback__), ends="thread", cause=_cause(error))
+
+        def hook(args: Any) -> Any:
+            self.recorder.attempt(note, args.exc_value)
+            return original(args)
+
+        return hook
+
+    def exiting(self, original: Any, at_once: bool) -> Callable[..., Any]:
+        def note(status: Any) -> None:
+            if not at_once and threading.get_ident() != threading.main_thread().ident:
+                return  # that only ends the thread
+            code = status if isinstance(status, int) else 0 if status is None else 1
+            stack, call = frames.here(), self.recorder.state().call
+            # multiprocessing ends every child with its own exit, which must not hide the job's.
+            if not (self.request and self.request_call == call and "multiprocessing" in stack[0][0]):
+                self.request, self.request_call = {"code": int(code), "stack": stack}, call
+            if code:
+                self.crash(sys.exc_info()[1])
+
+        def exit(*args: Any, **kwargs: Any) -> Any:
+            if self.pid == os.getpid():
+                self.recorder.attempt(note, args[0] if args else kwargs.get("status"))
+                if at_once:
+                    self.leave()
+            return original(*args, **kwargs)
+
+        exit.__module__, exit.__qualname__ = "os" if at_once else "sys", original.__name__  # so that it still pickles
+        exit.__name__, exit.__doc__ = original.__name__, original.__doc__
+        return torch_compat.hide(exit)
+
+    def at_exit(self) -> None:
+        if self.pid == os.getpid():
+            self.leave()
+
+    def leave(self) -> None:
+        if not self.left:
+            self.left = True
+            self.recorder.attempt(self._exit_fact)
+            for action in self.recorder.on_exit:
+                action()
+
+    def _exit_fact(self) -> None:
+        # Where the job has put its own excepthook in the place of ours, the interpreter still leaves this.
+        last = getattr(sys, "last_value", None)
+        traceback = getattr(last, "__traceback__", None)
+        if traceback is not None and traceback.tb_frame.f_back is None and not hasattr(sys, "ps1"):
+            self.crash(last)
+        if not self.crashed:
+            models.report_unfinished(self.recorder, sys._current_frames().values())
+        request = self.request if self.request_call == self.recorder.state().call else {}
+        self.recorder.fact("exiting", True, **({"code": 1} if self.crashed else request))
+
+
+def _cause(error: BaseException) -> Optional[str]:
+    """The first exception of a chain, if it is another one."""
+    first = error
+    for _ in range(16):
+        first = first.__cause__ or first.__context__ or first
+    return None if first is error else "%s: %s" % (type(first).__name__, frames.message_of(first)[:400])

@@ -1,0 +1,88 @@
+"""Turns frames and exceptions into plain data, without reading a source file."""
+
+from __future__ import annotations
+
+import os
+import sys
+from types import FrameType, TracebackType
+from typing import Any, Iterable, List, Optional
+
+MOST_FRAMES = 128
+MOST_MESSAGE_CHARACTERS = 4000
+_OURS = os.path.dirname(__file__) + os.sep
+_STANDARD = os.path.dirname(os.__file__) + os.sep
+
+Frames = List[List[Any]]  # file, line, function; innermost first
+
+
+def is_ours(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_OURS)
+
+
+def walk(frame: Optional[FrameType]) -> List[FrameType]:
+    frames: List[FrameType] = []
+    while frame is not None and len(frames) < MOST_FRAMES:
+        if not is_ours(frame):
+            frames.append(frame)
+        frame = frame.f_back
+    return frames
+
+
+def file_of(frame: FrameType) -> str:
+    file = frame.f_code.co_filename
+    return file if file.startswith("<") else os.path.abspath(file)
+
+
+def plain(frame: Optional[FrameType]) -> Frames:
+    return [[file_of(each), each.f_lineno, each.f_code.co_name] for each in walk(frame)]
+
+
+def here() -> Frames:
+    return plain(sys._getframe())
+
+
+def raised_at(traceback: Optional[TracebackType]) -> Frames:
+    frames = []
+    while traceback is not None:
+        frame = traceback.tb_frame
+        if not is_ours(frame):
+            frames.append([file_of(frame), traceback.tb_lineno, frame.f_code.co_name])
+        traceback = traceback.tb_next
+    return frames[::-1][:MOST_FRAMES]
+
+
+def message_of(error: BaseException) -> str:
+    """The text of an exception. One that was given other objects is not formatted: they may be tensors."""
+    if not all(isinstance(argument, (str, int, float, bytes, type(None))) for argument in error.args):
+        return ""
+    try:
+        text = str(error)
+    except Exception:
+        return ""
+    half = MOST_MESSAGE_CHARACTERS // 2
+    return text if len(text) <= 2 * half else text[:half] + " ... " + text[-half:]
+
+
+def handling() -> Optional[str]:
+    """The exception whose `except` or `finally` this thread is in."""
+    error = sys.exc_info()[1]
+    return None if error is None else "%s: %s" % (type(error).__name__, message_of(error)[:200])
+
+
+def worth_keeping(files: Iterable[str]) -> List[str]:
+    """The files whose text a report may have to show: all but torch's and Python's."""
+    torch = os.path.dirname(getattr(sys.modules.get("torch"), "__file__", None) or _OURS) + os.sep
+    foreign = [file for file in set(files) if not file.startswith((torch, "<"))]
+    return sorted(file for file in foreign if "-packages" in file or not file.startswith(_STANDARD))
+
+
+def came_from_signal_handler(error: BaseException) -> bool:
+    """Whether the job's own signal handler raised it, merely while the probe was running."""
+    traceback = error.__traceback__
+    while traceback is not None and traceback.tb_next is not None:
+        interrupted, traceback = traceback.tb_frame, traceback.tb_next
+        if not is_ours(traceback.tb_frame):
+            for value in list(traceback.tb_frame.f_locals.values()):
+                if value is interrupted or (type(value) is tuple and any(item is interrupted for item in value)):
+                    return True
+    return False

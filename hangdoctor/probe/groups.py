@@ -1,0 +1,219 @@
+"""Records the making and destruction of worlds and groups, and knows the live ones without keeping them alive."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import os
+import weakref
+from types import ModuleType
+from typing import Any, Callable, Dict, List, Optional
+
+from . import frames, stores, torch_compat
+from .recorder import Recorder
+
+Arguments = Dict[str, Any]
+
+
+class Group:
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.positions: Dict[Any, List[int]] = {}  # calls so far, per channel
+        self.reference: Any = None
+        self.returns_early = False  # its calls return before they have run
+        self.counter_key: Any = None  # its place in `torch_compat.counters`; False if it has none
+        self.counter_tries = 0
+
+
+live: Dict[int, Group] = {}  # by the id of torch's object
+_numbers = itertools.count()
+_world: List[Optional[int]] = [None]
+
+
+def install(recorder: Recorder, c10d: ModuleType) -> None:
+    recorder.on_fork.append(_forget)
+    creators = {"init_process_group": _world_fields, "split_group": _split_fields, "_new_group_with_tag": _group_fields}
+    if not hasattr(c10d, "_new_group_with_tag"):
+        creators["new_group"] = _group_fields
+    creators["_new_process_group_helper"] = _helper_fields
+    for name, fields in creators.items():
+        torch_compat.replace(c10d, name, _creating(recorder, fields))
+    torch_compat.replace(c10d, "destroy_process_group", lambda original: _destroying(recorder, original))
+
+
+def find(recorder: Recorder, process_group: Any) -> Group:
+    """A group whose making we did not see is a world of its own, known by its store."""
+    number = next(_numbers)
+    store = process_group.get_group_store() if hasattr(process_group, "get_group_store") else None
+    rank, size = process_group.rank(), process_group.size()
+    recorder.fact("opening", True, group=number, how="found", store=stores.identity(store), rank=rank, size=size)
+    return _opened(recorder, number, process_group)
+
+
+def positions() -> List[List[Any]]:
+    """How many calls each channel has had, for a reader that has lost some of them."""
+    return [
+        [group.number, device_type, *(message or (None, None)), count[0]]
+        for group in list(live.values())
+        for (device_type, message), count in list(group.positions.items())
+    ]
+
+
+def _forget() -> None:
+    live.clear()
+    _world[0] = None
+
+
+def _creating(recorder: Recorder, fields: Callable[[Arguments], Arguments]) -> Callable[[Any], Callable[..., Any]]:
+    def make(original: Any) -> Callable[..., Any]:
+        signature = inspect.signature(original)
+
+        def create(*args: Any, **kwargs: Any) -> Any:
+            number = None
+            if recorder.open():
+                number = recorder.attempt(_opening, recorder, fields, signature, args, kwargs)
+            if number is None:
+                return original(*args, **kwargs)
+            try:
+                result = original(*args, **kwargs)
+            except BaseException as error:
+                recorder.attempt(_failed, recorder, number, error)
+                raise
+            recorder.attempt(_created, recorder, number, fields is _world_fields, result)
+            return result
+
+        return create
+
+    return make
+
+
+def _opening(recorder: Recorder, fields: Any, signature: inspect.Signature, args: Any, kwargs: Any) -> Optional[int]:
+    state = recorder.state()
+    try:
+        arguments = dict(signature.bind(*args, **kwargs).arguments)
+        if state.creating is not None:
+            if fields is _helper_fields:
+                recorder.fact("named", True, group=state.creating, **_name_fields(arguments))
+            return None
+        own = fields(arguments)
+    except (TypeError, ValueError, LookupError):  # torch is about to reject these arguments itself
+        return None
+    timeout, backend, device = (arguments.get(name) for name in ("timeout", "backend", "device_id"))
+    state.creating = number = next(_numbers)
+    recorder.fact(
+        "opening",
+        True,
+        group=number,
+        backend=None if backend is None else str(backend),
+        device_id=None if device is None else str(device),
+        timeout_s=timeout.total_seconds() if hasattr(timeout, "total_seconds") else None,  # type: ignore[union-attr]
+        role=arguments.get("group_desc"),
+        stack=frames.here(),
+        **own,
+    )
+    if fields is _helper_fields:
+        recorder.fact("named", True, group=number, **_name_fields(arguments))
+    return number
+
+
+def _world_fields(arguments: Arguments) -> Arguments:
+    def given(name: str, variable: str) -> Optional[int]:
+        value = int(arguments.get(name, -1))
+        text = os.environ.get(variable, "") if arguments.get("init_method") in (None, "env://") else ""
+        return value if value >= 0 else int(text) if text.isdigit() else None
+
+    store = arguments.get("store")
+    where = stores.identity(store) if store is not None else stores.identity_of_url(arguments.get("init_method"))
+    size = given("world_size", "WORLD_SIZE")
+    return {"how": "init_process_group", "store": where, "rank": given("rank", "RANK"), "size": size}
+
+
+def _group_fields(arguments: Arguments) -> Arguments:
+    ranks = arguments.get("ranks")
+    if _world[0] is None:
+        raise LookupError("no world")
+    # Only these can be read without using up an iterator or reading a tensor; the rest is known once it is named.
+    members = [int(rank) for rank in ranks] if isinstance(ranks, (list, tuple, range, set)) else None
+    if members and arguments.get("sort_ranks", True):
+        members.sort()
+    local_sync = bool(arguments.get("use_local_synchronization"))
+    return {"how": "new_group", "world": _world[0], "ranks": members, "local_sync": local_sync}
+
+
+def _split_fields(arguments: Arguments) -> Arguments:
+    c10d = torch_compat.c10d()
+    parent = arguments.get("parent_pg") or c10d.GroupMember.WORLD
+    if parent is None or _world[0] is None:
+        raise LookupError("no world")
+    of_parent = c10d.get_process_group_ranks(parent)
+    lists = [[of_parent[rank] for rank in ranks] for ranks in arguments.get("split_ranks") or ()]
+    own = next((ranks for ranks in lists if c10d.get_rank() in ranks), [])
+    return {"how": "split_group", "world": _world[0], "ranks": own, "split": lists, "parent": of_parent}
+
+
+def _helper_fields(arguments: Arguments) -> Arguments:
+    """Called directly, the helper joins processes of several worlds in a new one."""
+    store = "%s/%s" % (stores.identity(arguments["store"]), arguments.get("group_name"))
+    rank, size = arguments.get("group_rank"), arguments.get("group_size")
+    return {"how": "_new_process_group_helper", "store": store, "rank": rank, "size": size}
+
+
+def _name_fields(arguments: Arguments) -> Arguments:
+    ranks = [int(rank) for rank in arguments.get("global_ranks_in_group") or ()]
+    rank, size = arguments.get("group_rank"), arguments.get("group_size")
+    return {"name": str(arguments.get("group_name")), "ranks": ranks or None, "rank": rank, "size": size}
+
+
+def _failed(recorder: Recorder, number: int, error: BaseException) -> None:
+    recorder.state().creating = None
+    recorder.fact("opened", True, group=number, error="%s: %s" % (type(error).__name__, frames.message_of(error)))
+
+
+def _created(recorder: Recorder, number: int, is_world: bool, result: Any) -> None:
+    recorder.state().creating = None
+    c10d = torch_compat.c10d()
+    if is_world:
+        result, _world[0] = c10d.GroupMember.WORLD, number
+    elif isinstance(result, tuple):
+        result = result[0]
+    if not isinstance(result, c10d.ProcessGroup) or id(result) in live:
+        recorder.fact("opened", True, group=number)
+        return
+    world = getattr(c10d, "_world", None)
+    if not is_world and world is not None and result in world.pg_group_ranks and result in world.pg_names:
+        ranks = sorted(world.pg_group_ranks[result], key=world.pg_group_ranks[result].get)
+        recorder.fact("named", True, group=number, name=str(world.pg_names[result]), ranks=ranks)
+    _opened(recorder, number, result)
+
+
+def _opened(recorder: Recorder, number: int, process_group: Any) -> Group:
+    group, key = Group(number), id(process_group)
+    backends, timeout_s = torch_compat.backends_of(process_group) if torch_compat.has_dispatcher_hook() else ([], None)
+    group.returns_early = any(name not in ("gloo", "fake") for _, name, _ in backends)
+    group.reference = weakref.ref(process_group, lambda _, table=live: table.pop(key, None))  # type: ignore[misc]
+    live[key] = group
+    recorder.fact("opened", True, group=number, backends=backends, timeout_s=timeout_s)
+    return group
+
+
+def _destroying(recorder: Recorder, original: Any) -> Callable[..., Any]:
+    def destroy(*args: Any, **kwargs: Any) -> Any:
+        number = recorder.attempt(_closing, recorder, args[0] if args else kwargs.get("group"))
+        try:
+            return original(*args, **kwargs)
+        finally:
+            if number is not None:
+                recorder.attempt(lambda: recorder.fact("closed", True, group=number))
+
+    return destroy
+
+
+def _closing(recorder: Recorder, process_group: Any) -> Optional[int]:
+    group = live.get(id(torch_compat.c10d().GroupMember.WORLD if process_group is None else process_group))
+    if group is None:
+        return None
+    if group.number == _world[0]:
+        _world[0] = None
+    recorder.state()
+    recorder.fact("closing", True, group=group.number, stack=frames.here(), handling=frames.handling())
+    return group.number

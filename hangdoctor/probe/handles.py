@@ -1,0 +1,262 @@
+"""Follows the handle of each call through Python: who waits for it, polls it or drops it. No handle is kept alive."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from typing import Any, Callable, Dict, Optional, Set, Tuple
+
+from . import frames, torch_compat, wire
+from .recorder import Recorder, ThreadState
+
+METHODS = """
+    broadcast allreduce allreduce_coalesced reduce gather scatter barrier send recv recv_anysource
+    allgather _allgather_base all_gather_single allgather_coalesced all_gather_single_coalesced
+    allgather_into_tensor_coalesced reduce_scatter _reduce_scatter_base reduce_scatter_single
+    reduce_scatter_single_coalesced reduce_scatter_tensor_coalesced alltoall alltoall_base all_to_all_single
+    gather_single
+""".split()
+
+
+class Handle(weakref.ref):  # type: ignore[type-arg]
+    __slots__ = ("key", "call", "polls", "consumed")
+    key: int
+    call: int
+    polls: int
+    consumed: bool
+
+
+def waiting(recorder: Recorder, call: int, frame: Any, timeout_ms: int, wait: Any, args: Any, kwargs: Any) -> Any:
+    """Run a wait between its two marks. Without a frame the wait has the stack of its call."""
+    spool, state = recorder.spool, None
+    if spool is not None:
+        try:
+            state = recorder.state()
+            stack = 0 if frame is None else recorder.stack(spool, frame)
+            spool.event(wire.WAITING, 0, state.number, call & wire.LOW_BITS, stack, timeout_ms)
+            state.waiting_in = call
+        except Exception as error:
+            recorder.fail(error)
+    try:
+        result = wait(*args, **kwargs)
+    except BaseException as error:
+        recorder.attempt(wait_failed, recorder, call, error)
+        raise
+    if spool is not None and state is not None:
+        try:
+            state.waiting_in, sender = 0, 0
+            if _any_source and call in _any_source:
+                _any_source.discard(call)
+                sender = torch_compat.sender_of(args[0]) + 1
+            spool.event(wire.WAITED, 0, state.number, call & wire.LOW_BITS, 0, sender)
+        except Exception as error:
+            recorder.fail(error)
+    return result
+
+
+def wait_failed(recorder: Recorder, call: int, error: BaseException) -> None:
+    state = recorder.state()
+    state.waiting_in = 0
+    if recorder.spool is not None:
+        recorder.spool.event(wire.WAIT_FAILED, 0, state.number, call & wire.LOW_BITS)
+    note_error(recorder, call, error)
+
+
+def note_error(recorder: Recorder, call: int, error: BaseException) -> None:
+    recorder.raised(error, frames.here(), call=call)
+
+
+_any_source: Set[int] = set()
+_handles: Dict[int, Handle] = {}  # by the id of a Work or of its future
+
+
+def install(recorder: Recorder) -> None:
+    native = torch_compat.native()
+    hooks = _Hooks(recorder)
+    recorder.on_fork += [_handles.clear, _any_source.clear]
+    for name in METHODS:
+        torch_compat.replace(native.ProcessGroup, name, hooks.calling)
+    torch_compat.replace(native.ProcessGroup, "_start_coalescing", hooks.starting_batch)
+    torch_compat.replace(native.ProcessGroup, "_end_coalescing", hooks.ending_batch)
+    torch_compat.replace(native.Work, "wait", hooks.waiting)
+    torch_compat.replace(native.Work, "is_completed", hooks.polling)
+    for name in ("get_future", "get_future_result", "boxed", "block_current_stream", "synchronize"):
+        torch_compat.replace(native.Work, name, hooks.handing_on)
+    torch_compat.replace(torch_compat.future_class(), "wait", hooks.waiting)
+    torch_compat.replace(torch_compat.future_class(), "then", hooks.handing_on)
+    for helper in (waiting, _Hooks.track):
+        torch_compat.hide(helper)
+
+
+def batching(recorder: Recorder, original: Any) -> Callable[..., Any]:
+    """Marks the calls of `batch_isend_irecv`, which on Gloo is a plain loop."""
+
+    def batch(*args: Any, **kwargs: Any) -> Any:
+        recorder.attempt(_enter_batch, recorder)
+        try:
+            return original(*args, **kwargs)
+        finally:
+            recorder.attempt(_leave_batch, recorder)
+
+    return batch
+
+
+def _enter_batch(recorder: Recorder) -> None:
+    recorder.state().batch_flags = wire.BATCHED | wire.OPENS_BATCH
+
+
+def _leave_batch(recorder: Recorder) -> None:
+    state = recorder.state()
+    state.coalescing, state.batch_flags = False, 0
+
+
+class _Hooks:
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self.c10d_globals = vars(torch_compat.c10d())
+        self.plain_group = torch_compat.native().ProcessGroup
+
+    def track(self, work: Any, call: int, consumed: bool = False) -> None:
+        handle = Handle(work, self.freed)
+        handle.key, handle.call, handle.polls, handle.consumed = id(work), call, 0, consumed
+        _handles[id(work)] = handle
+
+    def freed(self, handle: Handle, handles: Dict[int, Handle] = _handles) -> None:
+        try:
+            if handles.pop(handle.key, None) is handle and not handle.consumed:
+                self.mark(wire.DROPPED, handle.call)
+        except Exception:  # at the interpreter's end our own globals may be gone
+            pass
+
+    def mark(self, kind: int, call: int, frame: Any = None, value: int = 0) -> None:
+        spool = self.recorder.spool
+        if spool is not None:
+            stack = 0 if frame is None else self.recorder.stack(spool, frame)
+            spool.event(kind, 0, self.recorder.state().number, call & wire.LOW_BITS, stack, value)
+
+    def calling(hooks, original: Any) -> Callable[..., Any]:
+        recorder = hooks.recorder
+
+        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+            state: Optional[ThreadState] = None
+            if recorder.spool is not None:
+                try:
+                    state = recorder.state()
+                except Exception as error:
+                    recorder.fail(error)
+            if state is None:
+                return original(self, *args, **kwargs)
+            before, state.options = state.call, kwargs.get("opts", args[-1] if args else None)
+            if state.options is None:
+                state.options = True
+            try:
+                work = original(self, *args, **kwargs)
+            finally:
+                state.options = None
+            try:
+                if state.call == before:
+                    hooks.unseen(self, args)
+                elif work is not None:
+                    # Some backends return one handle for a whole batch, and only dummies for its calls.
+                    hooks.track(work, state.call, state.coalescing)
+                    if state.any_source:
+                        _any_source.add(state.call)
+            except Exception as error:
+                recorder.fail(error)
+            return work
+
+        return method
+
+    def unseen(self, group: Any, args: Tuple[Any, ...]) -> None:
+        """A call went past our kernel. Unless its tensors were fake, another library has replaced the kernel."""
+        first = args[0] if args else None
+        while isinstance(first, list) and first:
+            first = first[0]
+        real = type(first) is torch_compat.torch().Tensor and not first.is_meta  # type: ignore[union-attr]
+        if real and self.recorder.spool and type(group) is self.plain_group and not torch_compat.in_dispatch_mode():
+            raise RuntimeError("a call went past the dispatcher hook, which another library may have replaced")
+
+    def starting_batch(hooks, original: Any) -> Callable[..., Any]:
+        def enter() -> None:
+            _enter_batch(hooks.recorder)
+            hooks.recorder.state().coalescing = True
+
+        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+            result = original(self, *args, **kwargs)
+            hooks.recorder.attempt(enter)
+            return result
+
+        return method
+
+    def ending_batch(hooks, original: Any) -> Callable[..., Any]:
+        recorder = hooks.recorder
+
+        def leave(work: Any) -> None:
+            state = recorder.state()
+            if work is not None and state.batch_flags == wire.BATCHED:
+                hooks.track(work, state.call)
+            _leave_batch(recorder)
+
+        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+            work = None
+            try:
+                work = original(self, *args, **kwargs)
+                return work
+            finally:
+                recorder.attempt(leave, work)
+
+        return method
+
+    def waiting(hooks, original: Any) -> Callable[..., Any]:
+        recorder, c10d_globals = hooks.recorder, hooks.c10d_globals
+
+        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+            handle = _handles.get(id(self))
+            if handle is None:
+                return original(self, *args, **kwargs)
+            handle.consumed = True
+            timeout_ms = (recorder.attempt(_timeout_ms, args, kwargs) or 0) if args or kwargs else 0
+            caller = sys._getframe().f_back
+            frame = None if caller is None or caller.f_globals is c10d_globals else caller
+            result = waiting(recorder, handle.call, frame, timeout_ms, original, (self, *args), kwargs)
+            _handles.pop(id(self), None)
+            return result
+
+        return method
+
+    def polling(hooks, original: Any) -> Callable[..., Any]:
+        def method(self: Any) -> Any:
+            result = original(self)
+            handle = _handles.get(id(self))
+            if handle is not None and handle.polls >= 0:
+                handle.polls += 1
+                if result or handle.polls & (handle.polls - 1) == 0:  # a busy loop must not flood the log
+                    hooks.recorder.attempt(hooks.mark, wire.POLLED, handle.call, sys._getframe().f_back, int(result))
+                if result:
+                    handle.consumed, handle.polls = True, -1
+            return result
+
+        return method
+
+    def handing_on(hooks, original: Any) -> Callable[..., Any]:
+        def follow(handle: Handle, result: Any) -> None:
+            if not handle.consumed:
+                handle.consumed = True
+                hooks.mark(wire.FUTURE_TAKEN, handle.call)
+            if isinstance(result, torch_compat.future_class()) and handle.call not in _any_source:
+                hooks.track(result, handle.call, True)
+
+        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+            result = original(self, *args, **kwargs)
+            handle = _handles.get(id(self))
+            if handle is not None:
+                hooks.recorder.attempt(follow, handle, result)
+            return result
+
+        return method
+
+
+def _timeout_ms(args: Tuple[Any, ...], kwargs: Dict[str, Any]) -> int:
+    timeout = args[0] if args else kwargs.get("timeout")
+    seconds = timeout.total_seconds() if hasattr(timeout, "total_seconds") else timeout  # type: ignore[union-attr]
+    return min(max(int(seconds * 1000), 0), wire.LOW_BITS) if isinstance(seconds, (int, float)) else 0

@@ -1,0 +1,55 @@
+"""The first fact of a log: which process this is, and the settings that decide how its backend behaves."""
+
+from __future__ import annotations
+
+import os
+import re
+import socket
+import sys
+import time
+from typing import Any, Dict
+
+from . import torch_compat
+
+PREFIXES = ("TORCH_NCCL_", "TORCH_DIST_", "TORCH_FR_", "TORCH_GLOO_", "NCCL_")
+VARIABLES = (
+    "RANK",
+    "LOCAL_RANK",
+    "WORLD_SIZE",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "CUDA_VISIBLE_DEVICES",
+    "CUDA_LAUNCH_BLOCKING",
+    "TORCH_DISTRIBUTED_DEBUG",
+    "TORCHELASTIC_RESTART_COUNT",
+    "TORCHELASTIC_MAX_RESTARTS",
+    "SLURM_JOB_ID",
+    "SLURM_RESTART_COUNT",
+)
+_SECRET = re.compile("TOKEN|SECRET|PASSW|CREDENTIAL|KEY")
+_LOADED_NS = time.time_ns()
+
+
+def log_name() -> str:
+    return "%s-%d-%x" % (re.sub(r"[^\w.]", "_", socket.gethostname())[:64], os.getpid(), time.time_ns())
+
+
+def started() -> Dict[str, Any]:
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
+    listed = {name: value for name, value in os.environ.items() if name in VARIABLES or name.startswith(PREFIXES)}
+    try:
+        cwd = os.getcwd()
+    except OSError:
+        cwd = None
+    return {
+        "host": socket.gethostname(),
+        "pid": os.getpid(),
+        "attempt": int(attempt) if attempt.isdigit() else 0,
+        "started_ns": _LOADED_NS,
+        "cwd": cwd,
+        "python": "%d.%d.%d" % sys.version_info[:3],
+        "stdlib": os.path.dirname(os.__file__),
+        "torch_path": os.path.dirname(torch_compat.torch().__file__),
+        "env": {name: value for name, value in listed.items() if not _SECRET.search(name)},
+        **torch_compat.build_facts(),
+    }

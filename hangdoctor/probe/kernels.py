@@ -1,0 +1,178 @@
+"""A kernel on every c10d operator, which records each call before it starts, whether Python or C++ made it."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, Callable, Dict, List, Optional, Set, Tuple
+
+from . import groups, handles, ordering, progress, torch_compat, wire
+from .arguments import Operator
+from .recorder import Recorder, ThreadState
+from .spool import Spool
+
+MOST_STORAGES = 256
+_libraries: List[Any] = []  # a kernel lives as long as its library
+
+
+def install(recorder: Recorder) -> None:
+    calls = Calls(recorder)
+    for namespace in ("c10d", "_c10d_functional"):
+        library = torch_compat.torch().library.Library(namespace, "IMPL")
+        _libraries.append(library)
+        for name, overload in torch_compat.operators(namespace):
+            if namespace == "c10d":
+                operator = Operator(name, torch_compat.parameters(overload))
+                kernel = calls.kernel(operator, overload) if operator.group is not None else None
+            else:
+                kernel = calls.waiting_kernel(overload) if name == "wait_tensor" else None
+            if kernel:
+                library.impl(name, torch_compat.hide(kernel), "BackendSelect", with_keyset=True)
+    for helper in (Calls.enter, Calls.returned, Operator.read, Recorder.state, Recorder.stack, Spool.event):
+        torch_compat.hide(helper)  # torch 2.4 cannot skip a function's callees along with it
+
+
+class Calls:
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self.unbox = torch_compat.native().ProcessGroup.unbox
+        self.plainly = torch_compat.without_torch_function()
+        self.forget()
+        recorder.on_fork.append(self.forget)
+
+    def forget(self) -> None:
+        self.by_storage: Dict[int, int] = {}  # the calls of C++ that `wait_tensor` may wait for
+        self.devices: Set[str] = set()
+        self.order = ordering.Order(self.recorder)
+
+    def kernel(self, operator: Operator, overload: Any) -> Callable[..., Any]:
+        redispatch, after, fake = torch_compat.redispatcher(overload)
+        recorder, enter, returned = self.recorder, self.enter, self.returned
+
+        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            entered = None
+            if (recorder.spool is not None or recorder.open()) and not keys.has(fake):
+                try:
+                    entered = enter(operator, args, sys._getframe().f_back)
+                except BaseException as error:
+                    recorder.fail(error)
+            if entered is None:
+                return redispatch(keys & after, *args, **kwargs)
+            try:
+                result = redispatch(keys & after, *args, **kwargs)
+            except BaseException as error:
+                recorder.attempt(self.rejected, operator, entered, error)
+                raise
+            try:
+                returned(entered)
+            except Exception as error:
+                recorder.fail(error)
+            return result
+
+        return kernel
+
+    def enter(self, operator: Operator, args: Tuple[Any, ...], caller: Any) -> Optional[Tuple[Any, ...]]:
+        recorder = self.recorder
+        spool, state = recorder.spool, recorder.state()
+        if spool is None:
+            return None
+        process_group = self.unbox(args[operator.group])  # type: ignore[index]
+        group = groups.live.get(id(process_group)) or groups.find(recorder, process_group)
+        flags, label, options, below = state.batch_flags, state.label, state.options, None
+        state.batch_flags &= wire.BATCHED
+        state.options = None
+        with self.plainly():
+            values, first = operator.read(args, options)
+            device, dtype = (None, None) if first is None else (first.device, first.dtype)
+            if options is None:
+                flags |= wire.INTERNAL
+                label = label or _bucket(state, caller)
+        stream = None
+        if device is not None and device.index is not None and device.type == "cuda":
+            stream, capturing = torch_compat.stream_of(device)
+            flags |= wire.CAPTURED if capturing else 0
+            below = ordering.backward_caller(recorder)
+        stack = recorder.stack(spool, caller, below)
+        key = (operator, group, dtype, device, stream, label, *values)
+        known = recorder.signatures.get(key)
+        if known is None:
+            with self.plainly():
+                fields = {"group": group.number, "stream": stream, "label": label, **operator.describe(values, first)}
+            known = recorder.signatures[key] = self._define(spool, group, fields, device)
+        signature, position, state.any_source = known
+        if not state.named:
+            recorder.name_thread(state)
+        position[0] = index = position[0] + 1
+        state.call = call = spool.event(wire.CALL, flags, state.number, signature, stack, index & wire.LOW_BITS)
+        if options is None:
+            self._remember_storages(operator, args, call)
+        if self.order.only is not state and below is None:
+            self.order.called(state, group.number, call)
+        learning = progress.before(group, flags) if group.returns_early and group.counter_key is None else None
+        return spool, state, call, position, index, group, learning
+
+    def returned(self, entered: Tuple[Any, ...]) -> None:
+        entered[0].event(wire.RETURNED, 0, entered[1].number, entered[2] & wire.LOW_BITS)
+        if entered[6] is not None:
+            progress.after(entered[5], entered[6])
+
+    def rejected(self, operator: Operator, entered: Tuple[Any, ...], error: BaseException) -> None:
+        spool, state, call, position, index = entered[:5]
+        if operator.op == "monitored_barrier":  # it waits inside the call, so it has used its position
+            self.returned(entered)
+            spool.event(wire.WAITING, 0, state.number, call & wire.LOW_BITS, 0, 1)
+            handles.wait_failed(self.recorder, call, error)
+            return
+        if position[0] == index:
+            position[0] -= 1
+        spool.event(wire.REJECTED, 0, state.number, call & wire.LOW_BITS)
+        handles.note_error(self.recorder, call, error)
+
+    def _define(self, spool: Spool, group: groups.Group, fields: Dict[str, Any], device: Any) -> Tuple[Any, ...]:
+        op, name = fields["op"], fields.get("device", "")
+        if device is not None and device.type != "cpu" and name not in self.devices:
+            self.devices.add(name)
+            self.recorder.fact("device", True, device=name, uuid=torch_compat.device_uuid(device))
+        channel = (name.partition(":")[0], (op, fields.get("peer")) if op in ("send", "recv") else None)
+        signature = self.recorder.define(spool, {key: value for key, value in fields.items() if value is not None})
+        return signature, group.positions.setdefault(channel, [0]), op == "recv" and "peer" not in fields
+
+    def _remember_storages(self, operator: Operator, args: Tuple[Any, ...], call: int) -> None:
+        if len(self.by_storage) > MOST_STORAGES:
+            self.by_storage = dict(list(self.by_storage.items())[MOST_STORAGES // 2 :])
+        for position, depth, _ in operator.tensors[:1]:  # what an operator writes to comes first
+            for tensor in [args[position]] if depth == 0 else args[position] if depth == 1 else ():
+                self.by_storage[self._storage(tensor)] = call
+
+    def _storage(self, tensor: Any) -> int:
+        try:
+            return torch_compat.storage_of(tensor)
+        except (RuntimeError, AttributeError, TypeError):  # sparse tensors have none
+            return 0
+
+    def waiting_kernel(self, overload: Any) -> Callable[..., Any]:
+        redispatch, after, fake = torch_compat.redispatcher(overload)
+        recorder = self.recorder
+
+        def call_behind(tensor: Any) -> Optional[int]:
+            storage = self._storage(tensor)
+            return self.by_storage.pop(storage, None) if storage else None
+
+        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            call = None if keys.has(fake) or not args else recorder.attempt(call_behind, args[0])
+            if call is None:
+                return redispatch(keys & after, *args, **kwargs)
+            return handles.waiting(recorder, call, sys._getframe().f_back, 0, redispatch, (keys & after, *args), kwargs)
+
+        return kernel
+
+
+def _bucket(state: ThreadState, caller: Any) -> Optional[str]:
+    """Only DDP's reducer communicates from the autograd engine with no Python in between."""
+    if caller is not None and not torch_compat.is_backward(caller):
+        return None
+    backward = torch_compat.backward_pass()
+    if backward < 0:
+        return None
+    count = state.bucket[1] if state.bucket[0] == backward else 0
+    state.bucket = backward, count + 1
+    return "gradient bucket %d" % count

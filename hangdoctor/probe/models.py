@@ -1,0 +1,80 @@
+"""What only DDP and FSDP know: the names of parameters and modules behind their calls."""
+
+from __future__ import annotations
+
+import re
+import weakref
+from types import FrameType, ModuleType
+from typing import Any, Callable, Dict, Iterable, List
+
+from . import frames, torch_compat
+from .recorder import Recorder
+
+MOST_PARAMETERS = 4000
+_INDICES = re.compile(r"did not receive grad for rank \d+: ([\d ]+)")
+_names: Any = weakref.WeakKeyDictionary()  # of each DDP wrapper's trainable parameters, in the reducer's order
+
+
+def watch_ddp(recorder: Recorder) -> None:
+    def describe(wrapper: Any, module: Any) -> None:
+        if not hasattr(module, "named_parameters"):
+            return
+        ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+        try:
+            with torch_compat.without_torch_function()():
+                trained = [(n, p) for n, p in module.named_parameters() if p.requires_grad and n not in ignored]
+                listed = [[name, list(p.shape), str(p.dtype).rpartition(".")[2]] for name, p in trained]
+        except RuntimeError:  # a lazy module has no shapes yet, which DDP is about to say
+            return
+        _names[wrapper] = [name for name, _ in trained]
+        recorder.fact("model", parameters=listed[:MOST_PARAMETERS], stack=frames.here())
+
+    def make(original: Any) -> Callable[..., Any]:
+        def construct(self: Any, *args: Any, **kwargs: Any) -> None:
+            recorder.attempt(describe, self, args[0] if args else kwargs.get("module"))
+            original(self, *args, **kwargs)
+
+        return construct
+
+    recorder.on_fork.append(_names.clear)
+    torch_compat.replace(torch_compat.torch().nn.parallel.DistributedDataParallel, "__init__", make)
+
+
+def report_unfinished(recorder: Recorder, tops: Iterable[FrameType]) -> None:
+    """Ask each reducer what it still waits for, unless some thread may be in the middle of a step."""
+    for frame in (each for top in tops for each in frames.walk(top)):
+        if torch_compat.is_backward(frame) or frame.f_globals.get("__name__") == "torch.nn.parallel.distributed":
+            return
+    for wrapper, names in list(_names.items()):
+        complaint = torch_compat.unfinished_reduction(wrapper)
+        if complaint:
+            found = _INDICES.search(complaint)
+            indices: List[int] = [int(index) for index in found.group(1).split()] if found else []
+            recorder.fact("unfinished", parameters=[names[index] for index in indices if index < len(names)])
+
+
+def label_fsdp(recorder: Recorder, module: ModuleType) -> None:
+    def labelling(action: str) -> Callable[[Any], Callable[..., Any]]:
+        def label(group: Any) -> Any:
+            state = recorder.state()
+            earlier, name = state.label, getattr(group, "_module_fqn", None)
+            state.label = "%s `%s`" % (action, name) if name else "%s the root module" % action
+            return state, earlier
+
+        def make(original: Any) -> Callable[..., Any]:
+            def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+                labelled = None if is_compiling() else recorder.attempt(label, self)
+                try:
+                    return original(self, *args, **kwargs)
+                finally:
+                    if labelled:
+                        labelled[0].label = labelled[1]
+
+            return method
+
+        return make
+
+    is_compiling = torch_compat.torch().compiler.is_compiling
+    actions: Dict[str, str] = {"unshard": "all-gather of", "post_backward": "gradients of"}
+    for name, action in actions.items():
+        torch_compat.replace(getattr(module, "FSDPParamGroup", None), name, labelling(action))

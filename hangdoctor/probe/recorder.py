@@ -1,0 +1,245 @@
+"""One process's recording state. After a fault of its own it warns once and goes quiet."""
+
+from __future__ import annotations
+
+import _thread
+import itertools
+import os
+import sys
+import threading
+import weakref
+from types import FrameType
+from typing import Any, Callable, Dict, List, Optional, Tuple
+
+from . import frames, identity, spool, wire
+from .spool import Spool
+
+MOST_PERMANENT_BYTES = 4 << 20
+MOST_CODES = 20000
+
+
+class ThreadState:
+    """What the hooks of one thread tell each other."""
+
+    def __init__(self, number: int, thread: Optional[threading.Thread]) -> None:
+        self.number = number
+        self.owner = None if thread is None else weakref.ref(thread)  # an ident is used again after its thread ends
+        self.options: Any = None  # set while a method of ProcessGroup runs for a Python caller
+        self.call = 0  # its newest call
+        self.any_source = False
+        self.waiting_in = 0
+        self.batch_flags = 0
+        self.coalescing = False
+        self.label: Optional[str] = None
+        self.bucket = (-1, 0)  # backward pass, calls made in it
+        self.creating: Optional[int] = None
+        self.named = False
+
+
+class Recorder:
+    def __init__(
+        self,
+        run: str,
+        spool_folder: Optional[str],
+        install: Callable[[Recorder], None],
+        attend: Callable[[Recorder, Spool], None],
+    ) -> None:
+        self.run, self.spool_folder = run, spool_folder
+        self.observes: List[str] = []
+        self.blind_to: Optional[str] = None
+        self.on_fork: List[Callable[[], None]] = []
+        self.on_open: List[Callable[[], None]] = []
+        self.on_exit: List[Callable[[], None]] = []
+        self._install: Optional[Callable[[Recorder], None]] = install
+        self._attend = attend
+        self._reset()
+        os.register_at_fork(after_in_child=self._forked)
+
+    def _reset(self) -> None:
+        self.spool: Optional[Spool] = None  # None before the first group, and after a fault
+        self.opened: Optional[Spool] = None
+        self.failed = False
+        self.local = threading.local()
+        self.threads: Dict[int, ThreadState] = {}  # by ident
+        self.signatures: Dict[Any, Any] = {}
+        self.renew_at = 0
+        self._stacks: Dict[Tuple[Any, ...], Tuple[int, Any]] = {}
+        self._codes: Dict[Tuple[str, str], int] = {}
+        self._numbers = itertools.count(1)
+        self._thread_numbers = itertools.count()
+        self._permanent: List[Tuple[int, int, Dict[str, Any]]] = []
+        self._permanent_bytes = self._overruns = 0
+        self._opening = threading.RLock()
+
+    def _forked(self) -> None:
+        """A child starts with no log, and gets its own if it ever communicates."""
+        inherited = self.opened
+        self._reset()
+        try:
+            for forget in self.on_fork:
+                forget()
+            if inherited:
+                inherited.close()
+        except Exception:
+            self.failed = True
+
+    def open(self) -> bool:
+        """Start the log if it has not started. Returns whether the process is being recorded."""
+        with self._opening:
+            if self.opened is None and not self.failed:
+                try:
+                    self._open()
+                except Exception as error:
+                    self.fail(error)
+        return self.spool is not None
+
+    def _open(self) -> None:
+        folder = self.spool_folder if self.spool_folder and os.access(self.spool_folder, os.W_OK) else spool.root()
+        self.spool = self.opened = Spool(folder, os.path.join(self.run, "logs", identity.log_name()))
+        install, self._install = self._install, None
+        try:
+            if install:
+                install(self)
+        finally:
+            self.fact("started", permanent=True, observes=self.observes, **identity.started())
+            self._attend(self, self.opened)
+        for action in self.on_open:
+            action()
+        if self.blind_to:
+            self.fact("blind", permanent=True, reason=self.blind_to, partly=True)
+            warn(self.blind_to)
+
+    def fail(self, error: BaseException) -> None:
+        """Call this from the `except` of every hook."""
+        from_job = not isinstance(error, Exception) or frames.came_from_signal_handler(error)
+        if not self.failed:
+            self.failed = True
+            reason = "the probe %s: %s: %s" % (
+                "was interrupted" if from_job else "failed",
+                type(error).__name__,
+                frames.message_of(error),
+            )
+            try:
+                self.fact("blind", permanent=True, reason=reason)
+            except Exception:
+                pass
+            self.spool = None
+            if not from_job:
+                warn(reason + "; the job runs on, unrecorded")
+        if from_job:
+            raise error
+
+    def attempt(self, action: Callable[..., Any], *args: Any) -> Any:
+        """Run some of the probe's own work, if the process is being recorded."""
+        if self.spool is not None:
+            try:
+                return action(*args)
+            except Exception as error:
+                self.fail(error)
+        return None
+
+    def state(self) -> ThreadState:
+        try:
+            return self.local.state  # type: ignore[no-any-return]
+        except AttributeError:
+            ident = _thread.get_ident()
+            # A thread of C++ loses its locals each time that it lets go of Python, yet is still the same thread.
+            thread = _started_thread(ident)
+            if ident not in self.threads or thread is not None:
+                self.threads[ident] = ThreadState(next(self._thread_numbers) % 0xFFFF, thread)
+            self.local.state = self.threads[ident]
+            return self.threads[ident]
+
+    def fact(self, kind: str, permanent: bool = False, **fields: Any) -> int:
+        target = self.spool
+        if target is None:
+            return 0
+        fields["type"] = kind
+        if fields.get("stack"):
+            fields["keep"] = frames.worth_keeping(frame[0] for frame in fields["stack"])
+        state = getattr(self.local, "state", None)
+        thread, payload = state.number if state else 0xFFFF, wire.encode(fields)
+        try:
+            slot = target.blob(spool.PERMANENT_FACT if permanent else spool.FACT, thread, payload)
+        except OverflowError:
+            if permanent:
+                raise
+            return 0
+        if permanent and self._permanent_bytes < MOST_PERMANENT_BYTES:
+            self._permanent_bytes += len(payload)
+            self._permanent.append((slot, thread, fields))
+        return slot
+
+    def define(self, target: Spool, value: Any) -> int:
+        return target.blob(spool.DEFINITION, 0, wire.encode(value)) & wire.LOW_BITS
+
+    def renew(self, target: Spool) -> None:
+        """Forget all definitions. That bounds our memory, and heals a log after an overrun."""
+        self.renew_at = target.last + target.slots // 4
+        self.signatures, self._stacks = {}, {}
+        self.repeat_lost_facts(target)
+
+    def repeat_lost_facts(self, target: Spool) -> None:
+        overruns = target.word(spool.OVERRUNS_AT)
+        if overruns != self._overruns:
+            self._overruns = overruns
+            for slot, thread, fields in list(self._permanent):
+                target.blob(spool.PERMANENT_FACT, thread, wire.encode({**fields, "at": slot, "again": True}))
+
+    def stack(self, target: Spool, top: Optional[FrameType], below: Optional[FrameType] = None) -> int:
+        """The id of the stack from `top` outwards, continued by that of `below`."""
+        if target.last > self.renew_at:
+            self.renew(target)
+        key: List[Any] = [sys.exc_info()[0]]
+        for frame in (top, below):
+            while frame is not None:
+                key += (id(frame.f_code), frame.f_lasti)
+                frame = frame.f_back
+        known = self._stacks.get(tuple(key))
+        if known is None:
+            known = self._stacks[tuple(key)] = self._define_stack(target, frames.walk(top) + frames.walk(below))
+        return known[0]
+
+    def _define_stack(self, target: Spool, walked: List[FrameType]) -> Tuple[int, Any]:
+        value: Dict[str, Any] = {"frames": [[self._code(frame), frame.f_lineno] for frame in walked]}
+        if sys.exc_info()[1] is not None:
+            value["handling"] = frames.handling()
+        # Holding the code objects keeps their ids from being used again.
+        return self.define(target, value), [frame.f_code for frame in walked]
+
+    def _code(self, frame: FrameType) -> Any:
+        key = frame.f_code.co_filename, frame.f_code.co_name
+        if key not in self._codes:
+            file = frames.file_of(frame)
+            if len(self._codes) >= MOST_CODES:
+                return [file, key[1]]
+            number = next(self._numbers)
+            self.fact("code", permanent=True, id=number, file=file, function=key[1], keep=frames.worth_keeping([file]))
+            self._codes[key] = number
+        return self._codes[key]
+
+    def name_thread(self, state: ThreadState) -> None:
+        state.named = True
+        self.fact("thread", permanent=state.number < 256, name=thread_name(_thread.get_ident()) or "native thread")
+
+    def raised(self, error: BaseException, stack: frames.Frames, **fields: Any) -> None:
+        name, message = type(error).__name__, frames.message_of(error)
+        self.fact("raised", exception=name, message=message, stack=stack, **fields)
+
+
+def _started_thread(ident: int) -> Optional[threading.Thread]:
+    """None for a thread that `threading` did not start. Unlike `current_thread`, this registers nothing."""
+    thread = getattr(threading, "_active", {}).get(ident)
+    return None if type(thread).__name__ == "_DummyThread" else thread
+
+
+def thread_name(ident: int) -> Optional[str]:
+    thread = _started_thread(ident)
+    return None if thread is None else str(thread.name)
+
+
+def warn(message: str) -> None:
+    try:
+        os.write(2, ("hangdoctor: process %d: %s\n" % (os.getpid(), message)).encode("utf-8", "replace"))
+    except OSError:
+        pass

@@ -1,0 +1,142 @@
+"""The mapped ring into which a process records. Writing takes no lock and makes no system call.
+
+Slots are reserved by one atomic step of a counter, so threads, signal handlers and finalisers may write in the middle
+of each other. A slot holds its number at both ends, which shows a torn or overwritten one. The layout is private:
+both ends of a spool are always the same release.
+"""
+
+from __future__ import annotations
+
+import itertools
+import mmap
+import os
+import struct
+import tempfile
+import time
+import zlib
+
+from . import wire
+
+SLOTS = 1 << 17
+SLOT_BYTES = wire.EVENT.size
+HEADER_BYTES = 8192
+SUFFIX = ".spool"
+SUPERVISOR_LOCK = "supervisor.lock"
+MAGIC = b"hdspool1"
+
+# The header. The writer sets IDENTITY and the log's path once; the copier sets the rest.
+IDENTITY = struct.Struct("<8sQQ")  # magic, pid, slots
+WORD = struct.Struct("<Q")
+CURSOR_AT, ASKED_AT, OVERRUNS_AT, PATH_AT = 24, 32, 40, 64
+WITH_DUMPS = 1 << 32  # added to the round that is asked for
+WRITER_BYTE, COPIER_BYTE = 0, 1  # locked for as long as each lives
+
+# A record of any length: a BLOB slot (flags: its use; a: bytes; b: slots that follow; c: compressed), then MORE slots.
+BLOB, MORE = 254, 255
+DEFINITION, FACT, PERMANENT_FACT = 0, 1, 2
+CHUNK = struct.Struct("<IB23sI")
+CHUNK_BYTES = 23
+MOST_BLOB_SLOTS = 8192
+COMPRESS_FROM_BYTES = 2048
+
+# Containers often have a /dev/shm of 64 MB, all of which their DataLoaders need.
+ROOMY_BYTES = 1 << 30
+
+
+def root() -> str:
+    """This user's folder for spools, on the node's own storage."""
+    places = [tempfile.gettempdir()]
+    try:
+        shm = os.statvfs("/dev/shm")
+        if shm.f_bavail * shm.f_frsize >= ROOMY_BYTES and os.access("/dev/shm", os.W_OK):
+            places.insert(0, "/dev/shm")
+    except OSError:
+        pass
+    for place in places:
+        path = os.path.join(place, "hangdoctor-spool-%d" % os.getuid())
+        try:
+            os.makedirs(path, 0o700, exist_ok=True)
+        except OSError:
+            continue
+        if os.lstat(path).st_uid == os.getuid() and not os.path.islink(path):
+            return path
+    raise OSError("no folder for spools can be made in %s" % " or ".join(places))
+
+
+def try_lock(fd: int, byte: int) -> bool:
+    """Lock one byte for this process. A fork does not inherit the lock, and death releases it."""
+    import fcntl
+
+    try:
+        fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
+class Spool:
+    """The writing end."""
+
+    def __init__(self, folder: str, log: str, slots: int = SLOTS) -> None:
+        self.path = os.path.join(folder, os.path.basename(log) + SUFFIX)
+        self.slots = slots
+        self.last = 0  # about the newest slot
+        self.counter = itertools.count(1)
+        size = HEADER_BYTES + slots * SLOT_BYTES
+        self.fd = os.open(self.path + ".new", os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        try:
+            _allocate(self.fd, size)
+            self.map = mmap.mmap(self.fd, size)
+            try_lock(self.fd, WRITER_BYTE)
+            IDENTITY.pack_into(self.map, 0, MAGIC, os.getpid(), slots)
+            WORD.pack_into(self.map, CURSOR_AT, 1)
+            path = os.fsencode(log)
+            self.map[PATH_AT : PATH_AT + len(path)] = path
+            os.rename(self.path + ".new", self.path)
+        except BaseException:
+            os.close(self.fd)
+            os.unlink(self.path + ".new")
+            raise
+
+    def event(self, kind: int, flags: int, thread: int, a: int, b: int = 0, c: int = 0) -> int:
+        """Write one slot and return its number. `a`, `b` and `c` must fit in 32 bits."""
+        self.last = slot = next(self.counter)
+        low = slot & 0xFFFFFFFF
+        _pack(self.map, HEADER_BYTES + slot % self.slots * 32, low, kind, flags, thread, _now(), a, b, c, low)
+        return slot
+
+    def blob(self, use: int, thread: int, payload: bytes) -> int:
+        """Write a record of any length and return the number of its first slot."""
+        compressed = len(payload) >= COMPRESS_FROM_BYTES
+        if compressed:
+            payload = zlib.compress(payload, 1)
+        more = -(-len(payload) // CHUNK_BYTES)
+        if more > MOST_BLOB_SLOTS:
+            raise OverflowError("a record of %d bytes does not fit the spool" % len(payload))
+        self.last = last = next(itertools.islice(self.counter, more, None))  # all in C, so atomic
+        first = last - more
+        for number, slot in enumerate(range(first + 1, last + 1)):
+            low, piece = slot & wire.LOW_BITS, payload[number * CHUNK_BYTES : (number + 1) * CHUNK_BYTES]
+            CHUNK.pack_into(self.map, HEADER_BYTES + slot % self.slots * SLOT_BYTES, low, MORE, piece, low)
+        low, offset = first & wire.LOW_BITS, HEADER_BYTES + first % self.slots * SLOT_BYTES
+        _pack(self.map, offset, low, BLOB, use, thread, _now(), len(payload), more, compressed, low)
+        return first
+
+    def word(self, offset: int) -> int:
+        return int(WORD.unpack_from(self.map, offset)[0])
+
+    def close(self) -> None:
+        self.map.close()
+        os.close(self.fd)
+
+
+def _allocate(fd: int, size: int) -> None:
+    """Give the file real blocks: touching a hole of a mapping on a full disk is SIGBUS."""
+    if hasattr(os, "posix_fallocate"):
+        os.posix_fallocate(fd, 0, size)
+    elif os.write(fd, bytes(size)) != size:
+        raise OSError("no space for the spool")
+
+
+_pack = wire.EVENT.pack_into
+_now = time.time_ns

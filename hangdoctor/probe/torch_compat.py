@@ -1,0 +1,185 @@
+"""Every private name of torch that the probe uses, and how it differs between releases."""
+
+from __future__ import annotations
+
+import functools
+import pickle
+import sys
+from types import FrameType
+from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple
+
+C10D = "torch.distributed.distributed_c10d"
+REDUCE_OPS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor", "premul_sum")
+BACKWARD_FUNCTIONS = ("_engine_run_backward", "backward")
+
+
+def torch() -> Any:
+    return sys.modules["torch"]
+
+
+def c10d() -> Any:
+    return sys.modules[C10D]
+
+
+def native() -> Any:
+    return torch()._C._distributed_c10d
+
+
+def version() -> str:
+    return str(torch().__version__)
+
+
+def build_facts() -> Dict[str, Any]:
+    facts = {"torch": version(), "cuda": torch().version.cuda, "hip": getattr(torch().version, "hip", None)}
+    if hasattr(torch()._C, "_nccl_version"):
+        nccl = torch().cuda.nccl.version()
+        facts["nccl"] = ".".join(map(str, nccl)) if isinstance(nccl, tuple) else str(nccl)
+    return facts
+
+
+def has_dispatcher_hook() -> bool:
+    return hasattr(getattr(torch()._C, "_DispatchOperatorHandle", None), "redispatch_boxed")
+
+
+def operators(namespace: str) -> Iterator[Tuple[str, Any]]:
+    for full_name in torch()._C._dispatch_get_all_op_names():
+        if full_name.startswith(namespace + "::"):
+            name = full_name[len(namespace) + 2 :]
+            base, _, overload = name.partition(".")
+            yield name, getattr(getattr(getattr(torch().ops, namespace), base), overload or "default")
+
+
+def parameters(operator: Any) -> List[Tuple[str, str, Any]]:
+    """Name, type and default of each parameter."""
+    return [(argument.name, str(argument.type), argument.default_value) for argument in operator._schema.arguments]
+
+
+def redispatcher(operator: Any) -> Tuple[Callable[..., Any], Any, Any]:
+    """The function that passes a call on, the keys that come after ours, and the key of fake tensors."""
+    keys = torch()._C.DispatchKey
+    return operator._handle.redispatch_boxed, torch()._C._dispatch_keyset_full_after(keys.BackendSelect), keys.Meta
+
+
+def without_torch_function() -> Any:
+    return torch()._C.DisableTorchFunction
+
+
+def in_dispatch_mode() -> bool:
+    return bool(torch()._C._len_torch_dispatch_stack())
+
+
+def future_class() -> Any:
+    return torch()._C.Future
+
+
+def sender_of(work: Any) -> int:
+    return int(work._source_rank())
+
+
+def storage_of(tensor: Any) -> int:
+    """A number for the tensor's storage. It reads no value and holds nothing."""
+    return int(torch()._C._storage_id(tensor))
+
+
+def backward_pass() -> int:
+    """The number of the backward pass that this thread runs, or -1."""
+    return int(torch()._C._current_graph_task_id())
+
+
+def is_backward(frame: Optional[FrameType]) -> bool:
+    """Whether the frame is the one that hands over to the autograd engine."""
+    if frame is None or frame.f_code.co_name not in BACKWARD_FUNCTIONS:
+        return False
+    return frame.f_globals.get("__name__") in ("torch.autograd", "torch.autograd.graph")
+
+
+def stream_of(device: Any) -> Tuple[int, bool]:
+    """The current stream of a CUDA device, and whether it is being captured. Neither query synchronises."""
+    core = torch()._C
+    return core._cuda_getCurrentStream(device.index)[0], core._cuda_isCurrentStreamCapturing()
+
+
+def device_uuid(device: Any) -> Optional[str]:
+    uuid = getattr(torch().cuda.get_device_properties(device.index), "uuid", None) if device.type == "cuda" else None
+    return None if uuid is None else str(uuid)
+
+
+def backends_of(group: Any) -> Tuple[List[List[Optional[str]]], Optional[float]]:
+    """Device type, name and class of each backend of a group, and the timeout of its calls."""
+    config = str(getattr(c10d()._world, "pg_backend_config", {}).get(group, ""))
+    names = dict(part.split(":", 1) for part in config.split(",") if ":" in part)
+    found, timeout_s = [], None
+    for device in getattr(group, "_device_types", ()):
+        backend = group._get_backend(device)
+        backend = getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG=DETAIL
+        found.append([device.type, names.get(device.type) or backend.name(), type(backend).__name__])
+        timeout = getattr(getattr(backend, "options", None), "_timeout", None)
+        timeout_s = timeout.total_seconds() if timeout is not None else timeout_s
+    return found or [[device, name, None] for device, name in names.items()], timeout_s
+
+
+def counters() -> Dict[Tuple[str, str], Tuple[int, int]]:
+    """Enqueued and completed counts per backend object, from the Flight Recorder. No entry is read, so no event is."""
+    found = {}
+    for name in ("_dump_nccl_trace", "_dump_fr_trace"):
+        dump = getattr(native(), name, None)
+        for key, status in (pickle.loads(dump(False, False, False)).get("pg_status", {}) if dump else {}).items():
+            found[name, key] = int(status["last_enqueued_collective"]), int(status["last_completed_collective"])
+    return found
+
+
+def flight_recorder_dumps() -> Iterator[bytes]:
+    """Whole dumps. These query CUDA events, so they must never be taken while a graph is captured."""
+    for name in ("_dump_nccl_trace", "_dump_fr_trace"):
+        if hasattr(native(), name):
+            yield getattr(native(), name)()
+
+
+def unfinished_reduction(model: Any) -> Optional[str]:
+    """DDP's own complaint, if it still waits for gradients. This takes the reducer's lock, but without the GIL."""
+    try:
+        model.reducer._check_reducer_finalized()
+    except RuntimeError as error:
+        return str(error)
+    except AttributeError:
+        pass
+    return None
+
+
+def hide(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep Dynamo from compiling or inlining one of our functions."""
+    frames = getattr(getattr(torch()._C, "_dynamo", None), "eval_frame", None)
+    if frames is not None and hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    elif frames is not None and hasattr(frames, "skip_code"):
+        frames.skip_code(function.__code__)
+    return function
+
+
+def hide_only_itself(function: Callable[..., Any]) -> None:
+    """As `hide`, for a wrapper around code that Dynamo may have to see."""
+    frames = getattr(getattr(torch()._C, "_dynamo", None), "eval_frame", None)
+    if frames is not None and hasattr(frames, "set_code_exec_strategy"):
+        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+    else:
+        hide(function)
+
+
+def replace(owner: Any, name: str, make: Callable[[Any], Callable[..., Any]]) -> None:
+    """Put `make(original)` in the place of a function or method, if this torch has it."""
+    original = getattr(owner, name, None)
+    if original is None:
+        return
+    wrapper = make(original)
+    if hasattr(original, "__code__"):
+        hide_only_itself(functools.wraps(original)(wrapper))
+    else:
+        # pybind11 looks for a Python override of a virtual method, unless the running frame has that method's name.
+        if hasattr(wrapper.__code__, "replace"):
+            wrapper.__code__ = wrapper.__code__.replace(co_name=name)
+        wrapper.__name__, wrapper.__doc__ = name, original.__doc__
+        wrapper.__dict__["_torchdynamo_disable"] = True
+        hide(wrapper)
+    setattr(owner, name, wrapper)
