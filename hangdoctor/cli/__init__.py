@@ -1,1 +1,71 @@
-"""One file per command: parse, call the API, print."""
+"""One file per command: parse, call the API, print. Heavy imports wait until a command runs, so `--help` is quick."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable
+from typing import Annotated
+
+import typer
+
+from hangdoctor.cli import analyze, check, demo, env, explain, log, run
+from hangdoctor.errors import HangdoctorError
+from hangdoctor.version import __version__
+
+WRAPPERS: list[Callable[..., None]] = [run.run, check.check]
+COMMANDS: list[Callable[..., None]] = [analyze.analyze, log.log, demo.demo, explain.explain, env.env]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"hangdoctor {__version__}")
+        raise typer.Exit
+
+
+def _hangdoctor(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the release and exit.")
+    ] = False,
+) -> None:
+    """Find the call, the rank and the line behind a hung torch.distributed job.
+
+    Put `hangdoctor run` before the command that you already use, or try `hangdoctor demo`.
+    """
+
+
+def app() -> typer.Typer:
+    built = typer.Typer(
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    built.callback()(_hangdoctor)
+    for command in WRAPPERS:  # everything from the first word of the job's command on is the job's
+        built.command(context_settings={"allow_interspersed_args": False})(command)
+    for command in COMMANDS:
+        built.command()(command)
+    return built
+
+
+def main() -> None:
+    try:
+        app()(prog_name="hangdoctor")
+    except HangdoctorError as error:
+        _fail(error.message, error.help, error.exit_code)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except Exception as error:
+        if os.environ.get("HANGDOCTOR_TRACEBACK"):
+            raise
+        _fail(f"hangdoctor itself failed: {error!r}", "please report this; HANGDOCTOR_TRACEBACK=1 shows where", 125)
+
+
+def _fail(message: str, help: str | None, code: int) -> None:
+    from hangdoctor.report.plain import one_line
+
+    with contextlib.suppress(OSError):
+        print(f"error: {one_line(message)}" + (f"\nhelp: {one_line(help)}" if help else ""), file=sys.stderr)
+    sys.exit(code)

@@ -1,0 +1,3 @@
+from hangdoctor.cli import main
+
+main()

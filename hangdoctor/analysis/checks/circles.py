@@ -1,0 +1,175 @@
+"""Ranks wait for each other. Where one call explains the circle, the finding is about that call."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from hangdoctor.analysis import agreement, divergence, labels, naming, threads
+from hangdoctor.analysis import rules as rule
+from hangdoctor.analysis.branches import find_branch
+from hangdoctor.analysis.checks import unmatched
+from hangdoctor.analysis.divergence import Stand
+from hangdoctor.analysis.meetings import reached
+from hangdoctor.analysis.process import Call, token
+from hangdoctor.analysis.scene import Scene
+from hangdoctor.analysis.standstill import Wait
+from hangdoctor.model.diagnosis import Finding, Kind
+from hangdoctor.model.evidence import CallFlag
+from hangdoctor.model.ops import BARRIERS, SEND
+from hangdoctor.model.ranks import doing, named
+
+MOST_CANDIDATES = 16
+
+
+def find(scene: Scene) -> Iterator[Finding]:
+    for circle in scene.standstill.circles:
+        if all(wait.process.current for wait in circle) and not all(scene.was_given_up(w.call) for w in circle):
+            explanations = (_near_miss, _other_group, _first_batch, _lonely_collective, _count, _circle)
+            yield next(finding for explain in explanations if (finding := explain(scene, circle)))
+            return
+
+
+def _is_unpaired(scene: Scene, call: Call) -> bool:
+    key = call.process, call.id
+    return key in scene.standstill.meetings.unpaired or key in scene.replay.any_source
+
+
+def _near_miss(scene: Scene, circle: list[Wait]) -> Finding | None:
+    for call in (wait.call for wait in circle[:MOST_CANDIDATES] if wait.call and wait.call.signature.is_p2p):
+        if _is_unpaired(scene, call) and next(unmatched.near_misses(scene, call), None):
+            return unmatched.finding(scene, call, scene.certainty)
+    return None
+
+
+def _other_group(scene: Scene, circle: list[Wait]) -> Finding | None:
+    """The same call on two groups, where opposite orders are the less likely story."""
+    calls = [wait.call for wait in circle if wait.call and wait.call.channel >= 0]
+    groups = list(dict.fromkeys(call.group for call in calls))
+    if len(calls) < len(circle) or len(groups) != 2 or len({agreement.terms_of(call)[::2] for call in calls}) > 1:
+        return None
+    few, many = sorted(([call for call in calls if call.group is group] for group in groups), key=len)
+    even = len(few) == len(many)
+    if groups[0].world is not groups[1].world or (even and not any(group.is_default for group in groups)):
+        return None
+    if not all(_is_unanswered(scene, side[0]) for side in (few, many)):
+        return None
+    if not all(call.rank in many[0].group.members for call in few):
+        return None
+    who = [doing((call.rank for call in side), "calls") for side in (few, many)]
+    where = [naming.group_text(side[0].group) for side in (few, many)]
+    return scene.finding(
+        Kind.GROUP_MISMATCH,
+        scene.certainty,
+        groups[0].world,
+        f"{who[0]} {naming.title(few[0])} on {where[0]}, and {who[1]} it on {where[1]}",
+        "pass the same `group=` on every rank, and use the groups in the same order",
+        culprits=[] if even else [call.rank for call in few],
+        calls=[labels.of_call(call, with_group=True) for call in (*few, *many)],
+    )
+
+
+def _is_unanswered(scene: Scene, call: Call) -> bool:
+    channel = scene.replay.channels[call.channel]
+    return any(reached(channel, rank, call.index) is False for rank in call.group.members)
+
+
+def _first_batch(scene: Scene, circle: list[Wait]) -> Finding | None:
+    waits = (wait for wait in circle if wait.lack.rule.text == rule.COMMUNICATOR.text and wait.call)
+    wait = next((w for w in waits if w.call and w.call.signature.is_p2p and w.call.flags & CallFlag.BATCHED), None)
+    if wait is None or wait.call is None:
+        return None
+    absent = [absent.rank for absent in wait.lack.on if absent.rank is not None]
+    return scene.finding(
+        Kind.MISSING_CALL,
+        scene.certainty,
+        wait.world,
+        f"the first use of {naming.group_text(wait.call.group)} is a batch that {doing(absent, 'does', 'do')} not join",
+        "make one collective on the group with all its members, such as a `barrier`, before the first batch",
+        calls=[labels.of_subject(each.subject, with_group=True) for each in [wait, *circle]],
+    )
+
+
+def _lonely_collective(scene: Scene, circle: list[Wait]) -> Finding | None:
+    """A collective that the source, or the ranks' habits, show some members to have been led past."""
+    waits = {wait.lack: wait for wait in reversed(circle) if wait.call and wait.call.channel >= 0}
+    for wait in sorted(waits.values(), key=_share_present)[:MOST_CANDIDATES]:
+        call = wait.call
+        assert call is not None
+        channel = scene.replay.channels[call.channel]
+        absent = [
+            a.process for a in wait.lack.on if a.rank is not None and reached(channel, a.rank, call.index) is False
+        ]
+        others = [waits[0].call for each in absent if each and (waits := scene.standstill.by_process.get(each))]
+        stands = [Stand(c.process, wait.world.ranks[c.process], c, c.stack, c.id) for c in others if c is not None]
+        if stands and _was_skipped(scene, call, stands[0], _share_present(wait) < 0.5):
+            return divergence.explain(scene, channel, call.index, stands, scene.certainty)
+    return None
+
+
+def _share_present(wait: Wait) -> float:
+    return 1 - len(wait.lack.on) / len(wait.seat.members)
+
+
+def _was_skipped(scene: Scene, call: Call, other: Stand, by_few: bool) -> bool:
+    if call.stack is None or other.stack is None or other.call is None or call.stack == other.stack:
+        return False
+    before = call.process.calls_before(call.id, 1, call.thread)
+    branch = find_branch(scene.sources, (call.stack, other.stack), before[0].stack if before else None)
+    if branch is not None and branch.kind != "arms" and not (other.call.signature.is_p2p and branch.maker == 1):
+        return branch.maker == 0
+    if branch is not None and branch.kind == "arms" and not other.call.signature.is_p2p:
+        return False
+    never_made = token(call.site) not in other.process.counts
+    return by_few and never_made and call.signature.op not in BARRIERS
+
+
+def _count(scene: Scene, circle: list[Wait]) -> Finding | None:
+    """A message whose peer has gone on to a collective, or has answered all the earlier ones."""
+    for wait in circle[:MOST_CANDIDATES]:
+        call = wait.call
+        if call is None or not call.signature.is_p2p or not _is_unpaired(scene, call):
+            continue
+        theirs = [w.call for a in wait.lack.on if a.process for w in scene.standstill.by_process.get(a.process, ())]
+        if theirs and all(c and c.channel >= 0 and (c.signature.op in BARRIERS or call.index > 1) for c in theirs):
+            return unmatched.finding(scene, call, scene.certainty)
+    return None
+
+
+def _circle(scene: Scene, circle: list[Wait]) -> Finding:
+    world = circle[0].world
+    waits = [wait for wait in circle if wait.process in world.ranks]
+    ranks = {world.ranks[wait.process] for wait in waits}
+    calls = [wait.call for wait in waits if wait.call]
+    ops, groups = {call.signature.op for call in calls}, {call.group for call in calls}
+    if len(ops) == 1 and calls[0].signature.is_p2p:
+        verb = "sends" if ops == {SEND} else "receives"
+        message = f"{named(ranks)} wait for each other: each {verb} first"
+        advice = "let every other rank send first, or post both directions in one `batch_isend_irecv`"
+    elif any(call.signature.is_p2p for call in calls) or len(groups) < 2:
+        message, advice = (
+            f"{named(ranks)} wait for each other in a circle",
+            "make these calls in one order on all ranks",
+        )
+    else:
+        message = f"{named(ranks)} wait for each other across {naming.counted(len(groups), 'group')}"
+        advice = "use the groups in one order on all ranks, such as the order in which they were made"
+    return scene.finding(
+        Kind.WAIT_CYCLE,
+        scene.certainty,
+        world,
+        message,
+        advice,
+        calls=[labels.of_subject(wait.subject, with_group=len(groups) > 1) for wait in waits if wait.world is world],
+        details=[_live_thread(waits)],
+    )
+
+
+def _live_thread(waits: list[Wait]) -> str | None:
+    for wait in waits:
+        waiting = {other.step.thread for other in waits if other.process is wait.process}
+        sample = wait.process.sample
+        for thread in sample.threads if sample and sample.inside and None not in waiting else ():
+            if thread.thread not in waiting and not threads.is_service(thread) and not threads.is_passive(thread):
+                where = f"thread `{thread.name}` of rank {wait.seat.rank}, at {naming.place(thread.stack)}"
+                return f"{where}, is still running and may yet break the circle"
+    return None

@@ -1,0 +1,155 @@
+"""Ranks make their groups differently: in another order, with other members, or not all of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import zip_longest
+
+from hangdoctor.analysis import labels, naming
+from hangdoctor.analysis import rules as rule
+from hangdoctor.analysis.checks.departures import has_left, last_place
+from hangdoctor.analysis.scene import Scene
+from hangdoctor.analysis.standstill import Wait
+from hangdoctor.analysis.worlds import Seat, World
+from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Label, Note
+from hangdoctor.model.ranks import doing, named
+
+HELP = "make the same `new_group` calls in the same order on every rank, members or not"
+Sides = dict[object, list[tuple[int, Seat | None]]]
+
+
+def find(scene: Scene) -> Iterator[Finding]:
+    for wait in scene.standstill.waits:
+        is_split = wait.lack.rule.text == rule.SPLIT.text
+        group, world = wait.seat.group, wait.world
+        strangers = [
+            absent.process
+            for absent in wait.lack.on
+            if absent.process and absent.process.current and (is_split or (group and absent.rank not in group.seats))
+            if absent.process in scene.standstill.by_process or has_left(scene, absent.process, world)
+        ]
+        if not strangers or not wait.process.current or (group and group.is_default):
+            continue
+        sides = next((sides for sides in _differences(world) if not _is_harmless(sides)), None)
+        finding = _splits(scene, wait) if is_split and sides is None else _names(scene, wait) if sides is None else None
+        if finding := finding or (sides and _different(scene, world, sides)) or None:
+            yield finding
+            return
+
+
+def notes(scene: Scene) -> Iterator[Note]:
+    for world in scene.worlds:
+        if sides := next((each for each in _differences(world) if _is_harmless(each) and None not in each), None):
+            seat = next(seat for side in sides.values() for _, seat in side if seat)
+            where = naming.place(seat.opening.stack)
+            yield Note(
+                f"ranks pass different members to `new_group` at {where}; it works, but torch does not promise it"
+            )
+
+
+def _creations(world: World) -> dict[int, list[Seat]]:
+    """Those that all ranks must make. A locally synchronised one concerns its members alone."""
+    return {
+        rank: [
+            seat for seat in process.seats.values() if seat.world is world and seat.home and not seat.opening.local_sync
+        ]
+        for process, rank in world.ranks.items()
+        if process.current and not process.lost_before
+    }
+
+
+def _differences(world: World) -> Iterator[Sides]:
+    creations = _creations(world)
+    for seats in zip_longest(*creations.values()):
+        sides: Sides = {}
+        for rank, seat in zip(creations, seats, strict=True):
+            key = seat and (seat.opening.split or seat.ranks or tuple(range(world.size)))
+            sides.setdefault(key, []).append((rank, seat))
+        if len(sides) > 1:
+            yield sides
+
+
+def _is_harmless(sides: Sides) -> bool:
+    """Whether every group that was asked for came about, and no rank's count of groups fell behind."""
+    seats = [seat for side in sides.values() for _, seat in side]
+    return all(s is not None and s.ready and (s.group is None or len(s.group.seats) == len(s.members)) for s in seats)
+
+
+def _different(scene: Scene, world: World, sides: Sides) -> Finding:
+    ordered = sorted(sides.values(), key=len)
+    texts, shown = [], []
+    for side in ordered:
+        seat = side[0][1]
+        ranks = [rank for rank, _ in side]
+        texts.append(
+            f"{doing(ranks, 'calls')} `{naming.creation_text(seat)}`" if seat else f"{doing(ranks, 'makes')} none"
+        )
+        shown += [labels.of_creation(each) if each else _elsewhere(scene, world, rank) for rank, each in side]
+    example = next(seat for side in ordered for _, seat in side if seat)
+    number = _creations(world)[example.rank].index(example) + 1
+    rest = [rank for side in ordered[:-1] for rank, _ in side]
+    is_mesh = example.opening.stack is not None and example.opening.stack.passes("distributed/device_mesh.py")
+    return scene.finding(
+        Kind.GROUP_CREATION_MISMATCH,
+        Certainty.PROVEN if None not in sides else scene.certainty,
+        world,
+        f"ranks differ on group {number}: {', '.join(texts[:3])}",
+        "build the same device meshes in the same order on every rank" if is_mesh else HELP,
+        culprits=rest if len(ordered[-1]) > world.size / 2 else (),
+        calls=shown,
+    )
+
+
+def _elsewhere(scene: Scene, world: World, rank: int) -> Label:
+    process = world.process(rank)
+    assert process is not None
+    waits = scene.standstill.by_process.get(process)
+    return (
+        labels.of_subject(waits[0].subject) if waits else Label((rank,), "elsewhere", stack=last_place(process, world))
+    )
+
+
+def _names(scene: Scene, wait: Wait) -> Finding | None:
+    """Equal calls, for which torch has worked out different names."""
+    seat, world = wait.seat, wait.world
+    twins = [
+        other
+        for process in world.ranks
+        for other in process.seats.values()
+        if other.world is world and other.group and other.home and tuple(other.members) == tuple(seat.members)
+        if len(other.group.seats) < len(other.members)
+    ]
+    if len({other.name for other in twins}) < 2 and not seat.opening.local_sync:
+        return None
+    if len({other.name for other in twins}) < 2:
+        absent = [absent.rank for absent in wait.lack.on if absent.rank is not None]
+        message, advice = f"{doing(absent, 'does', 'do')} not call `{naming.creation_text(seat)}`", HELP
+    else:
+        message = (
+            f"{named(other.rank for other in twins)} all call `{naming.creation_text(seat)}`, under different names"
+        )
+        advice = "drop `use_local_synchronization=True`, and make every group on every rank"
+    return scene.finding(
+        Kind.GROUP_CREATION_MISMATCH,
+        scene.certainty,
+        world,
+        message,
+        advice,
+        calls=[labels.of_creation(other) for other in twins],
+        details=["with `use_local_synchronization`, a name depends on the groups that each rank has made before"],
+    )
+
+
+def _splits(scene: Scene, wait: Wait) -> Finding:
+    ahead = [each.seat.rank for each in scene.standstill.waits if each.lack is wait.lack]
+    behind = [absent.rank for absent in wait.lack.on if absent.rank is not None]
+    others = [waits[0] for a in wait.lack.on if a.process and (waits := scene.standstill.by_process.get(a.process))]
+    return scene.finding(
+        Kind.GROUP_CREATION_MISMATCH,
+        scene.certainty,
+        wait.world,
+        f"{doing(ahead, 'splits')} the world's communicator more often than {named(behind)}, though the calls are equal",
+        "do not pass `device_id` to `init_process_group`, or leave every rank out of equally many groups",
+        calls=[labels.of_subject(each.subject) for each in (wait, *others)],
+        details=["with `device_id`, `new_group` makes each non-member split, even for a Gloo group"],
+    )

@@ -1,0 +1,103 @@
+"""Ranks share a GPU or change theirs, or ask for something that the backend cannot do."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from hangdoctor.analysis import labels, naming
+from hangdoctor.analysis.process import Call, Process
+from hangdoctor.analysis.scene import Scene
+from hangdoctor.model.diagnosis import Certainty, Finding, Kind
+from hangdoctor.model.ops import RECV
+from hangdoctor.model.ranks import doing, named
+
+
+def find(scene: Scene) -> Iterator[Finding]:
+    firsts = [call for process in scene.processes for call in _first_of_each_kind(process)]
+    yield from _unsupported(scene, firsts)
+    yield from _shared(scene, [call for call in firsts if not call.rules.shares_gpus and len(call.group.members) > 1])
+    if scene.standstill.waits or any(process.crash for process in scene.processes):
+        yield from _changed(scene, [call for call in firsts if call.rules.one_kernel and call.channel >= 0])
+
+
+def _first_of_each_kind(process: Process) -> list[Call]:
+    """Rejected calls too: the backend's refusal is the very fault."""
+    if not any(
+        seat.group and (seat.rules("cpu").queued or seat.rules("cuda").queued) for seat in process.seats.values()
+    ):
+        return []
+    rows = {id(site): row for row, site in reversed(list(enumerate(process.history["site"].tolist())))}
+    firsts: dict[object, Call] = {}
+    for call in (call for row in sorted(rows.values()) if (call := process.call_at(row))):
+        signature = call.signature
+        firsts.setdefault((signature.group, signature.device, signature.op == RECV and signature.peer is None), call)
+    return list(firsts.values())
+
+
+def _unsupported(scene: Scene, calls: list[Call]) -> Iterator[Finding]:
+    def refused(call: Call) -> bool:
+        crash = call.process.crash
+        return crash is not None and call.id == call.process.history["id"][-1]
+
+    any_source = [c for c in calls if c.signature.op == RECV and c.signature.peer is None and not c.rules.any_source]
+    any_source = [call for call in any_source if scene.replay.predicting or refused(call)]
+    on_cpu = [call for call in calls if call.signature.device == "cpu" and not call.rules.cpu_tensors and refused(call)]
+    cases = (
+        (any_source, "receives from any source", "name the sender with `src=`, or use a Gloo group for this"),
+        (on_cpu, "passes a CPU tensor", 'move it to the GPU, or start with `backend="cpu:gloo,cuda:nccl"`'),
+    )
+    for found, what, advice in cases:
+        if found:
+            world, ranks = found[0].group.world, {call.rank for call in found}
+            yield scene.finding(
+                Kind.UNSUPPORTED_CALL,
+                Certainty.PROVEN,
+                world,
+                f"{doing(ranks, what, what.replace('receives', 'receive').replace('passes', 'pass'))}, "
+                f"which {found[0].rules.name} cannot take",
+                advice,
+                culprits=ranks if len(ranks) < world.size else (),
+                calls=[labels.of_call(call) for call in found],
+            )
+
+
+def _shared(scene: Scene, calls: list[Call]) -> Iterator[Finding]:
+    users: dict[object, dict[int, Call]] = {}
+    for call in calls:
+        started, uuid = call.process.started, call.process.devices.get(call.signature.device or "")
+        if started is not None and uuid is not None and "NCCL_HOSTID" not in dict(started.env):
+            users.setdefault((call.group, started.host, uuid), {}).setdefault(call.rank, call)
+    for sharing in [list(each.values()) for each in users.values() if len(each) > 1][:1]:
+        call, started = sharing[0], sharing[0].process.started
+        gpu = f"{call.process.devices[call.signature.device or '']} of {started and started.host}"
+        yield scene.finding(
+            Kind.DEVICE_CONFLICT,
+            Certainty.PROVEN,
+            call.group.world,
+            f"{named(each.rank for each in sharing)} of {naming.group_text(call.group)} all use the GPU {gpu}",
+            "call `torch.cuda.set_device(local_rank)` first, and put the tensors on that device",
+            calls=[labels.of_call(each) for each in sharing],
+        )
+
+
+def _changed(scene: Scene, calls: list[Call]) -> Iterator[Finding]:
+    """Each device has a communicator of its own, so a change is a fault unless all members make it together."""
+    first: dict[object, Call] = {}
+    changes: dict[tuple[int, int], list[Call]] = {}
+    for call in calls:
+        if first.setdefault((call.process, call.channel), call).signature.device != call.signature.device:
+            changes.setdefault((call.channel, call.index), []).append(call)
+    for (channel, index), changed in changes.items():
+        if len(changed) < len(scene.replay.channels[channel].calls(index)):
+            call = changed[0]
+            devices = f"{first[call.process, channel].signature.device} to {call.signature.device}"
+            yield scene.finding(
+                Kind.DEVICE_CONFLICT,
+                Certainty.PROVEN,
+                call.group.world,
+                f"{doing((each.rank for each in changed), 'changes')} from {devices} in {naming.group_text(call.group)}",
+                "keep each rank's tensors on its own device for every call",
+                culprits=[each.rank for each in changed],
+                calls=[labels.of_call(each) for each in changed],
+            )
+            return

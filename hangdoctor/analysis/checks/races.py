@@ -1,0 +1,86 @@
+"""Threads communicate with nothing to fix their order, whether or not the race went wrong this time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from hangdoctor.analysis import labels, naming
+from hangdoctor.analysis.process import Call
+from hangdoctor.analysis.scene import Scene
+from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Note
+from hangdoctor.model.ranks import named
+
+
+@dataclass(frozen=True, slots=True)
+class Race:
+    first: Call
+    second: Call
+    overlapped: bool
+
+    @property
+    def in_one_group(self) -> bool:
+        return self.first.group is self.second.group
+
+
+def find_cause(scene: Scene) -> Iterator[Finding]:
+    """A race explains calls that disagree in its group, and any hang of a backend that forbids it."""
+    channels = {each.channel.number for each in scene.disagreements}
+    hangs = bool(scene.standstill.circles)
+    races = [race for race in _races(scene) if race.first.channel in channels or (hangs and race.first.rules.queued)]
+    if races:
+        yield _finding(scene, races)
+
+
+def find(scene: Scene) -> Iterator[Finding]:
+    if races := [race for race in _races(scene) if race.overlapped or race.first.rules.queued]:
+        yield _finding(scene, races)
+
+
+def notes(scene: Scene) -> Iterator[Note]:
+    for race in [race for race in _races(scene) if not race.overlapped and not race.first.rules.queued][:1]:
+        places = f"{naming.place(race.first.stack)} and {naming.place(race.second.stack)}"
+        yield Note(
+            f"two threads use {naming.group_text(race.first.group)} at {places}, and nothing seen fixes their order"
+        )
+
+
+def _races(scene: Scene) -> list[Race]:
+    found = []
+    for process in scene.processes:
+        for fact in process.unordered:
+            first, second = process.call(fact.earlier_call), process.call(fact.call)
+            if first and second and _conflict(first, second):
+                found.append(Race(first, second, fact.overlapped))
+    return sorted(found, key=lambda race: (not race.in_one_group, not race.overlapped))
+
+
+def _conflict(first: Call, second: Call) -> bool:
+    if len(first.group.members) == 1 or len(second.group.members) == 1:
+        return False
+    if first.rules.one_kernel and second.rules.one_kernel:
+        return first.signature.device == second.signature.device
+    return first.channel == second.channel >= 0  # elsewhere groups are independent, and messages pair by tag
+
+
+def _finding(scene: Scene, races: list[Race]) -> Finding:
+    race = races[0]
+    calls = (race.first, race.second)
+    world = race.first.group.world
+    names = " and ".join(f"`{call.process.thread_names.get(call.thread, call.thread)}`" for call in calls)
+    what = (
+        naming.group_text(race.first.group)
+        if race.in_one_group
+        else f"{race.first.rules.name} communicators of one GPU"
+    )
+    way_out = "a Gloo group" if race.first.rules.queued else "a group"
+    ranks = {each.first.rank for each in races if each.first.group.world is world}
+    return scene.finding(
+        Kind.THREAD_UNSAFE,
+        Certainty.PROVEN if race.overlapped else Certainty.LIKELY,
+        world,
+        f"threads {names} of rank {race.first.rank} use {what} {'at once' if race.overlapped else 'in no fixed order'}",
+        f"communicate from one thread, fix the order with a queue or a join, or give the helper {way_out} of its own",
+        calls=[labels.of_call(call, with_thread=True, with_group=not race.in_one_group) for call in calls],
+        details=[f"the same happens on {named(ranks - {race.first.rank})}" if len(ranks) > 1 else None],
+    )

@@ -1,0 +1,114 @@
+"""Start-up never completes, or a rank waits for a key that nobody sets."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterator
+
+from hangdoctor.analysis import labels, naming, threads
+from hangdoctor.analysis.process import Process
+from hangdoctor.analysis.scene import Scene
+from hangdoctor.analysis.worlds import Seat, World
+from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Label
+from hangdoctor.model.facts import StoreUsed
+from hangdoctor.model.ranks import doing, named
+from hangdoctor.model.stacks import Stack
+
+
+def find_conflict(scene: Scene) -> Iterator[Finding]:
+    """Claims that cannot all be true."""
+    for world in scene.worlds:
+        twice = [rank for rank, seats in world.claims.items() if len(seats) > 1]
+        sizes = sorted({seat.opening.size for seat in world.seats if seat.opening.size is not None})
+        missing = _missing(world)
+        if twice:
+            message = f"{doing(twice, 'is')} claimed by more than one process"
+            message += f", and {named(missing)} by none" if missing else ""
+            advice = "pass the global rank (`RANK`), not the rank within the node"
+            pids = [str(seat.process.started.pid) for seat in world.claims[twice[0]] if seat.process.started]
+            yield _finding(scene, world, Certainty.PROVEN, message, advice, f"rank {twice[0]}: pids {', '.join(pids)}")
+        elif len(sizes) > 1:
+            message = f"ranks disagree on the size of the world: {' against '.join(map(str, sizes))}"
+            yield _finding(scene, world, Certainty.PROVEN, message, "give every process the same `world_size`")
+
+
+def find_unfilled(scene: Scene) -> Iterator[Finding]:
+    for world in scene.worlds:
+        waiting = [seat for seat in world.seats if _never_started(scene, seat)]
+        if not waiting or any(seat.ready for seat in world.seats):
+            continue
+        if missing := _missing(world):
+            message = f"the world of {world.size} never filled: {doing(missing, 'was')} not seen to join"
+            advice = "start as many processes as `world_size` says, all with the same address and port"
+            detail = "ranks on other nodes are seen only if they record into the same folder"
+            yield _finding(scene, world, Certainty.LIKELY, message, advice, detail)
+        else:
+            errors = [seat.opened.error for seat in waiting if seat.opened and seat.opened.error]
+            message = f"all {world.size} ranks entered `init_process_group`, and it did not complete"
+            advice = "check that every host reaches `MASTER_ADDR`, and the interface in `GLOO_SOCKET_IFNAME`"
+            yield _finding(
+                scene, world, Certainty.LIKELY, message, advice, naming.first_line(errors[0]) if errors else None
+            )
+
+
+def find_store_wait(scene: Scene) -> Iterator[Finding]:
+    needed = {absent.process for absent in scene.standstill.outside}
+    waiting = [p for p in scene.processes if p.store_waits and p.current and not scene.ended_by_signal(p)]
+    waits = [wait for process in waiting for wait in _store_waits(process)]
+    if not waits or not (needed <= {process for process, _, _ in waits} or not scene.standstill.waits):
+        return
+    process, began, _ = waits[0]
+    world, key = scene.world_of(process), began.keys[0] if began.keys else "?"
+    everyone = {k: world.ranks[each] for each in world.ranks for k in each.keys_set}
+    if key in everyone or (not scene.standstill.waits and len(waits) < sum(not p.gone for p in scene.processes)):
+        return
+    ranks = [world.ranks[each] for each, wait, _ in waits if each in world.ranks and wait.keys == began.keys]
+    close = difflib.get_close_matches(key, everyone, 1)
+    yield scene.finding(
+        Kind.RENDEZVOUS,
+        Certainty.LIKELY,
+        world,
+        f"{doing(ranks, 'waits')} on the store for the key `{key}`, which no rank has set",
+        "derive the key from something that all ranks share, and check that the rank that sets it gets there",
+        calls=[
+            *(Label((world.ranks[p],), "store wait", stack=stack) for p, _, stack in waits if p in world.ranks),
+            *(labels.of_subject(wait.subject) for wait in scene.standstill.waits if wait.world is world),
+        ],
+        details=[f"rank {everyone[close[0]]} has set `{close[0]}`" if close else None],
+    )
+
+
+def _store_waits(process: Process) -> Iterator[tuple[Process, StoreUsed, Stack | None]]:
+    """A helper thread that listens on the store is ordinary, and so is a timeout that the job catches."""
+    main = threads.main_thread(process)
+    for began, failure in process.store_waits.values():
+        if failure is None and main is not None and main.thread == began.thread:
+            yield process, began, main.stack
+        elif failure is not None and process.crash is not None and process.crash.stack == failure.stack:
+            yield process, began, failure.stack
+
+
+def _missing(world: World) -> list[int]:
+    return [rank for rank in range(world.size) if rank not in world.claims]
+
+
+def _never_started(scene: Scene, seat: Seat) -> bool:
+    if seat.opened is None:
+        return seat.process.current and not scene.ended_by_signal(seat.process)
+    return not seat.ready and seat.process.crash is not None and not scene.ended_by_signal(seat.process)
+
+
+def _finding(
+    scene: Scene, world: World, certainty: Certainty, message: str, advice: str, detail: str | None = None
+) -> Finding:
+    sides = [
+        Label(
+            (seat.rank,),
+            f"{seat.opening.how}(world_size={seat.opening.size})",
+            seat.opening.how,
+            stack=seat.opening.stack,
+        )
+        for seat in world.seats
+    ]
+    details = [detail, f"the store is {world.store}" if world.store else None]
+    return scene.finding(Kind.RENDEZVOUS, certainty, world, message, advice, calls=sides, details=details)

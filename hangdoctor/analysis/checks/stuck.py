@@ -1,0 +1,117 @@
+"""Ranks wait for a rank that is alive and sits outside communication."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from hangdoctor.analysis import labels, naming, threads
+from hangdoctor.analysis.process import Process
+from hangdoctor.analysis.scene import Scene
+from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Label
+from hangdoctor.model.ranks import doing
+from hangdoctor.model.stacks import Stack
+
+# Libraries that talk between ranks past the dispatcher.
+UNSEEN = re.compile(r"pynccl|deep_ep|nvshmem|pplx_kernels|custom_all_reduce|mpi4py|horovod|cupy/cuda/nccl|nixl")
+SLOW_HELP = "if it is only slow, let it finish or raise the timeout; otherwise look at the line where it stands"
+
+
+@dataclass(frozen=True, slots=True)
+class Activity:
+    text: str
+    help: str
+    stack: Stack | None = None
+
+
+def find(scene: Scene) -> Iterator[Finding]:
+    outside = {
+        absent.process: waits[0]
+        for absent, waits in scene.standstill.outside.items()
+        if absent.certain and absent.process and is_alive(absent.process) and not _inside_unseen(absent.process)
+        if not (waits[0].lack.any_of and scene.standstill.circles)
+    }
+    if not outside:
+        return
+    wait = next(iter(outside.values()))
+    stuck = {wait.world.ranks[each]: activity(scene, each) for each in outside if each in wait.world.ranks}
+    first = next(iter(stuck.values()))
+    state = first.text if len({each.text for each in stuck.values()}) == 1 else "outside communication"
+    waiting = [other for other in scene.standstill.waits if other.lack is wait.lack]
+    what = naming.title(wait.call) if wait.call else f"`{wait.seat.opening.how}`"
+    workers = [
+        Label((wait.world.ranks[process],), f"DataLoader worker, pid {pid}", stack=stack)
+        for process in outside
+        if process.vitals and process in wait.world.ranks and "DataLoader" in stuck[wait.world.ranks[process]].text
+        for pid, stack in process.vitals[-1].children
+        if stack.user[:1] == stack.outside_torch[:1] and not stack.passes("multiprocessing/queues.py", "get")
+    ]
+    yield scene.finding(
+        Kind.RANK_STUCK,
+        Certainty.LIKELY,
+        wait.world,
+        f"{doing(stuck, 'is')} {state}, while {doing((w.seat.rank for w in waiting), 'waits')} in {what}",
+        first.help,
+        culprits=stuck,
+        calls=[
+            *(Label((rank,), each.text, stack=each.stack) for rank, each in stuck.items()),
+            *workers[:2],
+            *(labels.of_subject(other.subject) for other in waiting),
+        ],
+    )
+
+
+def is_alive(process: Process) -> bool:
+    return process.current and not process.gone and process.crash is None
+
+
+def unseen_library(process: Process) -> str | None:
+    frames = (
+        frame for thread in (process.sample.threads if process.sample else ()) for frame in thread.stack.frames[:4]
+    )
+    return next((found[0] for frame in frames if (found := UNSEEN.search(frame.file))), None)
+
+
+def _inside_unseen(process: Process) -> bool:
+    return unseen_library(process) is not None
+
+
+def activity(scene: Scene, process: Process) -> Activity:
+    """What its main thread is doing, from the last rounds of sampling."""
+    main = threads.in_debugger(process) or threads.main_thread(process)
+    last = process.calls_before(process.last_id + 1, 1)
+    stack = main.stack if main else last[0].stack if last else None
+    if process.vitals and process.vitals[-1].stopped:
+        pid = process.started.pid if process.started else "PID"
+        return Activity(
+            "stopped by a signal", f"resume it with `kill -CONT {pid}`, and find out what stopped it", stack
+        )
+    if main is None or stack is None:
+        advice = "allow ptrace so that py-spy can show where it is; the line shown is its last call"
+        return Activity("silent and gives no stack", advice, stack)
+    if threads.in_debugger(process):
+        return Activity("paused at a breakpoint", "remove the breakpoint, or run the job on a terminal", stack)
+    if stack.passes("utils/data/dataloader.py", "_try_get_data", "_get_data"):
+        return Activity(
+            "waiting for a DataLoader worker", "look at what the worker does, or try `num_workers=0`", stack
+        )
+    state, kernel = threads.kernel_wait(process, main.native_id) or ("", "")
+    line = labels.line_of(scene.sources, stack.frames[0] if stack.frames else None)
+    if re.search(r"\binput\(|stdin|getpass", line) or "tty_read" in kernel:
+        return Activity("waiting for input", "answer the prompt by a flag or a variable: nobody can type here", stack)
+    if (threads.cpu_share(process, main.native_id) or 0) > threads.BUSY_SHARE or state == "R":
+        return Activity(
+            "spinning", "if it is only slow, raise the timeout; otherwise see why this loop never ends", stack
+        )
+    if state == "D":
+        return Activity("waiting for a disk", "check the file system that this line uses", stack)
+    if "sleep" in kernel or re.search(r"\bsleep\(", line):
+        return Activity("asleep", SLOW_HELP, stack)
+    if main.untimed or re.search(r"lock|acquire", line, re.IGNORECASE) or "futex" in kernel:
+        return Activity("waiting on a lock", "find the thread or process that should release or notify it", stack)
+    return Activity(
+        "waiting on a pipe or socket" if re.search("pipe|sk_wait|poll|select|unix", kernel) else "asleep",
+        SLOW_HELP,
+        stack,
+    )

@@ -1,0 +1,53 @@
+"""All ranks agree and have entered the call, and still it does not complete. No code is to blame."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from hangdoctor.analysis import labels, naming
+from hangdoctor.analysis.process import Call
+from hangdoctor.analysis.scene import Scene, place
+from hangdoctor.model.diagnosis import Certainty, Finding, Kind
+from hangdoctor.model.ranks import named
+
+
+def find(scene: Scene) -> Iterator[Finding]:
+    if scene.standstill.waits or scene.disagreements or any(map(scene.ended_by_signal, scene.processes)):
+        return
+    meetings: dict[object, list[Call]] = {}
+    for call in _oldest_unfinished(scene):
+        meetings.setdefault((call.channel, call.index) if call.channel >= 0 else call.group, []).append(call)
+    for calls in meetings.values():
+        first, ranks = calls[0], {call.rank for call in calls}
+        if ranks >= (set(first.group.members) if first.channel >= 0 else {first.rank, first.peer}):
+            places = [place(first.group.world, rank) for rank in sorted(ranks)]
+            hosts = sorted({each.host for each in places if each.host})
+            gpus = [f"rank {each.rank} {each.gpu}" for each in places if each.gpu]
+            backend = "run with `NCCL_DEBUG=INFO`, ask `ncclras`, " if first.rules.queued else ""
+            yield scene.finding(
+                Kind.TRANSPORT,
+                Certainty.LIKELY,
+                first.group.world,
+                f"{named(ranks)} agree on {naming.title(first)} and have all entered it, yet it does not complete",
+                f"look at the network and the devices, not the code: {backend}check `dmesg` and the links of these hosts",
+                calls=[labels.of_call(call) for call in calls],
+                details=[
+                    f"hosts: {naming.listed(hosts)}" if hosts else None,
+                    f"GPUs: {naming.listed(gpus, 4)}" if gpus else None,
+                ],
+            )
+            return
+
+
+def _oldest_unfinished(scene: Scene) -> Iterator[Call]:
+    seen = set()
+    for step in scene.standstill.steps:
+        call = step.subject
+        if not isinstance(call, Call) or step.meeting is None or not call.process.current:
+            continue
+        process, counters = call.process, call.process.counters.get(call.signature.group)
+        pending = counters is not None and counters.completed != counters.enqueued
+        standing = step.thread is not None and not step.hidden and (process.sample is not None or step.failed)
+        if (pending or standing or not process.observes("waits")) and process not in seen:
+            seen.add(process)
+            yield call

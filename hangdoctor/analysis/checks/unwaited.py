@@ -1,0 +1,138 @@
+"""An async call is dropped, polled for ever or never waited for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from hangdoctor.analysis import labels, naming
+from hangdoctor.analysis.history import State
+from hangdoctor.analysis.process import Call, Process
+from hangdoctor.analysis.scene import Scene
+from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Note
+from hangdoctor.model.evidence import CallFlag
+from hangdoctor.model.ranks import doing
+from hangdoctor.model.stacks import TORCH
+
+POLLS_NOTED = 3  # the probe notes the 1st, 2nd, 4th and so on
+_SETTLED = State.WAITING | State.FUTURE_TAKEN | State.POLLED | State.REJECTED | State.COMPLETED
+
+
+def find_cause(scene: Scene) -> Iterator[Finding]:
+    """On Gloo a message goes nowhere without its wait, and its peer hangs."""
+    needed = {absent.process for absent in scene.standstill.outside}
+    for process in scene.processes:
+        for call_id, (count, stack) in process.polls.items():
+            call = process.call(call_id)
+            stalled = process.current and not process.gone and (process in needed or not scene.standstill.waits)
+            if call and count >= POLLS_NOTED and stalled and _is_gloo_message(call) and not call.wait_id:
+                if process.calls_before(process.last_id + 1, 1, call.thread)[0].wait_id == 0:
+                    message = (
+                        f"rank {call.rank} polls `is_completed` on {naming.title(call)}, which never turns true on Gloo"
+                    )
+                    advice = "call `wait()`, in a helper thread if this one must go on"
+                    sides = [labels.of_call(call, stack=stack), labels.of_call(call)]
+                    yield scene.finding(
+                        Kind.UNWAITED_WORK,
+                        Certainty.LIKELY,
+                        call.group.world,
+                        message,
+                        advice,
+                        culprits=[call.rank],
+                        calls=sides,
+                    )
+                    return
+    hung = {process for process, waits in scene.standstill.host_waits.items() if waits and process.current}
+    for calls in _by_place(scene):
+        if any(_is_gloo_message(call) and _peer_waits(scene, call, hung) for call in calls):
+            yield _finding(scene, calls, "Gloo drops a message whose handle is freed, so its peer waits for ever")
+            return
+
+
+def find(scene: Scene) -> Iterator[Finding]:
+    for calls in _by_place(scene):
+        if not _is_harmless(calls[0]):
+            yield _finding(scene, calls, "its tensors may be read or changed while the call still runs")
+
+
+def notes(scene: Scene) -> Iterator[Note]:
+    for calls in _by_place(scene):
+        if _is_harmless(calls[0]):
+            yield Note(f"{naming.title(calls[0])} at {naming.place(calls[0].stack)} is never waited for")
+
+
+def _is_gloo_message(call: Call) -> bool:
+    return call.signature.is_p2p and not call.rules.queued
+
+
+def _peer_waits(scene: Scene, call: Call, hung: set[Process]) -> bool:
+    peer = call.group.world.process(call.peer)
+    waits = scene.standstill.host_waits[peer] if peer in hung and peer is not None else ()
+    return any(wait.call.signature.op != call.signature.op and wait.call.peer == call.rank for wait in waits)
+
+
+def _by_place(scene: Scene) -> list[list[Call]]:
+    places: dict[object, dict[int, Call]] = {}
+    dropped = [call for (process, _), call in scene.replay.dropped.items() if call.group.world in scene.worlds]
+    # Unwinding frees handles too, and so does the end of a process that was asked to stop.
+    dropped = [call for call in dropped if not _was_unwound(scene, call)]
+    for call in [*dropped, *(call for process in scene.processes for call in _left_at_exit(scene, process))]:
+        if not _is_torchs(call):
+            places.setdefault((call.group.world, call.stack), {}).setdefault(call.rank, call)
+    return [list(calls.values()) for calls in places.values()]
+
+
+def _was_unwound(scene: Scene, call: Call) -> bool:
+    process = call.process
+    troubled = process.crash or process.failed_waits or scene.ended_by_signal(process) or process.blind
+    since = process.history["id"] > call.id
+    return bool(troubled) and not (since & process.history.having(State.WAITED)).any()
+
+
+def _left_at_exit(scene: Scene, process: Process) -> list[Call]:
+    ended_well = process.exiting is not None and not process.exiting.code and not scene.ended_by_signal(process)
+    if (
+        not ended_well
+        or not process.observes("handles")
+        or process.lost_before
+        or process.blind
+        or process.failed_waits
+    ):
+        return []
+    history = process.history
+    ours = history["flags"] & (CallFlag.INTERNAL | CallFlag.CAPTURED | CallFlag.BATCHED).value == 0
+    calls = process.calls(np.flatnonzero(ours & ~history.having(_SETTLED))[-64:])
+    return [call for call in calls if call.signature.is_async and call.signature.op != "monitored_barrier"]
+
+
+def _is_torchs(call: Call) -> bool:
+    """Torch's own code knows what it does with its handles."""
+    frames = call.stack.frames if call.stack else ()
+    caller = next((f for f in frames if not f.file.endswith((naming.C10D, "c10d_logger.py"))), None)
+    return caller is None or caller.package == TORCH or call.signature.is_async is False
+
+
+def _is_harmless(call: Call) -> bool:
+    """A framework's habit, or a call that a later wait on the same queue covers."""
+    if call.stack is None or call.stack.outside_torch[0].package is not None:
+        return True
+    history = call.process.history
+    later = (history["id"] > call.id) & (history["channel"] == call.channel) & history.having(State.WAITED)
+    return call.rules.queued and (call.signature.op == "send" or bool(later.any()))
+
+
+def _finding(scene: Scene, calls: list[Call], consequence: str) -> Finding:
+    world, ranks = calls[0].group.world, [call.rank for call in calls]
+    dropped = (calls[0].process, calls[0].stack) in scene.replay.dropped
+    verb = doing(ranks, "drops") + " the handle of" if dropped else doing(ranks, "never waits", "never wait") + " for"
+    return scene.finding(
+        Kind.UNWAITED_WORK,
+        Certainty.PROVEN,
+        world,
+        f"{verb} {naming.title(calls[0])}{' without waiting for it' if dropped else ''}",
+        "keep the handle, and call `wait()` on it before the tensor is used again",
+        culprits=ranks if len(ranks) < world.size else (),
+        calls=[labels.of_call(call) for call in calls],
+        details=[consequence],
+    )

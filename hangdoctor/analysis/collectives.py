@@ -1,0 +1,93 @@
+"""Pairs the collectives of a group by position, many at a time, and keeps only the positions that may disagree."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from hangdoctor.analysis.process import Call
+from hangdoctor.analysis.worlds import Group
+from hangdoctor.model.evidence import Table
+
+MOST_SUSPECTS = 32
+MOST_POSITIONS = 1 << 19
+_SLOT = np.dtype([("key", "i8"), ("balance", "i8"), ("arrived", "i4")])
+
+
+class Channel:
+    """The collectives of one group on one type of device."""
+
+    def __init__(self, number: int, group: Group, device_type: str | None) -> None:
+        self.number, self.group, self.device_type = number, group, device_type
+        self.reached: dict[int, int] = {}  # by rank: the position of its newest call
+        self.reached_at: dict[int, int] = {}  # by rank: the id of that call
+        self.suspects: dict[object, int] = {}  # the first position at which each kind of call differed from another
+        self._base = 0  # the position of the first slot
+        self._slots = np.zeros(0, _SLOT)
+
+    def add(self, rank: int, ids: Table, positions: Table, keys: Table, balances: Table, kinds: Table) -> int:
+        """Take one rank's next calls. Returns how many new suspects they make."""
+        self.reached[rank], self.reached_at[rank] = max(self.reached.get(rank, 0), int(positions.max())), int(ids[-1])
+        self._cover(int(positions.min()), self.reached[rank])
+        inside = positions >= self._base
+        places, keys, kinds = positions[inside] - self._base, keys[inside], kinds[inside]
+        slots = self._slots[places]
+        differs = (slots["arrived"] > 0) & (slots["key"] != keys)
+        slots["key"] = np.where(slots["arrived"] > 0, slots["key"], keys)
+        slots["arrived"] += 1
+        slots["balance"] += balances[inside]
+        self._slots[places] = slots
+        differs |= (slots["arrived"] >= len(self.group.members)) & (slots["balance"] != 0)
+        before = len(self.suspects)
+        if differs.any():
+            unique, first = np.unique(kinds[differs], return_index=True)
+            for place, kind in sorted(zip(places[differs][first].tolist(), unique.tolist(), strict=True)):
+                self._suspect(kind, place + self._base)
+        return len(self.suspects) - before
+
+    def withdraw(self, rank: int, position: int) -> None:
+        """The call at that position was rejected, so the rank's next call will take it."""
+        if self.reached.get(rank) == position:
+            self.reached[rank] = position - 1
+
+    @property
+    def filled(self) -> int:
+        """The last position that every member has reached."""
+        return min(self.reached.values()) if len(self.reached) == len(self.group.members) else 0
+
+    def lags(self, position: int) -> bool:
+        """Whether a recorded member has not come to that position."""
+        recorded = (rank for rank in self.group.members if rank in self.group.world.claims)
+        return any(self.reached.get(rank, 0) < position for rank in recorded)
+
+    def call(self, rank: int, position: int) -> Call | None:
+        process = self.group.world.process(rank)
+        if process is None or self.reached.get(rank, 0) < position:
+            return None
+        rows = process.history.on(self.number)
+        found = rows[process.history["index"][rows] == position]
+        return process.call_at(int(found[-1])) if len(found) else None
+
+    def calls(self, position: int) -> list[Call]:
+        return [call for rank in sorted(self.reached) if (call := self.call(rank, position))]
+
+    def _suspect(self, kind: object, position: int) -> None:
+        self.suspects[kind] = min(position, self.suspects.get(kind, position))
+        if len(self.suspects) > MOST_SUSPECTS:
+            del self.suspects[max(self.suspects, key=self.suspects.__getitem__)]
+
+    def _cover(self, low: int, high: int) -> None:
+        """Have slots for those positions, and retire the ones that every member has passed."""
+        if not len(self._slots):
+            self._base = low
+        end = self._base + len(self._slots)
+        if self._base <= low and high < end:
+            return
+        # The last filled position stays: its call may yet be withdrawn.
+        start = min(low, max(self._base, self.filled - 1))
+        stop = max(end, high + 1 + min(high - start, MOST_POSITIONS) // 2) if high >= end else end
+        start = max(start, stop - 2 * MOST_POSITIONS)
+        slots = np.zeros(stop - start, _SLOT)
+        first, last = max(start, self._base), min(stop, end)
+        if first < last:
+            slots[first - start : last - start] = self._slots[first - self._base : last - self._base]
+        self._base, self._slots = start, slots

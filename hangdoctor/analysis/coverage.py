@@ -1,0 +1,89 @@
+"""Says what the evidence lacks. A verdict is clean only if this finds nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from hangdoctor.analysis import naming
+from hangdoctor.analysis.checks.stuck import unseen_library
+from hangdoctor.analysis.process import Process
+from hangdoctor.analysis.replay import Replay
+from hangdoctor.analysis.worlds import World
+from hangdoctor.model.diagnosis import Ending, Gap, Job
+from hangdoctor.model.ranks import doing, named
+
+NOTHING_RECORDED = Gap(
+    "no rank was recorded",
+    "the job must call `init_process_group` in a Python that keeps our PYTHONPATH: not under `python -I`, `-E` or "
+    "`-S`, `srun --export=NONE`, or a script or container that replaces the variable",
+)
+
+
+def gaps(replay: Replay, worlds: list[World], job: Job | None, *, explained: bool) -> Iterator[Gap]:
+    """`explained` says that there is a finding, next to which a job's failure needs no word."""
+    if not worlds and not replay.foreign:
+        yield NOTHING_RECORDED
+    yield from _blind(replay)
+    for world in worlds:
+        yield from _of_world(world, explained)
+    expected, seen = replay.judging.expect_ranks, max((len(world.claims) for world in worlds), default=0)
+    if expected is not None and worlds and seen < expected:
+        yield Gap(f"{seen} of the {expected} expected ranks were recorded", "check the launcher's number of processes")
+    if job is not None and not explained:
+        yield from _of_job(replay, job)
+
+
+def _name(process: Process) -> int | None:
+    return next((seat.rank for seat in process.seats.values() if seat.world), None)
+
+
+def _blind(replay: Replay) -> Iterator[Gap]:
+    reasons: dict[str, list[int]] = {}
+    for process in replay.processes.values():
+        rank = _name(process)
+        if process.blind is not None:
+            reasons.setdefault(process.blind.reason, []).extend([] if rank is None else [rank])
+        elif process.history.total and rank is None:
+            reasons.setdefault("its log does not say which world it is in", [])
+    for reason, ranks in reasons.items():
+        yield Gap(
+            f"the recording of {named(ranks)} is incomplete: {reason}", "run the job again once that is put right"
+        )
+
+
+def _of_world(world: World, explained: bool) -> Iterator[Gap]:
+    missing = [rank for rank in range(world.size) if rank not in world.claims]
+    if missing and any(seat.ready or not explained for seat in world.seats):
+        advice = "record every node into one shared `--dir`, or analyze the nodes' folders together"
+        yield Gap(f"there is no log of {named(missing)} of {world.size}", advice)
+    if lossy := [rank for process, rank in world.ranks.items() if process.lost_before and process.observes("exit")]:
+        advice = "a log keeps only its newest calls, and loses some if `--dir` is too slow; a local one is faster"
+        yield Gap(f"some calls of {named(lossy)} are not in the recording", advice)
+    for process, rank in world.ranks.items():
+        if library := unseen_library(process):
+            yield Gap(f"rank {rank} is inside {library}, whose communication is not recorded", "look at its stack")
+    unended = [rank for process, rank in world.ranks.items() if not process.current and not process.blind]
+    if unended:
+        advice = "the job may still be running, or its node was lost; analyze the folder again later"
+        yield Gap(f"the log of {named(unended)} does not say how it ended", advice)
+    elif not explained and (cut := [rank for process, rank in world.ranks.items() if _was_cut(process, world)]):
+        yield Gap(f"{doing(cut, 'was')} ended before finishing, and no call shows why", "see the job's own output")
+
+
+def _was_cut(process: Process, world: World) -> bool:
+    if any(seat.closed for seat in world.claims[world.ranks[process]]):
+        return False
+    well = process.exiting is not None and not process.exiting.code and process.crash is None
+    return not well and not (process.ended is not None and process.ended.code == 0)
+
+
+def _of_job(replay: Replay, job: Job) -> Iterator[Gap]:
+    crash = next((process.crash for process in replay.processes.values() if process.crash), None)
+    if job.ended in (Ending.TIMEOUT, Ending.DEADLOCK) and not replay.gaps:
+        yield Gap("the job was stopped before it finished", "if it was only slow, raise `--timeout`")
+    elif job.ended == Ending.SIGNAL:
+        yield Gap("the job was ended by a signal from outside", "let it run to its end")
+    elif job.exit_code or crash:
+        why = f": {crash.type}: {naming.first_line(crash.message)}" if crash else ""
+        code = f" with exit code {job.exit_code}" if job.exit_code else ""
+        yield Gap(f"the job failed{code} for reasons of its own{why}", "see the job's own output")

@@ -1,0 +1,101 @@
+"""One process's recent calls, as columns. Memory stays bounded: old calls go unless they still matter."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from enum import IntFlag
+
+import numpy as np
+
+from hangdoctor.model.evidence import Mark, Table, Track
+
+KEPT_CALLS = 40_000
+COLUMNS = {
+    "id": "i8",
+    "site": "O",
+    "index": "i8",
+    "thread": "u2",
+    "flags": "u1",
+    "entered_ns": "i8",
+    "state": "u2",
+    "channel": "i4",  # -1 for a message, -2 for a call that is not paired at all
+    "turn": "i8",  # a message's position among those that it can pair with
+    "wait_id": "i8",  # of the first wait for it, or 0
+    "wait_thread": "u2",
+}
+MESSAGE, UNPAIRED = -1, -2
+
+
+class State(IntFlag):
+    RETURNED = 1 << Mark.RETURNED
+    REJECTED = 1 << Mark.REJECTED
+    WAITING = 1 << Mark.WAITING
+    WAITED = 1 << Mark.WAITED
+    WAIT_FAILED = 1 << Mark.WAIT_FAILED
+    POLLED = 1 << Mark.POLLED
+    FUTURE_TAKEN = 1 << Mark.FUTURE_TAKEN
+    DROPPED = 1 << Mark.DROPPED
+    COMPLETED = 1 << Mark.COMPLETED
+
+
+class History:
+    def __init__(self) -> None:
+        self.size = 0
+        self.total = 0
+        self._columns = {name: np.zeros(0, kind) for name, kind in COLUMNS.items()}
+
+    def __getitem__(self, column: str) -> Table:
+        return self._columns[column][: self.size]
+
+    def extend(self, track: Track) -> slice:
+        """Add a track's calls, and return their rows."""
+        rows = slice(self.size, self.size + len(track.calls))
+        if rows.stop > len(self._columns["id"]):
+            self._move(np.arange(self.size), max(rows.stop, self.size * 3 // 2))
+        for name in ("id", "index", "thread", "flags", "entered_ns"):
+            self._columns[name][rows] = track.calls[name]
+        sites = np.empty(len(track.sites), object)
+        sites[:] = track.sites
+        self._columns["site"][rows] = sites[track.calls["site"]]
+        self.size, self.total = rows.stop, self.total + len(track.calls)
+        return rows
+
+    def mark(self, marks: Table) -> None:
+        if not self.size or not len(marks):
+            return
+        rows = np.minimum(np.searchsorted(self["id"], marks["call"]), self.size - 1)
+        kinds = np.where(self["id"][rows] == marks["call"], marks["kind"], 0)
+        for kind in np.flatnonzero(np.bincount(kinds)[1:]) + 1:
+            chosen = np.flatnonzero(kinds == kind)
+            self["state"][rows[chosen]] |= np.uint16(1 << int(kind))
+            if kind == Mark.WAITING:
+                first = chosen[self["wait_id"][rows[chosen]] == 0][::-1]
+                self["wait_id"][rows[first]] = marks["id"][first]
+                self["wait_thread"][rows[first]] = marks["thread"][first]
+
+    def row(self, call: int) -> int | None:
+        row = int(np.searchsorted(self["id"], call))
+        return row if row < self.size and self["id"][row] == call else None
+
+    def having(self, state: int) -> Table:
+        """A mask of the calls with any of those bits."""
+        return np.asarray(self["state"] & np.uint16(state) != 0)
+
+    def on(self, channel: int) -> Table:
+        """The rows of a channel's calls."""
+        return np.flatnonzero((self["channel"] == channel) & ~self.having(State.REJECTED))
+
+    @property
+    def overfull(self) -> bool:
+        return self.size > 2 * KEPT_CALLS
+
+    def trim(self, pinned: Iterable[int]) -> None:
+        keep = np.isin(self["id"], list(pinned))
+        keep[-KEPT_CALLS:] = True
+        self._move(np.flatnonzero(keep), 2 * KEPT_CALLS)
+
+    def _move(self, rows: Table, capacity: int) -> None:
+        for name, old in self._columns.items():
+            self._columns[name] = np.zeros(max(capacity, len(rows)), old.dtype)
+            self._columns[name][: len(rows)] = old[rows]
+        self.size = len(rows)

@@ -1,0 +1,113 @@
+"""Pairs sends with receives, first in first out, and keeps only what is unpaired or disagrees."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from hangdoctor.analysis.process import Call, Process
+from hangdoctor.analysis.worlds import Group
+
+SENDS, RECEIVES = 0, 1
+MOST_UNPAIRED = 200_000
+MOST_DISAGREEMENTS = 8
+# index (0 for a receive from any source), id, a hash of what must agree, tag
+Entry = tuple[int, int, int, int | None]
+
+
+@dataclass(eq=False, slots=True)
+class Link:
+    """The messages of one group from one rank to another."""
+
+    group: Group
+    ends: tuple[int, int]  # global ranks: sender, receiver
+    # A lane holds what can pair: one per tag, or per communicator where tags are ignored.
+    lanes: dict[object, tuple[deque[Entry], deque[Entry]]] = field(default_factory=dict)
+    reached: list[int] = field(default_factory=lambda: [0, 0])
+    reached_at: list[int] = field(default_factory=lambda: [0, 0])
+    paired: int = 0
+    first_lane: object = None
+    mixed: bool = False  # it has had more than one lane, or a receive from any source
+    gapped: bool = False
+    confused: bool = False
+    turns: dict[tuple[object, int], int] = field(default_factory=dict)
+    disagreements: dict[object, tuple[Call, Call]] = field(default_factory=dict)
+
+    @property
+    def blind(self) -> bool:
+        """After a loss, messages pair by their numbers. With several lanes those say nothing, so nothing is known."""
+        return self.confused or (self.gapped and self.mixed)
+
+    def add(self, side: int, lane: object, entry: Entry) -> int:
+        """Returns how many new disagreements the message makes."""
+        index = entry[0]
+        if not self.reached_at[SENDS] and not self.reached_at[RECEIVES]:
+            self.first_lane = lane
+        self.mixed |= lane != self.first_lane or not index
+        self.reached_at[side] = entry[1]
+        if index:
+            self.gapped |= index > self.reached[side] + 1
+            self.reached[side] = index
+        if self.blind:
+            self.lanes.clear()
+            return 0
+        queues = self.lanes.get(lane) or self.lanes.setdefault(lane, (deque(), deque()))
+        other = queues[1 - side]
+        if self.gapped:
+            while other and other[0][0] < index:
+                other.popleft()
+            if other[0][0] > index if other else index <= self.reached[1 - side]:
+                return 0  # its partner was lost
+        if not other:
+            queues[side].append(entry)
+            self.confused |= len(queues[side]) > MOST_UNPAIRED or len(self.lanes) > MOST_UNPAIRED
+            return 0
+        partner = other.popleft()
+        self.paired += 1
+        if not other and self.mixed:
+            del self.lanes[lane]
+        if partner[2:] == entry[2:] or len(self.disagreements) >= MOST_DISAGREEMENTS:
+            return 0
+        return self._disagree(*((entry, partner) if side == SENDS else (partner, entry)))
+
+    def turn(self, side: int, lane: object, index: int) -> int:
+        """The position in its lane of the message that was just added. Only for backends with few lanes."""
+        self.turns[lane, side] = self.turns.get((lane, side), 0) + 1
+        return index if self.gapped else self.turns[lane, side]
+
+    def withdraw(self, side: int, call: int, index: int) -> None:
+        if self.reached[side] == index:
+            self.reached[side] -= 1
+        for lane, queues in self.lanes.items():
+            if queues[side] and queues[side][-1][1] == call:
+                queues[side].pop()
+                if (lane, side) in self.turns:
+                    self.turns[lane, side] -= 1
+                return
+        self.confused = True
+        self.disagreements = {k: pair for k, pair in self.disagreements.items() if pair[side].id != call}
+
+    def swapped(self) -> list[tuple[Call, Call]]:
+        """The pairs that tags would have paired otherwise, on a backend that ignores them."""
+        crossed = [pair for pair in self.disagreements.values() if pair[0].signature.tag != pair[1].signature.tag]
+        sent = {send.signature.tag for send, _ in crossed}
+        return crossed if any(receive.signature.tag in sent for _, receive in crossed) else []
+
+    def process(self, side: int) -> Process | None:
+        return self.group.world.process(self.ends[side])
+
+    def unpaired(self, side: int) -> Iterator[int]:
+        """The ids of that side's calls that nothing has answered."""
+        for queues in () if self.blind else self.lanes.values():
+            yield from (entry[1] for entry in queues[side] if not self.gapped or entry[0] > self.reached[1 - side])
+
+    def _disagree(self, send: Entry, receive: Entry) -> int:
+        sender, receiver = self.process(SENDS), self.process(RECEIVES)
+        sent, received = sender and sender.call(send[1]), receiver and receiver.call(receive[1])
+        if not sent or not received:
+            return 0
+        before = len(self.disagreements)
+        tags = (send[3], receive[3]) if send[3] != receive[3] else None
+        self.disagreements.setdefault((sent.stack, received.stack, tags, send[2] == receive[2]), (sent, received))
+        return len(self.disagreements) - before

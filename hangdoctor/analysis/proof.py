@@ -1,0 +1,151 @@
+"""Decides whether a job can never move again. This is the only ground on which one is stopped unasked.
+
+A rank counts as stuck only if it has answered three rounds of sampling without doing anything, and each of its threads
+is in a wait that cannot end, or can only be woken by another of them. Whatever is unknown counts as able to move.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from hangdoctor.analysis import threads
+from hangdoctor.analysis.graph import Absent, Step, unfinished
+from hangdoctor.analysis.process import Call, Process
+from hangdoctor.analysis.replay import Replay
+from hangdoctor.analysis.rules import Strength
+from hangdoctor.analysis.standstill import Standstill
+
+ROUNDS = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Proof:
+    identity: frozenset[tuple[str, int]]  # equal for as long as nobody in it has moved
+    whole: bool  # every live rank is in it
+    own_timeout_s: float | None  # the shortest timeout in it that the job may mean to catch
+    needs_dumps: bool
+
+
+def may_be_deadlocked(replay: Replay) -> bool:
+    """Whether stacks are worth taking: it would be a deadlock if no other thread could act."""
+    standstill = _standstill(replay)
+    stuck = _deadlocked(standstill, lambda process, steps: bool(steps))
+    return any(step.process and step.meeting in stuck for step in stuck)
+
+
+def find_proof(replay: Replay, standstill: Standstill | None = None) -> Proof | None:
+    standstill = standstill or _standstill(replay)
+    rounds = max(([sample.round for sample in each.samples] for each in standstill.processes), default=[])
+    stuck = _deadlocked(standstill, lambda process, steps: _cannot_act(process, steps, rounds))
+    waits = [step for step in stuck if step.meeting in stuck and step.process is not None]
+    if not waits or not all(step.process and _answered(step.process, rounds) and _is_pending(step) for step in waits):
+        return None
+    inside = {step.process for step in stuck if step.process}
+    live = [process for process in standstill.processes if not process.gone and process.exiting is None]
+    worlds = {seat.world for process in inside for seat in process.seats.values() if seat.world}
+    timeouts = [seconds for step in stuck if step.process and (seconds := _own_timeout_s(step)) is not None]
+    return Proof(
+        identity=frozenset((process.name, process.last_id) for process in inside),
+        whole=all(each in inside or not any(each in world.ranks for world in worlds) for each in live),
+        own_timeout_s=min(timeouts, default=None),
+        needs_dumps=any(isinstance(step.subject, Call) and step.subject.rules.queued for step in waits),
+    )
+
+
+def _standstill(replay: Replay) -> Standstill:
+    return Standstill(replay, [process for process in replay.processes.values() if not process.gone])
+
+
+def _deadlocked(standstill: Standstill, cannot_act: Callable[[Process, list[Step]], bool]) -> set[Step]:
+    """Frees, round by round, every process with a thread that may get on, and returns the steps that remain."""
+    standing: dict[Process, list[Step]] = {process: [] for process in standstill.processes}
+    for step in standstill.steps:
+        if step.process is not None and step.thread is not None:
+            standing[step.process].append(step)
+    held = {
+        process
+        for process, steps in standing.items()
+        if not process.gone and process.blind is None and not any(step.failed for step in steps)
+        if cannot_act(process, steps)
+    }
+    everyone = standstill.meetings.replay.processes.values()
+    anyone_gone = any(process.gone and _is_recent(process, held) for process in everyone)
+
+    def may_come(absent: Absent) -> bool:
+        # A mismatch never completes, but it ends in an error once a member of it has died.
+        return anyone_gone if absent.rank is None else not absent.certain or absent.process not in held
+
+    while True:
+        stuck = unfinished(standstill.steps, may_come, Strength.ALWAYS, trust_inferred=False)
+        freed = {process for process in held if not _all_threads_stuck(standing[process], stuck)}
+        if not freed:
+            return {step for step in stuck if step.process is None or step.process in held or _is_on_device(step)}
+        held -= freed
+
+
+def _is_recent(process: Process, held: set[Process]) -> bool:
+    """Whether it shares a world with a process that is held."""
+    worlds = [seat.world for seat in process.seats.values() if seat.world and seat.home is None and not seat.closed]
+    return any(other in world.ranks for world in worlds for other in held)
+
+
+def _all_threads_stuck(steps: list[Step], stuck: set[Step]) -> bool:
+    return {step.thread for step in steps} == {step.thread for step in steps if step in stuck}
+
+
+def _answered(process: Process, rounds: list[int]) -> bool:
+    samples = list(process.samples)
+    fresh = all(sample.inside and sample.at > process.last_id for sample in samples)
+    return fresh and len(rounds) >= ROUNDS and [sample.round for sample in samples] == rounds and not process.blind
+
+
+def _cannot_act(process: Process, steps: list[Step], rounds: list[int]) -> bool:
+    if not steps or not _answered(process, rounds) or threads.in_debugger(process):
+        return False
+    own = [[thread for thread in sample.threads if not threads.is_service(thread)] for sample in process.samples]
+    if any(set(earlier) != set(own[-1]) for earlier in own):
+        return False
+    waiting = {step.thread for step in steps}
+    # Where a thread can be released without any new call, the backend must be seen to have nothing in hand.
+    delicate = any(step.hidden or _is_rooted(step) for step in steps)
+    for thread in own[-1]:
+        if thread.thread in waiting:
+            hidden = any(step.hidden and step.thread == thread.thread for step in steps)
+            if hidden and not threads.stays_asleep(process, thread):
+                return False
+        elif not threads.is_passive(thread):
+            return False
+        else:
+            delicate |= bool(thread.stack.user)
+    return not delicate or threads.natives_are_idle(process)
+
+
+def _is_rooted(step: Step) -> bool:
+    call = step.subject
+    return isinstance(call, Call) and not call.rules.queued and call.signature.root is not None
+
+
+def _is_on_device(step: Step) -> bool:
+    return isinstance(step.subject, Call) and step.subject.rules.queued and step.thread is None
+
+
+def _is_pending(step: Step) -> bool:
+    """On a backend that queues, its own counters must confirm that the call has not run."""
+    call = step.subject
+    if not isinstance(call, Call) or not _is_on_device(step):
+        return True
+    counters = call.process.counters.get(call.signature.group)
+    return counters is not None and counters.at >= call.id and counters.completed != counters.enqueued
+
+
+def _own_timeout_s(step: Step) -> float | None:
+    subject = step.subject
+    if subject is None or (step.thread is None and step.meeting is None):
+        return None
+    seat = subject.seat if isinstance(subject, Call) else subject
+    rules = subject.rules if isinstance(subject, Call) else seat.rules("cpu")
+    seconds = step.timeout_s or seat.opening.timeout_s or (seat.opened and seat.opened.timeout_s)
+    if isinstance(subject, Call) and subject.signature.op == "monitored_barrier":
+        return seconds or rules.default_timeout_s  # its own timeout is not recorded, and it is made to be caught
+    return seconds if seconds and seconds < rules.default_timeout_s else None

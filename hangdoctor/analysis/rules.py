@@ -1,0 +1,133 @@
+"""How each backend pairs and blocks. No other module asks which backend it is dealing with."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+from enum import IntEnum
+
+from hangdoctor.model.facts import Started
+
+
+class Strength(IntEnum):
+    """When a wait that a rule demands really takes place."""
+
+    ALWAYS = 0
+    UNBUFFERED = 1  # once a message outgrows the buffers
+    CHANCE = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    text: str
+    strength: Strength = Strength.ALWAYS
+    inferred: bool = False  # not read in source or documented, so no job is stopped on its word
+
+
+PROGRAM = Rule("a thread makes its calls one after another")
+COLLECTIVE = Rule("a collective needs every member of its group")
+ROOT = Rule("a collective cannot deliver before its root has entered")
+BUFFERED_COLLECTIVE = Rule("a collective that only sends waits once the buffers are full", Strength.UNBUFFERED)
+RECEIVE = Rule("a receive needs its send")
+SEND = Rule("a send needs its receive")
+BUFFERED_SEND = Rule("a send waits for its receive once the buffers are full", Strength.UNBUFFERED)
+MISMATCH = Rule("different calls at one position never complete")
+UNDEFINED = Rule("calls that disagree may never complete", inferred=True)
+CREATION = Rule("making a group waits for all of its members")
+COMMUNICATOR = Rule("the first use of a communicator blocks the host until all its ranks use it")
+CONNECTION = Rule("the first message in a direction blocks the host until the peer posts its side")
+SPLIT = Rule("with `device_id`, splits of the world's communicator need every rank and pair by count alone")
+QUEUE = Rule("calls on one communicator run in the order of issue")
+STREAM = Rule("a synchronous call holds back the later calls on its stream")
+WAITED_STREAM = Rule("a wait holds back the later calls on its stream", inferred=True)  # which stream is not recorded
+HOST_WAIT = Rule("the host waits for this call")
+ONE_KERNEL = Rule("collectives of two communicators need not overlap on one GPU", Strength.CHANCE, inferred=True)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Rules:
+    name: str
+    releases: str = ""
+    queued: bool = False  # calls return at once and run in order on a device
+    tags: bool = True
+    any_source: bool = True
+    cpu_tensors: bool = True
+    lazy_communicator: bool = False  # a group's is made at its first use
+    pair_communicators: bool = False  # unbatched messages run on one per pair, made at first use
+    creation_waits: bool = True
+    non_members_split: bool = False
+    members_split: str | None = None  # `at creation` or `at first use`
+    wait_blocks_host: bool = True
+    one_kernel: Rule | None = None
+    shares_gpus: bool = True
+    default_timeout_s: float = 1800
+    inferred: bool = False  # true of every rule here
+
+
+GLOO = Rules(name="Gloo")
+# For these we only compare the calls.
+UNKNOWN = Rules(name="this backend", queued=True, wait_blocks_host=False, creation_waits=False, inferred=True)
+
+_NCCL = Rules(
+    name="NCCL",
+    queued=True,
+    tags=False,
+    any_source=False,
+    cpu_tensors=False,
+    creation_waits=False,
+    wait_blocks_host=False,
+    one_kernel=ONE_KERNEL,
+    shares_gpus=False,
+    default_timeout_s=600,
+)
+LAZY = replace(
+    _NCCL, releases="torch 1.13 to 2.14 without `device_id`", lazy_communicator=True, pair_communicators=True
+)
+EAGER = replace(
+    _NCCL, releases="torch 2.8 to 2.14 with `device_id`", non_members_split=True, members_split="at creation"
+)
+EAGER_OLD = replace(EAGER, releases="torch 2.3 to 2.7 with `device_id`", pair_communicators=True)
+NCCL2 = replace(_NCCL, releases="torch 2.15 and later", creation_waits=True, inferred=True)
+
+
+def release(version: str | None) -> tuple[int, int] | None:
+    found = re.match(r"(\d+)\.(\d+)", version or "")
+    return (int(found[1]), int(found[2])) if found else None
+
+
+def recorded(backend: str | None, cls: str | None, started: Started | None, *, bound: bool, world: bool) -> Rules:
+    """The rules of a backend as it was recorded. `bound` says that its world was given a `device_id`."""
+    if backend == "gloo":
+        return GLOO
+    if backend not in ("nccl", "nccl2", "nccl-legacy", "nccl-lazy") or (started and started.hip):
+        return UNKNOWN
+    env = dict(started.env) if started else {}
+    version = release(started.torch if started else None)
+    if backend == "nccl-lazy":
+        rules = replace(NCCL2, pair_communicators=True, releases="the `nccl-lazy` backend")
+    elif backend == "nccl2" or (cls or "").endswith("NCCL2"):
+        rules = NCCL2
+    elif backend == "nccl-legacy" or cls is not None or env.get("TORCH_DIST_USE_NCCL2") == "0":
+        rules = _legacy(version, bound=bound, world=world)
+    else:
+        rules = profile(version, bound=bound, world=world)
+    blocking = "1" in (env.get(name) for name in ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"))
+    return replace(rules, wait_blocks_host=blocking, shares_gpus=env.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1")
+
+
+def profile(version: tuple[int, int] | None, *, bound: bool, world: bool) -> Rules:
+    """What the backend `nccl` means in that release of torch."""
+    return NCCL2 if version is not None and version >= (2, 15) else _legacy(version, bound=bound, world=world)
+
+
+def _legacy(version: tuple[int, int] | None, *, bound: bool, world: bool) -> Rules:
+    if version is None:
+        return replace(LAZY, inferred=True)
+    if not bound or version < (2, 3):
+        return LAZY
+    if version >= (2, 8):
+        # The release in which unbatched messages moved to the group's communicator is known only from its date.
+        return replace(EAGER, inferred=version == (2, 8))
+    if version < (2, 6) and not world:
+        return replace(EAGER_OLD, lazy_communicator=True, members_split="at first use")
+    return replace(EAGER_OLD, inferred=version == (2, 7))

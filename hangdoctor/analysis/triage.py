@@ -1,0 +1,137 @@
+"""Runs the checks in the order that puts a cause before its symptoms, and gives the verdict."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from hangdoctor.analysis import coverage, naming, overview, prediction
+from hangdoctor.analysis.checks import (
+    circles,
+    crashes,
+    creation,
+    ddp,
+    departures,
+    devices,
+    disagreements,
+    races,
+    rendezvous,
+    stuck,
+    tags,
+    transport,
+    unwaited,
+)
+from hangdoctor.analysis.replay import Replay
+from hangdoctor.analysis.scene import Scene
+from hangdoctor.analysis.worlds import World
+from hangdoctor.model.diagnosis import Diagnosis, Finding, Job, Kind, Note, Verdict
+
+Check = Callable[[Scene], Iterator[Finding]]
+
+# The first of these that finds something has found why the job stopped. What the later ones would find are symptoms.
+CAUSES: list[Check] = [
+    rendezvous.find_conflict,
+    devices.find,
+    ddp.find_model_mismatch,
+    ddp.find_unused,
+    crashes.find,
+    rendezvous.find_unfilled,
+    races.find_cause,
+    tags.find,
+    disagreements.find,
+    unwaited.find_cause,
+    creation.find,
+    departures.find,
+    rendezvous.find_store_wait,
+    circles.find,
+    stuck.find,
+    transport.find,
+]
+# These spoil results without stopping anything, so they stand beside a cause.
+LATENT: list[Check] = [disagreements.find_passed, races.find, unwaited.find]
+NOTES: list[Callable[[Scene], Iterator[Note]]] = [creation.notes, races.notes, unwaited.notes]
+_THROW_OUT_OF_STEP = (Kind.MISSING_CALL, Kind.OP_MISMATCH, Kind.UNEVEN_INPUTS, Kind.THREAD_UNSAFE)
+
+
+def diagnose(replay: Replay, job: Job | None = None) -> Diagnosis:
+    job = job or replay.job
+    scenes = _scenes(replay, job)
+    found = [(scene, finding) for scene in scenes for finding in _findings(scene)]
+    notes = [note for scene in scenes for check in NOTES for note in check(scene)]
+    notes += [note for scene in scenes if not found for note in _given_up(scene)]
+    if replay.prediction is not None and not found:
+        found = [(s, finding) for s in _scenes(replay.prediction, job) for finding in prediction.findings(s)]
+        notes += prediction.notes(replay.prediction)
+    worlds = [world for scene in scenes for world in scene.worlds]
+    findings = tuple(finding for _, finding in found)
+    gaps = tuple(dict.fromkeys([*replay.gaps, *coverage.gaps(replay, worlds, job, explained=bool(findings))]))
+    largest = max(worlds, key=lambda world: (world.size, len(world.claims)), default=None)
+    scene = found[0][0] if found else scenes[0] if scenes else None
+    world = scene and next((each for each in scene.worlds if found and each.id == findings[0].world), scene.worlds[0])
+    verdict = Verdict.FAULT if findings else Verdict.INCONCLUSIVE if gaps else Verdict.CLEAN
+    shown = scene is not None and verdict != Verdict.CLEAN
+    return Diagnosis(
+        verdict=verdict,
+        ranks_seen=len(largest.claims) if largest else 0,
+        ranks_expected=max(largest.size if largest else 0, replay.judging.expect_ranks or 0) or None,
+        calls_seen=sum(process.history.total for process in replay.processes.values()),
+        job=job,
+        findings=findings,
+        notes=tuple(dict.fromkeys(notes)),
+        gaps=gaps,
+        root=_root(replay),
+        stacks=overview.stacks(scene, world) if shown and scene and world else (),
+        lanes=overview.lanes(scene, world, findings[0] if findings else None) if scene and world else (),
+        sources=tuple(sorted(replay.sources.items())),
+    )
+
+
+def mismatches(replay: Replay) -> Diagnosis:
+    """Only the calls that disagree, which is certain while the job still runs."""
+    checks = (disagreements.find, disagreements.find_passed, tags.find)
+    findings = tuple(finding for scene in _scenes(replay, None) for check in checks for finding in check(scene))
+    return Diagnosis(verdict=Verdict.FAULT if findings else Verdict.INCONCLUSIVE, findings=findings, root=_root(replay))
+
+
+def anybody_waits(replay: Replay) -> bool:
+    """Whether a rank is held up, and not merely computing after a call whose end we cannot see."""
+    for scene in _scenes(replay, None):
+        live = [process for process in scene.processes if not process.gone]
+        starting = any(seat.opened is None for process in live for seat in process.seats.values())
+        pending = any(c.completed != c.enqueued for process in live for c in process.counters.values())
+        if starting or pending or any(scene.standstill.host_waits[each] or each.store_waits for each in live):
+            return True
+        if any(wait.process in live for wait in scene.standstill.waits):
+            return True
+    return False
+
+
+def _findings(scene: Scene) -> list[Finding]:
+    findings = next((found for check in CAUSES if (found := list(check(scene)))), [])
+    if findings and findings[0].kind in _THROW_OUT_OF_STEP:
+        return findings
+    places = {label.stack for finding in findings for label in finding.calls[:1]}
+    for finding in (finding for check in LATENT for finding in check(scene)):
+        if not any(label.stack in places for label in finding.calls) or not places:
+            findings.append(finding)
+    return findings
+
+
+def _given_up(scene: Scene) -> Iterator[Note]:
+    for process in scene.processes:
+        for call in (call for wait in process.failed_waits[:1] if (call := process.call(wait.call))):
+            yield Note(f"{naming.title(call)} at {naming.place(call.stack)} failed, and the job caught the error")
+
+
+def _scenes(replay: Replay, job: Job | None) -> list[Scene]:
+    """Worlds that share a process are looked at together. The latest attempt comes first."""
+    together: list[list[World]] = []
+    for world in (world for world in replay.roster.worlds if world.is_real):
+        sharing = [each for each in together if any(not other.ranks.keys().isdisjoint(world.ranks) for other in each)]
+        together = [each for each in together if each not in sharing]
+        together.append([*(other for each in sharing for other in each), world])
+    together.sort(key=lambda worlds: (-worlds[0].id.attempt, worlds[0].id.index))
+    return [Scene(replay, worlds, job) for worlds in together]
+
+
+def _root(replay: Replay) -> str | None:
+    return next((each.started.cwd for each in replay.processes.values() if each.started and each.started.cwd), None)

@@ -1,0 +1,30 @@
+"""`hangdoctor analyze`: the post-mortem."""
+
+from __future__ import annotations
+
+import typer
+
+from hangdoctor.cli import options
+
+
+def analyze(
+    paths: options.Paths,
+    json: options.Json = None,
+    html: options.Html = None,
+    junit: options.Junit = None,
+    expect_ranks: options.ExpectRanks = None,
+    as_: options.As = None,
+    as_torch: options.AsTorch = None,
+    as_device_id: options.AsDeviceId = False,
+    as_all_groups: options.AsAllGroups = False,
+) -> None:
+    """Diagnose what a job left behind: 0 clean, 1 a fault, 3 inconclusive."""
+    from hangdoctor import api
+    from hangdoctor.cli.output import Output, verdict_code
+
+    output = Output(around_job=False, json=json, html=html, junit=junit)
+    output.check_files()
+    diagnosis = api.analyze(paths, options.judging(expect_ranks, as_, as_torch, as_device_id, as_all_groups))
+    output.report(diagnosis)
+    output.write_files(diagnosis)
+    raise typer.Exit(verdict_code(diagnosis, live=False))

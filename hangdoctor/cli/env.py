@@ -1,0 +1,21 @@
+"""`hangdoctor env`: turn recording on where the launcher cannot be wrapped."""
+
+from __future__ import annotations
+
+import shlex
+import sys
+
+from hangdoctor.cli import options
+
+
+def env(dir: options.Dir = None) -> None:
+    """Print the variables under which ranks record by themselves: eval "$(hangdoctor env)".
+
+    Nothing watches such a job. Read its folder with `hangdoctor analyze`, while it runs or afterwards.
+    """
+    from hangdoctor import api
+
+    folder, variables = api.recording_variables(dir)
+    for name, value in variables.items():
+        print(f"export {name}={shlex.quote(value)}")
+    print(f"hangdoctor: ranks will record in {folder}", file=sys.stderr)

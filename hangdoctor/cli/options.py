@@ -1,0 +1,60 @@
+"""The options that several commands share."""
+
+# typer 0.9 reads these annotations at run time and does not know `X | None`.
+# ruff: noqa: UP045
+from __future__ import annotations
+
+from enum import Enum
+from pathlib import Path
+from typing import Annotated, Optional
+
+from typer import Argument, Option
+
+from hangdoctor.settings import Judging
+
+
+class Backend(str, Enum):
+    NCCL = "nccl"
+
+
+Command = Annotated[list[str], Argument(metavar="[--] COMMAND...", help="The job, as you would run it bare.")]
+Paths = Annotated[list[str], Argument(metavar="PATH...", help="Run folders, or a folder above one.")]
+Dir = Annotated[
+    Optional[Path], Option("--dir", metavar="DIR", help="Where recordings go.  [default: your state folder]")
+]
+Json = Annotated[Optional[str], Option("--json", metavar="FILE", help="Also write the report as JSON; - is stdout.")]
+Html = Annotated[Optional[str], Option("--html", metavar="FILE", help="Also write the report as one HTML page.")]
+Junit = Annotated[Optional[str], Option("--junit", metavar="FILE", help="Also write the report as JUnit XML.")]
+Timeout = Annotated[
+    Optional[float],
+    Option("--timeout", metavar="SECONDS", help="Stop the job when communication has made no progress for this long."),
+]
+StartupTimeout = Annotated[
+    Optional[float],
+    Option("--startup-timeout", metavar="SECONDS", help="Stop the job after this long with no process group."),
+]
+Grace = Annotated[Optional[float], Option("--grace", metavar="SECONDS", help="From our SIGTERM to our SIGKILL.")]
+ExpectRanks = Annotated[Optional[int], Option("--expect-ranks", metavar="N", help="Fewer ranks is never clean.")]
+As = Annotated[Optional[Backend], Option("--as", help="Also judge a Gloo run by this backend's rules.")]
+AsTorch = Annotated[
+    Optional[str], Option("--as-torch", metavar="X.Y", help="Use this release's NCCL rules.  [default: the job's]")
+]
+AsDeviceId = Annotated[bool, Option("--as-device-id", help="As if init_process_group had been given device_id.")]
+AsAllGroups = Annotated[bool, Option("--as-all-groups", help='Also judge groups made with backend="gloo".')]
+
+
+def judging(
+    expect_ranks: int | None, backend: Backend | None, as_torch: str | None, as_device_id: bool, as_all_groups: bool
+) -> Judging:
+    return Judging(
+        expect_ranks=expect_ranks,
+        as_nccl=backend is not None,
+        as_torch=as_torch,
+        as_device_id=as_device_id,
+        as_all_groups=as_all_groups,
+    )
+
+
+def given(**values: object) -> dict[str, object]:
+    """The options that the user gave, which replace a command's defaults."""
+    return {name: value for name, value in values.items() if value is not None}

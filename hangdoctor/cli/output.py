@@ -1,0 +1,74 @@
+"""Prints reports and writes report files. Around a job, all of it goes to standard error."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from pathlib import Path
+from typing import TextIO
+
+from rich.console import Console
+
+from hangdoctor import api
+from hangdoctor.errors import HangdoctorError, UsageError
+from hangdoctor.model.diagnosis import Diagnosis, Ending, Verdict
+from hangdoctor.report import terminal
+from hangdoctor.report.plain import one_line
+
+EXIT_CODES = {Verdict.CLEAN: 0, Verdict.FAULT: 1, Verdict.INCONCLUSIVE: 3}
+INTERRUPTED = 130
+
+
+class Output:
+    """Also the listener of a live job. A closed or full terminal never ends the watch."""
+
+    def __init__(self, *, around_job: bool, **files: str | None) -> None:
+        self.files = {format: target for format, target in files.items() if target is not None}
+        if list(self.files.values()).count("-") > 1:
+            raise UsageError("two reports cannot both go to standard output", help="give one of them a file")
+        self.stream: TextIO = sys.stderr if around_job or "-" in self.files.values() else sys.stdout
+
+    def check_files(self) -> None:
+        """Before a job is started, rather than after it has run for an hour."""
+        for format, target in self.files.items():
+            path = Path(target)
+            folder = next(parent for parent in path.absolute().parents if parent.exists())
+            writable = os.access(path, os.W_OK) if path.exists() else folder.is_dir() and os.access(folder, os.W_OK)
+            if target != "-" and (path.is_dir() or not writable):
+                raise UsageError(f"`--{format} {target}` cannot be written", help="name a file in a writable folder")
+
+    def say(self, line: str) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            print(f"hangdoctor: {one_line(line)}", file=sys.stderr, flush=True)
+
+    def report(self, diagnosis: Diagnosis, *, stall: bool = False) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            console = Console(file=self.stream, highlight=False)
+            with console.capture() as captured:
+                console.print(terminal.render(diagnosis), crop=False)
+            encoding = self.stream.encoding or "utf-8"
+            self.stream.write(captured.get().encode(encoding, "backslashreplace").decode(encoding))
+            self.stream.flush()
+
+    def write_files(self, diagnosis: Diagnosis) -> None:
+        problems = []
+        for format, target in self.files.items():
+            text = api.render(diagnosis, format)
+            try:
+                if target == "-":
+                    print(text, end="", flush=True)
+                else:
+                    Path(target).parent.mkdir(parents=True, exist_ok=True)
+                    Path(target).write_text(text, encoding="utf-8")
+            except OSError as error:
+                problems.append(f"{target}: {error.strerror}")
+        if problems:
+            raise HangdoctorError(f"cannot write {'; '.join(problems)}", help="free some space, or name another file")
+
+
+def verdict_code(diagnosis: Diagnosis, *, live: bool) -> int:
+    """A job that failed for reasons of its own fails the gate too, though we found no fault."""
+    job = diagnosis.job
+    failed = live and job is not None and job.ended in (Ending.EXITED, Ending.SIGNAL) and bool(job.exit_code)
+    return 1 if failed else EXIT_CODES[diagnosis.verdict]

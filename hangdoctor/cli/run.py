@@ -1,0 +1,102 @@
+"""`hangdoctor run`: record a job in production, and stay out of its way."""
+
+# ruff: noqa: UP045
+from __future__ import annotations
+
+from dataclasses import replace
+from enum import Enum
+from typing import TYPE_CHECKING, Annotated, Optional
+
+import typer
+
+from hangdoctor.cli import options
+from hangdoctor.errors import HangdoctorError
+from hangdoctor.model.diagnosis import Ending, Verdict
+from hangdoctor.settings import Settings
+
+if TYPE_CHECKING:
+    from hangdoctor.cli.output import Output
+    from hangdoctor.watch.job import Outcome
+
+STOPPED_CODES = {Ending.DEADLOCK: 86, Ending.TIMEOUT: 124}
+
+
+class OnDeadlock(str, Enum):
+    KILL = "kill"
+    WAIT = "wait"
+
+
+def run(
+    command: options.Command,
+    dir: options.Dir = None,
+    json: options.Json = None,
+    html: options.Html = None,
+    junit: options.Junit = None,
+    timeout: options.Timeout = None,
+    startup_timeout: options.StartupTimeout = None,
+    warn_after: Annotated[
+        Optional[float], typer.Option(metavar="SECONDS", help="Say who waits for whom, and leave the job running.")
+    ] = None,
+    on_deadlock: Annotated[
+        Optional[OnDeadlock], typer.Option(help="After a proven deadlock; wait keeps the job for a debugger.")
+    ] = None,
+    on_hang: Annotated[
+        Optional[str], typer.Option(metavar="COMMAND", help="Run once per stall, with the JSON report's path.")
+    ] = None,
+    grace: options.Grace = None,
+    expect_ranks: options.ExpectRanks = None,
+    as_: options.As = None,
+    as_torch: options.AsTorch = None,
+    as_device_id: options.AsDeviceId = False,
+    as_all_groups: options.AsAllGroups = False,
+) -> None:
+    """Run a job, and report a hang when it happens.
+
+    The exit code is the job's own, or 86 after a proven deadlock and 124 after a timeout. By default there is no
+    timeout, the first warning comes after 60 s, a deadlocked job is killed, and the grace is 30 s.
+    """
+    from hangdoctor import api
+    from hangdoctor.cli.output import Output
+
+    chosen = options.given(
+        dir=dir,
+        timeout_s=timeout,
+        startup_timeout_s=startup_timeout,
+        warn_after_s=warn_after,
+        kill_on_deadlock=on_deadlock and on_deadlock == OnDeadlock.KILL,
+        on_hang=on_hang,
+        grace_s=grace,
+        judging=options.judging(expect_ranks, as_, as_torch, as_device_id, as_all_groups),
+    )
+    output = Output(around_job=True, json=json, html=html, junit=junit)
+    outcome = api.run(command, replace(Settings(), **chosen), listener=output, own_process=True)  # type: ignore[arg-type]
+    job = outcome.diagnosis.job
+    assert job is not None
+    try:
+        _close(output, outcome)
+        output.write_files(outcome.diagnosis)
+    except HangdoctorError as error:  # the exit code stays the job's
+        output.say(error.message)
+    raise typer.Exit(STOPPED_CODES[job.ended] if job.ended in STOPPED_CODES else job.exit_code or 0)
+
+
+def _close(output: Output, outcome: Outcome) -> None:
+    diagnosis = outcome.diagnosis
+    if outcome.folder is None or diagnosis.job is None:
+        return
+    saved = f"the report is in {outcome.folder / 'report.txt'}"
+    if diagnosis.job.ended in STOPPED_CODES:  # it was printed before the launcher's own last words
+        why = diagnosis.findings[0].message if diagnosis.findings else "no progress"
+        output.say(f"stopped the job ({diagnosis.job.ended.value}): {why}; {saved}")  # type: ignore[union-attr]
+    elif diagnosis.verdict == Verdict.CLEAN:
+        notes = f"; {len(diagnosis.notes)} harmless notes are in {outcome.folder / 'report.txt'}" * bool(
+            diagnosis.notes
+        )
+        output.say(f"clean: {diagnosis.ranks_seen} ranks agreed on {diagnosis.calls_seen} calls{notes}")
+    elif diagnosis.findings and not outcome.told:
+        output.report(diagnosis)
+    elif diagnosis.findings:
+        output.say(f"{diagnosis.findings[0].message}; {saved}")
+    else:
+        gap = diagnosis.gaps[0]
+        output.say(f"inconclusive: {gap.message}" + (f" ({gap.help})" if not diagnosis.ranks_seen else f"; {saved}"))

@@ -1,0 +1,136 @@
+"""Where recordings live. A run folder belongs to one launch, and only its owner can read it."""
+
+from __future__ import annotations
+
+import getpass
+import json
+import os
+import shutil
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hangdoctor.probe import wire
+from hangdoctor.version import __version__
+
+MARKER = "run.json"
+KEPT_RUNS = 50
+KEPT_BYTES = 4 << 30
+UNFINISHED_FOR_S = 30 * 24 * 3600
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    path: Path
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    @property
+    def sources(self) -> Path:
+        return self.path / "sources"
+
+    @property
+    def probe(self) -> Path:
+        return self.path / "probe"
+
+    @property
+    def ending(self) -> Path:
+        return self.path / "job.json"
+
+    def save(self, name: str, text: str) -> Path:
+        """Write a file whole or not at all."""
+        draft = self.path / f"{name}.{os.getpid()}.new"
+        with open(draft, "w", encoding="utf-8", errors="replace", opener=_private) as file:
+            file.write(text)
+        return draft.replace(self.path / name)
+
+    def save_json(self, name: str, value: Any) -> Path:
+        return self.save(name, json.dumps(value) + "\n")
+
+
+def create(folder: Path | None) -> Run:
+    """A new run under `folder`, or else in the default place. Raises OSError if none can be made."""
+    if folder is not None:
+        return _create_in(folder)
+    *preferred, last = default_folders()
+    for place in preferred:
+        try:
+            return _create_in(place, ours=True)
+        except OSError:
+            continue
+    return _create_in(last, ours=True)
+
+
+def discard(run: Run) -> None:
+    shutil.rmtree(run.path, ignore_errors=True)
+
+
+def default_folders() -> list[Path]:
+    state, home = os.environ.get("XDG_STATE_HOME", ""), os.environ.get("HOME", "")
+    places = [Path(state)] if os.path.isabs(state) else []
+    if os.path.isdir(home) and home != "/":
+        places.append(Path(home, ".local", "state"))
+    temporary = tempfile.gettempdir()
+    if temporary == os.getcwd() and not any(os.environ.get(name) for name in ("TMPDIR", "TEMP", "TMP")):
+        temporary = "/tmp"  # Python's last resort is the working folder, which may be a checkout
+    user = os.getuid() if hasattr(os, "getuid") else getpass.getuser()
+    return [*(place / "hangdoctor" for place in places), Path(temporary, f"hangdoctor-{user}")]
+
+
+def is_run(path: Path) -> bool:
+    return (path / MARKER).is_file() or any(path.glob(f"logs/*/{wire.HEAD_NAME}"))
+
+
+def runs_under(path: Path, depth: int = 3) -> list[Run]:
+    """The run at `path`, or the runs below it, oldest first."""
+    if is_run(path):
+        return [Run(path)]
+    if depth == 0 or not path.is_dir():
+        return []
+    try:
+        folders = [child for child in path.iterdir() if child.is_dir() and not child.is_symlink()]
+    except OSError:
+        return []
+    return sorted((run for child in folders for run in runs_under(child, depth - 1)), key=lambda run: run.path.name)
+
+
+def _create_in(folder: Path, *, ours: bool = False) -> Run:
+    folder = folder.expanduser().absolute()
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    if ours:
+        if folder.lstat().st_uid != os.getuid():
+            raise PermissionError(f"{folder} belongs to another user")
+        _make_room(folder)
+    now = time.time()
+    stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime(now))
+    run = Run(Path(tempfile.mkdtemp(prefix=f"run-{stamp}.{int(now % 1 * 1000):03d}-", dir=folder)))
+    run.logs.mkdir(0o700)
+    run.sources.mkdir(0o700)
+    run.save_json(MARKER, {"format": wire.VERSION, "hangdoctor": __version__})
+    return run
+
+
+def _make_room(folder: Path) -> None:
+    """Remove our own oldest runs. One that has not ended is left for a month: it may be running on another node."""
+    total = 0
+    for age, path in enumerate(sorted(folder.glob("run-*"), reverse=True)):
+        try:
+            if not (path / MARKER).is_file():
+                continue
+            if age < KEPT_RUNS - 1 and total <= KEPT_BYTES:
+                total += sum(file.stat().st_size for file in path.glob("logs/*/*"))
+                if total <= KEPT_BYTES or age == 0:
+                    continue
+            changed = max(file.stat().st_mtime for file in [path, *path.glob("logs/*")])
+            if Run(path).ending.exists() or time.time() - changed > UNFINISHED_FOR_S:
+                shutil.rmtree(path)
+        except OSError:  # another launch is making room too
+            continue
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)

@@ -1,0 +1,40 @@
+"""Stacks from outside a process, for one that cannot give them itself."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from typing import Any
+
+PATIENCE_S = 10
+
+
+class NoStacks(Exception):
+    """py-spy is missing, was denied, or could not read the process."""
+
+
+def dump(pid: int, *options: str) -> list[dict[str, Any]]:
+    """py-spy's threads, as its JSON has them. The process is never paused, so this works on a stopped one too."""
+    folders = [sysconfig.get_path("scripts"), os.path.dirname(sys.executable), os.environ.get("PATH", "")]
+    program = shutil.which("py-spy", path=os.pathsep.join(folders))
+    if program is None:
+        raise NoStacks("py-spy is not installed")
+    command = [program, "dump", "--json", "--full-filenames", "--nonblocking", *options, "--pid", str(pid)]
+    try:
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=PATIENCE_S)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise NoStacks(str(error)) from None
+    try:
+        return list(json.loads(done.stdout))
+    except ValueError:
+        raise NoStacks(" ".join(done.stderr.decode(errors="replace").split())[:300]) from None
+
+
+def frames(thread: dict[str, Any]) -> list[list[Any]]:
+    """File, line and function of each frame, innermost first, without those of our probe."""
+    ours = os.path.join("probe", "modules", "")
+    return [[f["filename"], f["line"], f["name"]] for f in thread["frames"] if ours not in f["filename"]]

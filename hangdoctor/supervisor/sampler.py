@@ -1,0 +1,117 @@
+"""Takes rounds of stacks from the live ranks and writes them into their logs."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from hangdoctor.probe import spool
+from hangdoctor.supervisor import pyspy
+from hangdoctor.supervisor.collector import Collector, Rank
+
+ANSWER_S = 1.0
+MOST_WORKERS = 4
+
+
+class Sampler:
+    def __init__(self, collector: Collector) -> None:
+        self.collector = collector
+        self.round = 0
+
+    def take(self, *, thorough: bool = False) -> None:
+        """One round. Ranks answer from inside, which needs no ptrace and pauses nothing.
+
+        A thorough round turns py-spy on those that cannot (stopped, or holding the GIL) and on their DataLoader
+        workers, and has the Flight Recorder's dumps saved.
+        """
+        self.round += 1
+        with self.collector.ranks() as ranks:
+            for rank in ranks:
+                rank.copier.ring.ask(self.round + (spool.WITH_DUMPS if thorough else 0))
+        silent = self._silent()
+        outside: dict[Rank, dict[str, Any] | None] = {}
+        workers: dict[Rank, list[Any]] = {}
+        if thorough:
+            with ThreadPoolExecutor(4) as pool:
+                outside = dict(zip(silent, pool.map(self._from_outside, silent), strict=True))
+                workers = dict(zip(ranks, pool.map(_workers, ranks), strict=True))
+        with self.collector.ranks() as ranks:
+            for rank in ranks:
+                if (sample := outside.get(rank)) and rank.copier.answered != self.round:
+                    rank.copier.note(sample)
+                if rank.process and (vitals := _vitals(rank.process)):
+                    rank.copier.note(
+                        {"type": "vitals", "round": self.round, "children": workers.get(rank, []), **vitals}
+                    )
+
+    def _silent(self) -> list[Rank]:
+        deadline = time.monotonic() + ANSWER_S
+        while True:
+            time.sleep(0.05)
+            with self.collector.ranks() as ranks:
+                silent = [rank for rank in ranks if rank.copier.answered != self.round]
+            if not silent or time.monotonic() > deadline:
+                return silent
+
+    def _from_outside(self, rank: Rank) -> dict[str, Any] | None:
+        threads = [
+            {"name": thread.get("thread_name"), "native_id": thread.get("os_thread_id"), "stack": stack}
+            for thread in _dump(rank.process)
+            if (stack := pyspy.frames(thread)) and not stack[-1][0].startswith(_run_folder(rank))
+        ]
+        keep = sorted({frame[0] for thread in threads for frame in thread["stack"] if "/lib/python" not in frame[0]})
+        return {"type": "sample", "round": self.round, "threads": threads, "keep": keep} if threads else None
+
+
+def _run_folder(rank: Rank) -> str:
+    return os.path.dirname(os.path.dirname(rank.copier.ring.log))
+
+
+def _dump(process: psutil.Process | None) -> list[dict[str, Any]]:
+    for _ in range(3):  # a process that is not paused can change under py-spy's hands
+        with contextlib.suppress(pyspy.NoStacks):
+            return pyspy.dump(process.pid) if process and process.is_running() else []
+    return []
+
+
+def _workers(rank: Rank) -> list[Any]:
+    try:
+        children = rank.process.children() if rank.process else []
+        named = [child for child in children if child.name() == "pt_data_worker"]
+    except psutil.Error:
+        return []
+    stacks = [(child.pid, pyspy.frames(thread)) for child in named[:MOST_WORKERS] for thread in _dump(child)]
+    return [[pid, stack] for pid, stack in stacks if any(frame[2] == "_worker_loop" for frame in stack)]
+
+
+def _vitals(process: psutil.Process) -> dict[str, Any] | None:
+    try:
+        cpu = process.cpu_times()
+        vitals = {
+            "stopped": process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP),
+            "cpu_s": cpu.user + cpu.system,
+            "threads": [state for thread in process.threads() if (state := _thread(process.pid, thread))],
+        }
+    except psutil.Error:
+        return None
+    with contextlib.suppress(OSError):
+        vitals["terminal"] = os.readlink(f"/proc/{process.pid}/fd/0").startswith(("/dev/pts/", "/dev/tty"))
+    return vitals
+
+
+def _thread(pid: int, thread: Any) -> list[Any] | None:
+    folder = Path(f"/proc/{pid}/task/{thread.id}")
+    try:
+        state = (folder / "stat").read_bytes().rpartition(b")")[2].split()[0].decode()
+    except (OSError, IndexError):
+        return None
+    wait = ""
+    with contextlib.suppress(OSError):
+        wait = (folder / "wchan").read_text().strip().removeprefix("0")
+    return [thread.id, state, round(thread.user_time + thread.system_time, 2), wait]

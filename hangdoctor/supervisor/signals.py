@@ -1,0 +1,78 @@
+"""Passes signals from outside on to the job, exactly once, and never escalates them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import queue
+import signal
+import subprocess
+import threading
+from typing import Any
+
+ENDING = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
+FORWARDED = (*ENDING, "SIGUSR1", "SIGUSR2", "SIGALRM")
+WITNESS_S = 0.1
+
+
+class Forwarder:
+    """A context manager. Outside the main thread it leaves signals to whoever owns them.
+
+    Ctrl-C, `kill -- -PGID` and a scheduler reach the job as well as us, and a second SIGTERM would break its
+    clean-up. A handler cannot tell whom else a signal went to, so an idle shell stands by as a witness: if it died of
+    the same signal, the job has had it too.
+    """
+
+    def __init__(self) -> None:
+        self._received: queue.SimpleQueue[int] = queue.SimpleQueue()
+        self._earlier: dict[int, Any] = {}
+        self._witness: subprocess.Popen[bytes] | None = None
+
+    def __enter__(self) -> Forwarder:
+        if threading.current_thread() is threading.main_thread():
+            for number in (getattr(signal, name) for name in FORWARDED):
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):  # under nohup the job ignores it too
+                    self._earlier[number] = signal.signal(number, lambda received, _: self._received.put(received))
+            self._call_witness()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._dismiss_witness()
+        for number, handler in self._earlier.items():
+            signal.signal(number, handler)
+
+    @property
+    def witness_pid(self) -> int | None:
+        return self._witness.pid if self._witness else None
+
+    def receive(self, timeout_s: float) -> signal.Signals | None:
+        try:
+            return signal.Signals(self._received.get(timeout=timeout_s))
+        except queue.Empty:
+            return None
+
+    def forward(self, number: int, job: subprocess.Popen[bytes]) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            if not (self._witnessed(number) and os.getpgid(job.pid) == os.getpgrp()):
+                job.send_signal(number)
+
+    def _witnessed(self, number: int) -> bool:
+        try:
+            code = self._witness.wait(WITNESS_S) if self._witness else None
+        except subprocess.TimeoutExpired:
+            return False
+        self._dismiss_witness()
+        self._call_witness()
+        return code == -number
+
+    def _call_witness(self) -> None:
+        with contextlib.suppress(OSError):
+            silent = subprocess.DEVNULL
+            command = ["/bin/sh", "-c", "ulimit -c 0; read _"]
+            self._witness = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=silent, stderr=silent, env={})
+
+    def _dismiss_witness(self) -> None:
+        witness, self._witness = self._witness, None
+        if witness:
+            witness.kill()
+            witness.communicate()

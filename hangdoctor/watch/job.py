@@ -1,0 +1,243 @@
+"""Launches one job and sees it to its end. The main thread only waits and forwards signals, so no disk can block it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import psutil
+
+from hangdoctor import rundir
+from hangdoctor.analysis import triage
+from hangdoctor.analysis.replay import Replay
+from hangdoctor.errors import HangdoctorError
+from hangdoctor.model.diagnosis import Diagnosis, Ending, Gap, Job, Verdict
+from hangdoctor.report import FORMATS
+from hangdoctor.rundir import Run
+from hangdoctor.settings import Settings
+from hangdoctor.sources import recording
+from hangdoctor.supervisor import inject, launch
+from hangdoctor.supervisor.collector import Collector
+from hangdoctor.supervisor.signals import ENDING, Forwarder
+from hangdoctor.watch.watcher import FIRST_LOOK_S, TICK_S, Listener, Watcher, place_of
+
+T = TypeVar("T")
+DISK_PATIENCE_S = 10.0
+VERDICT_PATIENCE_S = 600.0
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    diagnosis: Diagnosis
+    folder: Path | None  # of the recording
+    interrupted: bool = False  # by Ctrl-C
+    told: bool = False  # the listener has already had a report with each of the findings
+
+
+def supervise(command: Sequence[str], settings: Settings, listener: Listener, *, own_process: bool) -> Outcome:
+    """`own_process` says that this process exists for the job alone, so all its children are the job's."""
+    with contextlib.ExitStack() as stack:
+        try:
+            run = rundir.create(settings.dir)
+            collector = stack.enter_context(Collector())
+            inject.install(run, collector.folder)
+        except (OSError, ImportError) as error:
+            problem = f"cannot record in {settings.dir or 'the default folder'}: {error}"
+            if settings.gate:
+                raise HangdoctorError(problem, help="pass a `--dir` that can be written") from None
+            listener.say(f"{problem}; the job runs unrecorded")
+            return _unrecorded(command, problem)
+        forwarder = stack.enter_context(Forwarder())
+        if own_process:
+            launch.adopt_orphans()
+        return _Supervision(run, settings, collector, listener, forwarder, own_process).run_job(command)
+
+
+def _unrecorded(command: Sequence[str], problem: str) -> Outcome:
+    with Forwarder() as forwarder:
+        child = launch.start(command, os.environ)
+        while child.poll() is None:
+            if received := forwarder.receive(0.05):
+                forwarder.forward(received, child)
+    job = Job(Ending.EXITED, launch.shell_code(child.returncode))
+    return Outcome(_unknown(job, Gap(problem, "pass a `--dir` that can be written")), None)
+
+
+def _unknown(job: Job, gap: Gap) -> Diagnosis:
+    return Diagnosis(verdict=Verdict.INCONCLUSIVE, job=job, gaps=(gap,))
+
+
+class _Supervision:
+    def __init__(
+        self, run: Run, settings: Settings, collector: Collector, listener: Listener, signals: Forwarder, own: bool
+    ) -> None:
+        self.run, self.settings, self.collector, self.listener = run, settings, collector, listener
+        self.signals, self.own_process = signals, own
+        self.watcher = Watcher(run, settings, collector, self)
+        self.done = threading.Event()
+        self.stopped: Diagnosis | None = None
+        self.failure: Gap | None = None
+        self.signalled: tuple[int, signal.Signals] | None = None
+        self.cuts: list[tuple[str, dict[str, Any]]] = []
+        self.cut_in_stall = self.hooked_stall = -1
+        self.hooks: list[subprocess.Popen[bytes]] = []
+        self.told: set[object] = set()
+        self.seen: set[psutil.Process] = set()
+
+    def run_job(self, command: Sequence[str]) -> Outcome:
+        # Children that we were born with, from a shell that ran `exec`, are not ours to end.
+        self.strangers = set(psutil.Process().children())
+        self.listener.say(f"recording in {self.run.path}")
+        try:
+            child = launch.start(command, {**os.environ, **inject.variables(self.run, os.environ)})
+        except HangdoctorError:
+            rundir.discard(self.run)
+            raise
+        self.seen.add(psutil.Process(child.pid))
+        watching = threading.Thread(target=self._watch, name="hangdoctor-watcher", daemon=True)
+        watching.start()
+        self._wait(child)
+        self.done.set()
+        watching.join(DISK_PATIENCE_S)
+        diagnosis = self._after_stop(child, self.stopped) if self.stopped else self._after_exit(child, watching)
+        interrupted = self.signalled is not None and self.signalled[1] == signal.SIGINT
+        return Outcome(diagnosis, self.run.path, interrupted, self.told >= set(map(place_of, diagnosis.findings)))
+
+    def say(self, line: str) -> None:
+        self.listener.say(line)
+
+    def report(self, diagnosis: Diagnosis, *, stall: bool) -> None:
+        self.listener.report(diagnosis, stall=stall)
+        self.told.update(map(place_of, diagnosis.findings))
+        if stall:
+            self._save(diagnosis)
+            self._call_hook()
+
+    def _wait(self, child: subprocess.Popen[bytes]) -> None:
+        # `check` also waits for ranks that a successful launcher left in the background.
+        while self.stopped is None and (child.poll() is None or self._has_stragglers(child)):
+            if received := self.signals.receive(0.05):
+                if received.name in ENDING:
+                    self.signalled = time.time_ns(), received
+                    self._mark_cuts()
+                self.signals.forward(received, child)
+            if self.own_process:
+                launch.reap_orphans([child.pid, self.signals.witness_pid or 0, *(hook.pid for hook in self.hooks)])
+        if received := self.signals.receive(0):
+            self.signalled = (time.time_ns() - int(1e9), received) if received.name in ENDING else self.signalled
+
+    def _has_stragglers(self, child: subprocess.Popen[bytes]) -> bool:
+        healthy = child.returncode == 0 and not self.signalled and not self.failure
+        return self.settings.gate and healthy and bool(self.collector.processes())
+
+    def _mark_cuts(self) -> None:
+        """A signal that ends a stalled job wipes out the scene, so remember how far the logs had come."""
+        if self.watcher.stalled_s > FIRST_LOOK_S + 1 and not self.cuts:
+            self.cut_in_stall, self.cuts = self.watcher.replay.completions, self.collector.cuts()
+
+    def _watch(self) -> None:
+        try:
+            while not self.done.wait(TICK_S):
+                if ended := self.watcher.tick():
+                    if self.done.is_set():
+                        return
+                    self.stopped = self.watcher.freeze(ended)
+                    return
+        except Exception as error:  # our failure is never the job's
+            self.failure = Gap(f"hangdoctor failed and stopped watching: {error!r}", "please report this")
+            self.listener.say(self.failure.message)
+            if self.settings.gate:  # a gate must still end
+                self.stopped = _unknown(Job(Ending.TIMEOUT), self.failure)
+
+    def _after_stop(self, child: subprocess.Popen[bytes], diagnosis: Diagnosis) -> Diagnosis:
+        if not self.settings.gate:
+            self.listener.report(diagnosis, stall=True)
+        _patiently(lambda: self._save(diagnosis), DISK_PATIENCE_S)
+        self._call_hook()
+        launch.end(self._processes, self.settings.grace_s)
+        child.poll()
+        _patiently(self.collector.settle, DISK_PATIENCE_S)
+        for hook in self.hooks:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                hook.wait(max(self.settings.grace_s, DISK_PATIENCE_S))
+        return diagnosis
+
+    def _after_exit(self, child: subprocess.Popen[bytes], watching: threading.Thread) -> Diagnosis:
+        code = launch.shell_code(child.returncode)
+        by_signal = self.signalled is not None and (code != 0 or time.time_ns() - self.signalled[0] < 60e9)
+        job = Job(Ending.SIGNAL if by_signal else Ending.EXITED, code, self.signalled[0] if self.signalled else None)
+        diagnosis = None
+        if not watching.is_alive() and not self.failure:
+            patience_s = VERDICT_PATIENCE_S if self.settings.gate else DISK_PATIENCE_S
+            diagnosis = _patiently(lambda: self._conclude(job), patience_s)
+        if self.settings.gate:
+            launch.end(self._processes, self.settings.grace_s)
+            _patiently(self.collector.settle, DISK_PATIENCE_S)
+        if isinstance(diagnosis, Diagnosis):
+            return diagnosis
+        why = repr(diagnosis) if diagnosis else "the disk is too slow"
+        advice = f"run `hangdoctor analyze {self.run.path}`"
+        return _unknown(job, self.failure or Gap(f"the recording could not be judged: {why}", advice))
+
+    def _conclude(self, job: Job) -> Diagnosis:
+        diagnosis = self.watcher.conclude(job)
+        if self.cuts and self.watcher.replay.completions == self.cut_in_stall:
+            self.collector.write_cuts(self.cuts)
+            replay = Replay(self.settings.judging)
+            for evidence in recording.read(self.run):
+                replay.advance(evidence)
+            diagnosis = triage.diagnose(replay, job)
+        self._save(diagnosis)
+        return diagnosis
+
+    def _processes(self) -> list[psutil.Process]:
+        self.seen.update(self.collector.processes())
+        if self.own_process:
+            ours = {self.signals.witness_pid, *(hook.pid for hook in self.hooks)}
+            self.seen.update(child for child in psutil.Process().children() if child.pid not in ours)
+        return launch.family(self.seen - self.strangers)
+
+    def _save(self, diagnosis: Diagnosis) -> None:
+        with contextlib.suppress(OSError):
+            if diagnosis.job and diagnosis.job.ended:
+                job = diagnosis.job
+                ending = {"ended": job.ended, "exit_code": job.exit_code, "signalled_ns": job.signalled_ns}
+                self.run.save_json(self.run.ending.name, ending)
+            self.run.save("report.json", FORMATS["json"](diagnosis))
+            self.run.save("report.txt", FORMATS["text"](diagnosis))
+
+    def _call_hook(self) -> None:
+        if self.settings.on_hang is None or self.hooked_stall == self.watcher.stalls:
+            return
+        self.hooked_stall = self.watcher.stalls
+        self.hooks = [hook for hook in self.hooks if hook.poll() is None]
+        line = f"{self.settings.on_hang} {shlex.quote(str(self.run.path / 'report.json'))}"
+        try:
+            self.hooks.append(subprocess.Popen(line, shell=True, stdin=subprocess.DEVNULL, stdout=2))
+        except OSError as error:
+            self.listener.say(f"`--on-hang` could not be started: {error}")
+
+
+def _patiently(action: Callable[[], T], patience_s: float) -> T | Exception | None:
+    """The result of something that touches the disk, its error, or None if the disk keeps it for too long."""
+    results: list[T | Exception] = []
+
+    def attempt() -> None:
+        try:
+            results.append(action())
+        except Exception as error:
+            results.append(error)
+
+    thread = threading.Thread(target=attempt, daemon=True)
+    thread.start()
+    thread.join(patience_s)
+    return results[0] if results else None

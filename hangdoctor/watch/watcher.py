@@ -1,0 +1,194 @@
+"""Watches the ranks that record into one run folder, and says when they have to be stopped. It stops nothing."""
+
+from __future__ import annotations
+
+import time
+from typing import Protocol
+
+from hangdoctor.analysis import triage
+from hangdoctor.analysis.proof import Proof, find_proof, may_be_deadlocked
+from hangdoctor.analysis.pulse import paused_ranks, take_pulse
+from hangdoctor.analysis.replay import Replay
+from hangdoctor.model.diagnosis import Diagnosis, Ending, Finding, Gap, Job
+from hangdoctor.model.evidence import Evidence
+from hangdoctor.model.facts import Blind
+from hangdoctor.model.ranks import doing
+from hangdoctor.rundir import Run
+from hangdoctor.settings import Settings
+from hangdoctor.sources.recording import RunReader
+from hangdoctor.supervisor.collector import Collector
+from hangdoctor.supervisor.sampler import Sampler
+from hangdoctor.watch.clock import Ages, Clock
+
+TICK_S = 0.2
+SUSPECT_AFTER_S = 0.5
+BETWEEN_ROUNDS_S = 0.4
+BETWEEN_PROOFS_S = 1.5
+FIRST_LOOK_S = 3.0
+STRAGGLERS_S = 10.0  # a deadlock of some ranks waits this long for the others: with them, the culprit is clearer
+PAST_OWN_TIMEOUT_S = 5.0
+
+
+class Listener(Protocol):
+    def say(self, line: str) -> None:
+        """One line for the user."""
+
+    def report(self, diagnosis: Diagnosis, *, stall: bool) -> None:
+        """A report on a job that is left running: it has stalled, or computes wrong results."""
+
+
+class Watcher:
+    def __init__(self, run: Run, settings: Settings, collector: Collector, listener: Listener) -> None:
+        self.settings, self.collector, self.listener = settings, collector, listener
+        self.replay = Replay(settings.judging)
+        self.stalled_s = 0.0  # how long some rank has been waiting in one call
+        self.stalls = 0  # counts up each time that a stall is over
+        self._reader, self._sampler, self._clock = RunReader(run), Sampler(collector), Clock()
+        self._silence, self._no_world, self._pending, self._collectives, self._proofs = (
+            Ages(self._clock) for _ in range(5)
+        )
+        self._told: set[object] = set()
+        self._mismatches, self._tell_at_s = 0, float("inf")
+        self._end_stall()
+
+    def tick(self) -> Ending | None:
+        """Call this every `TICK_S`. It returns why the job must be stopped, if it must."""
+        self.poll()
+        if self.stalled_s < SUSPECT_AFTER_S:
+            self._end_stall()
+        elif self._deadlocked():
+            return Ending.DEADLOCK
+        elif self.stalled_s >= self._look_at_s:
+            self._look_at_s *= 2
+            self._sample(1)
+        if not self.settings.gate:
+            self._warn()
+            self._tell_wrong_results()
+        return Ending.TIMEOUT if self._timed_out() else None
+
+    def poll(self, *, last: bool = False) -> None:
+        for evidence in self._reader.poll(last=last):
+            self.replay.advance(evidence)
+        for process, reason in list(self.collector.errors.items()):
+            if self._first_time(process):
+                self.replay.advance(Evidence(facts=(Blind(process=process, reason=reason),)))
+                if self._first_time(reason):
+                    self.listener.say(f"{reason}; the job runs on, unrecorded")
+        self._clock.advance()
+        pulse = take_pulse(self.replay)
+        timed = [pulse.progress] if pulse.sees_progress or self.settings.gate else []  # a gate always ends
+        self._silence.update(timed if pulse.has_world else [])
+        self._no_world.update([] if pulse.has_world else timed)
+        self._pending.update(pulse.pending)
+        self._collectives.update(pulse.collectives)
+        self.stalled_s = self._pending.oldest_s
+
+    def diagnose(self, job: Job) -> Diagnosis:
+        return triage.diagnose(self.replay, job)
+
+    def freeze(self, ended: Ending) -> Diagnosis:
+        """The last word on a job that is about to be stopped. What follows in the logs will not count."""
+        self.collector.note_all({"type": "stopped"})
+        self.poll(last=True)
+        return self.diagnose(Job(ended))
+
+    def conclude(self, job: Job) -> Diagnosis:
+        """The last word on a job that has ended."""
+        self.collector.settle()
+        self.poll(last=True)
+        return self.diagnose(job)
+
+    def _end_stall(self) -> None:
+        self.stalls += 1
+        self._look_at_s, self._warn_at_s = FIRST_LOOK_S, self.settings.warn_after_s
+        self._prove_at_s = 0.0
+        self._proofs.update(())
+
+    def _sample(self, rounds: int, *, thorough: bool = False) -> None:
+        for remaining in reversed(range(rounds)):
+            self._sampler.take(thorough=thorough and not remaining)
+            self.poll()
+            time.sleep(BETWEEN_ROUNDS_S if remaining else 0)
+        if (paused := paused_ranks(self.replay)) and self._first_time(("paused", self.stalls)):
+            self.listener.say(f"{doing(paused, 'is paused')} in a debugger; timeouts are held")
+
+    def _deadlocked(self) -> bool:
+        if self._clock.now_s < self._prove_at_s:
+            return False
+        proof: Proof | None = None
+        if may_be_deadlocked(self.replay):
+            self._sample(3)
+            proof = find_proof(self.replay)
+            self._prove_at_s = self._clock.now_s + min(BETWEEN_PROOFS_S + self.stalled_s / 60, 30)
+        else:
+            self._prove_at_s = self._clock.now_s + SUSPECT_AFTER_S
+        self._proofs.update([proof.identity] if proof else [])
+        if proof is None or not (proof.whole or self.stalled_s > STRAGGLERS_S):
+            return False
+        waiting = proof.own_timeout_s is not None and self._proofs.oldest_s < proof.own_timeout_s + PAST_OWN_TIMEOUT_S
+        if self.settings.kill_on_deadlock and not waiting:
+            if proof.needs_dumps:
+                self._sample(1, thorough=True)
+                return find_proof(self.replay) is not None
+            return True
+        if self._first_time(proof.identity):
+            self._warn_at_s = None
+            self.listener.report(self.diagnose(Job()), stall=True)
+            own = f"the job's own timeout of {proof.own_timeout_s or 0:g} s may fire first, so it is left running"
+            self.listener.say(own if waiting else "the deadlocked job is left running for a debugger")
+        self._prove_at_s += 10
+        return False
+
+    def _warn(self) -> None:
+        if self._warn_at_s is None or self.stalled_s < self._warn_at_s:
+            return
+        self._warn_at_s, stalls = self._warn_at_s * 2 + self.stalled_s, self.stalls
+        self._sample(2, thorough=True)
+        if self.stalled_s >= SUSPECT_AFTER_S and stalls == self.stalls and not paused_ranks(self.replay):
+            if triage.anybody_waits(self.replay):
+                self.listener.say(f"ranks have been waiting for {self.stalled_s:.0f} s; the job is left running")
+                self.listener.report(self.diagnose(Job()), stall=True)
+
+    def _tell_wrong_results(self) -> None:
+        """A call may yet be rejected, or turn out to hang, so a mismatch is told only once it has stood a while."""
+        count = self.replay.mismatches
+        if count != self._mismatches:
+            self._mismatches, self._tell_at_s = count, min(self._tell_at_s, self._clock.now_s + 1)
+        if self._clock.now_s < self._tell_at_s or (self._prove_at_s and self.stalled_s < FIRST_LOOK_S + 2):
+            return
+        self._tell_at_s = float("inf")
+        diagnosis = triage.mismatches(self.replay)
+        new = tuple(finding for finding in diagnosis.findings if self._first_time(place_of(finding)))
+        if new:
+            self.listener.report(Diagnosis(verdict=diagnosis.verdict, findings=new, root=diagnosis.root), stall=False)
+
+    def _timed_out(self) -> bool:
+        if self._overdue() is None:
+            return False
+        self._sample(3, thorough=True)
+        if paused_ranks(self.replay):
+            for ages in (self._silence, self._no_world, self._collectives):
+                ages.restart()
+        gap = self._overdue()
+        if gap is not None:
+            self.replay.advance(Evidence(gaps=(gap,)))
+        return gap is not None
+
+    def _overdue(self) -> Gap | None:
+        limit_s, startup_s = self.settings.timeout_s, self.settings.startup_timeout_s
+        if limit_s is not None and max(self._silence.oldest_s, self._collectives.oldest_s) >= limit_s:
+            message = f"the job was stopped after {limit_s:g} s without progress"
+            return Gap(message, "if it was only slow, raise `--timeout`")
+        if startup_s is not None and self._no_world.oldest_s >= startup_s:
+            message = f"the job was stopped after {startup_s:g} s with no process group"
+            return Gap(message, "if it was only slow, raise `--startup-timeout`")
+        return None
+
+    def _first_time(self, key: object) -> bool:
+        new = key not in self._told
+        self._told.add(key)
+        return new
+
+
+def place_of(finding: Finding) -> object:
+    return finding.kind, frozenset(label.stack for label in finding.calls)
