@@ -11,34 +11,49 @@ from typing import TYPE_CHECKING, Any
 from hangdoctor.version import __version__
 
 if TYPE_CHECKING:
-    from hangdoctor.api import analyze, render, run
+    from hangdoctor.api import analyze, load_settings, render, run
     from hangdoctor.errors import HangdoctorError
-    from hangdoctor.model.diagnosis import Diagnosis, Finding
-    from hangdoctor.settings import Judging, Settings
+    from hangdoctor.model.diagnosis import Certainty, Diagnosis, Ending, Finding, Kind, Verdict
+    from hangdoctor.report.json import schema
+    from hangdoctor.settings import Acceptance, Judging, Settings
     from hangdoctor.watch.job import Outcome
 
 _HOMES = {
     "analyze": "api",
+    "load_settings": "api",
     "render": "api",
     "run": "api",
     "HangdoctorError": "errors",
+    "Certainty": "model.diagnosis",
     "Diagnosis": "model.diagnosis",
+    "Ending": "model.diagnosis",
     "Finding": "model.diagnosis",
+    "Kind": "model.diagnosis",
+    "Verdict": "model.diagnosis",
+    "schema": "report.json",
+    "Acceptance": "settings",
     "Judging": "settings",
     "Settings": "settings",
     "Outcome": "watch.job",
 }
 __all__ = [
+    "Acceptance",
+    "Certainty",
     "Diagnosis",
+    "Ending",
     "Finding",
     "HangdoctorError",
     "Judging",
+    "Kind",
     "Outcome",
     "Settings",
+    "Verdict",
     "__version__",
     "analyze",
+    "load_settings",
     "render",
     "run",
+    "schema",
 ]
 
 

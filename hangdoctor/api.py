@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from hangdoctor import rundir
+from hangdoctor import config, rundir
 from hangdoctor.analysis import listing, triage
 from hangdoctor.analysis.replay import Replay
 from hangdoctor.errors import EvidenceError, HangdoctorError, UsageError
@@ -65,6 +65,11 @@ def render(diagnosis: Diagnosis, format: str = "text") -> str:
     if format not in FORMATS:
         raise UsageError(f"there is no report format {format!r}", help=f"choose one of {', '.join(FORMATS)}")
     return FORMATS[format](diagnosis)
+
+
+def load_settings(command: config.Command = "run", folder: PathLike | None = None) -> Settings:
+    """What that command would use in `folder`: its defaults, then `pyproject.toml`, then `HANGDOCTOR_*` variables."""
+    return config.load(command, None if folder is None else Path(folder)).settings
 
 
 def calls(paths: PathLike | Iterable[PathLike]) -> Iterator[ListedCall]:

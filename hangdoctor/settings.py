@@ -10,6 +10,18 @@ from hangdoctor.errors import UsageError
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Acceptance:
+    """A finding that the user knows of, and wants as a note."""
+
+    kind: str
+    place: str  # `train.py`, `train.py:42` or `train.py:log_loss`
+    reason: str
+
+    def __str__(self) -> str:
+        return f"`{self.kind}` at {self.place}"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Judging:
     """How evidence is judged."""
 
@@ -18,6 +30,7 @@ class Judging:
     as_torch: str | None = None
     as_device_id: bool = False
     as_all_groups: bool = False
+    accepted: tuple[Acceptance, ...] = ()
 
     def __post_init__(self) -> None:
         if self.as_torch is not None and not re.fullmatch(r"\d+\.\d+(\.\d+)?", self.as_torch):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from hangdoctor.analysis import coverage, naming, overview, prediction
+from hangdoctor.analysis.accepted import Sieve
 from hangdoctor.analysis.checks import (
     circles,
     crashes,
@@ -55,15 +56,17 @@ _THROW_OUT_OF_STEP = (Kind.MISSING_CALL, Kind.OP_MISMATCH, Kind.UNEVEN_INPUTS, K
 def diagnose(replay: Replay, job: Job | None = None) -> Diagnosis:
     job = job or replay.job
     scenes = _scenes(replay, job)
-    found = [(scene, finding) for scene in scenes for finding in _findings(scene)]
+    sieve = Sieve(replay.judging.accepted, job)
+    found = [(scene, finding) for scene in scenes for finding in _findings(scene, sieve)]
     notes = [note for scene in scenes for check in NOTES for note in check(scene)]
     notes += [note for scene in scenes if not found for note in _given_up(scene)]
     if replay.prediction is not None and not found:
-        found = [(s, finding) for s in _scenes(replay.prediction, job) for finding in prediction.findings(s)]
+        found = [(s, each) for s in _scenes(replay.prediction, job) for each in sieve.sift(prediction.findings(s))]
         notes += prediction.notes(replay.prediction)
     worlds = [world for scene in scenes for world in scene.worlds]
     findings = tuple(finding for _, finding in found)
-    gaps = tuple(dict.fromkeys([*replay.gaps, *coverage.gaps(replay, worlds, job, explained=bool(findings))]))
+    explained = bool(findings) or sieve.explains
+    gaps = tuple(dict.fromkeys([*replay.gaps, *coverage.gaps(replay, worlds, job, explained=explained)]))
     largest = max(worlds, key=lambda world: (world.size, len(world.claims)), default=None)
     scene = found[0][0] if found else scenes[0] if scenes else None
     world = scene and next((each for each in scene.worlds if found and each.id == findings[0].world), scene.worlds[0])
@@ -76,7 +79,7 @@ def diagnose(replay: Replay, job: Job | None = None) -> Diagnosis:
         calls_seen=sum(process.history.total for process in replay.processes.values()),
         job=job,
         findings=findings,
-        notes=tuple(dict.fromkeys(notes)),
+        notes=tuple(dict.fromkeys([*sieve.notes(), *notes])),
         gaps=gaps,
         root=_root(replay),
         stacks=overview.stacks(scene, world) if shown and scene and world else (),
@@ -88,7 +91,8 @@ def diagnose(replay: Replay, job: Job | None = None) -> Diagnosis:
 def mismatches(replay: Replay) -> Diagnosis:
     """Only the calls that disagree, which is certain while the job still runs."""
     checks = (disagreements.find, disagreements.find_passed, tags.find)
-    findings = tuple(finding for scene in _scenes(replay, None) for check in checks for finding in check(scene))
+    found = (finding for scene in _scenes(replay, None) for check in checks for finding in check(scene))
+    findings = tuple(Sieve(replay.judging.accepted, None).sift(found))
     return Diagnosis(verdict=Verdict.FAULT if findings else Verdict.INCONCLUSIVE, findings=findings, root=_root(replay))
 
 
@@ -105,12 +109,12 @@ def anybody_waits(replay: Replay) -> bool:
     return False
 
 
-def _findings(scene: Scene) -> list[Finding]:
-    findings = next((found for check in CAUSES if (found := list(check(scene)))), [])
+def _findings(scene: Scene, sieve: Sieve) -> list[Finding]:
+    findings = sieve.sift(next((found for check in CAUSES if (found := list(check(scene)))), []), causes=True)
     if findings and findings[0].kind in _THROW_OUT_OF_STEP:
         return findings
     places = {label.stack for finding in findings for label in finding.calls[:1]}
-    for finding in (finding for check in LATENT for finding in check(scene)):
+    for finding in (finding for check in LATENT for finding in sieve.sift(check(scene))):
         if not any(label.stack in places for label in finding.calls) or not places:
             findings.append(finding)
     return findings

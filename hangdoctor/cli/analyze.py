@@ -19,12 +19,23 @@ def analyze(
     as_all_groups: options.AsAllGroups = False,
 ) -> None:
     """Diagnose what a job left behind: 0 clean, 1 a fault, 3 inconclusive."""
-    from hangdoctor import api
+    from hangdoctor import api, config
     from hangdoctor.cli.output import Output, verdict_code
 
-    output = Output(around_job=False, json=json, html=html, junit=junit)
+    chosen = config.load(
+        "analyze",
+        json=json,
+        html=html,
+        junit=junit,
+        expect_ranks=expect_ranks,
+        as_=as_,
+        as_torch=as_torch,
+        as_device_id=as_device_id,
+        as_all_groups=as_all_groups,
+    )
+    output = Output(around_job=False, **chosen.reports)
     output.check_files()
-    diagnosis = api.analyze(paths, options.judging(expect_ranks, as_, as_torch, as_device_id, as_all_groups))
+    diagnosis = api.analyze(paths, chosen.settings.judging)
     output.report(diagnosis)
     output.write_files(diagnosis)
     raise typer.Exit(verdict_code(diagnosis, live=False))

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import typer
 
 from hangdoctor.cli import options
-from hangdoctor.settings import CHECK
 
 
 def check(
@@ -29,19 +26,28 @@ def check(
 
     By default the timeout is 120 s, the start-up timeout 600 s and the grace 2 s.
     """
-    from hangdoctor import api
+    from hangdoctor import api, config
     from hangdoctor.cli.output import INTERRUPTED, Output, verdict_code
 
-    chosen = options.given(
+    chosen = config.load(
+        "check",
         dir=dir,
-        timeout_s=timeout,
-        startup_timeout_s=startup_timeout,
-        grace_s=grace,
-        judging=options.judging(expect_ranks, as_, as_torch, as_device_id, as_all_groups),
+        json=json,
+        html=html,
+        junit=junit,
+        timeout=timeout,
+        startup_timeout=startup_timeout,
+        grace=grace,
+        expect_ranks=expect_ranks,
+        as_=as_,
+        as_torch=as_torch,
+        as_device_id=as_device_id,
+        as_all_groups=as_all_groups,
     )
-    output = Output(around_job=True, json=json, html=html, junit=junit)
+    output = Output(around_job=True, **chosen.reports)
     output.check_files()
-    outcome = api.run(command, replace(CHECK, **chosen), listener=output, own_process=True)  # type: ignore[arg-type]
+    outcome = api.run(command, chosen.settings, listener=output, own_process=True)
     output.report(outcome.diagnosis)
+    output.annotate(outcome.diagnosis)
     output.write_files(outcome.diagnosis)
     raise typer.Exit(INTERRUPTED if outcome.interrupted else verdict_code(outcome.diagnosis, live=True))

@@ -13,9 +13,9 @@ def env(dir: options.Dir = None) -> None:
 
     Nothing watches such a job. Read its folder with `hangdoctor analyze`, while it runs or afterwards.
     """
-    from hangdoctor import api
+    from hangdoctor import api, config
 
-    folder, variables = api.recording_variables(dir)
+    folder, variables = api.recording_variables(config.load("run", dir=dir).settings.dir)
     for name, value in variables.items():
         print(f"export {name}={shlex.quote(value)}")
     print(f"hangdoctor: ranks will record in {folder}", file=sys.stderr)

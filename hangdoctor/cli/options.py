@@ -10,8 +10,6 @@ from typing import Annotated, Optional
 
 from typer import Argument, Option
 
-from hangdoctor.settings import Judging
-
 
 class Backend(str, Enum):
     NCCL = "nccl"
@@ -41,20 +39,3 @@ AsTorch = Annotated[
 ]
 AsDeviceId = Annotated[bool, Option("--as-device-id", help="As if init_process_group had been given device_id.")]
 AsAllGroups = Annotated[bool, Option("--as-all-groups", help='Also judge groups made with backend="gloo".')]
-
-
-def judging(
-    expect_ranks: int | None, backend: Backend | None, as_torch: str | None, as_device_id: bool, as_all_groups: bool
-) -> Judging:
-    return Judging(
-        expect_ranks=expect_ranks,
-        as_nccl=backend is not None,
-        as_torch=as_torch,
-        as_device_id=as_device_id,
-        as_all_groups=as_all_groups,
-    )
-
-
-def given(**values: object) -> dict[str, object]:
-    """The options that the user gave, which replace a command's defaults."""
-    return {name: value for name, value in values.items() if value is not None}

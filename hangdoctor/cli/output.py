@@ -13,7 +13,7 @@ from rich.console import Console
 from hangdoctor import api
 from hangdoctor.errors import HangdoctorError, UsageError
 from hangdoctor.model.diagnosis import Diagnosis, Ending, Verdict
-from hangdoctor.report import terminal
+from hangdoctor.report import github, terminal
 from hangdoctor.report.plain import one_line
 
 EXIT_CODES = {Verdict.CLEAN: 0, Verdict.FAULT: 1, Verdict.INCONCLUSIVE: 3}
@@ -50,6 +50,11 @@ class Output:
             encoding = self.stream.encoding or "utf-8"
             self.stream.write(captured.get().encode(encoding, "backslashreplace").decode(encoding))
             self.stream.flush()
+
+    def annotate(self, diagnosis: Diagnosis) -> None:
+        if github.running():
+            with contextlib.suppress(OSError, ValueError):
+                github.publish(github.commands(diagnosis), github.summary(diagnosis), sys.stderr)
 
     def write_files(self, diagnosis: Diagnosis) -> None:
         problems = []

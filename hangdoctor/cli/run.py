@@ -3,7 +3,6 @@
 # ruff: noqa: UP045
 from __future__ import annotations
 
-from dataclasses import replace
 from enum import Enum
 from typing import TYPE_CHECKING, Annotated, Optional
 
@@ -12,7 +11,6 @@ import typer
 from hangdoctor.cli import options
 from hangdoctor.errors import HangdoctorError
 from hangdoctor.model.diagnosis import Ending, Verdict
-from hangdoctor.settings import Settings
 
 if TYPE_CHECKING:
     from hangdoctor.cli.output import Output
@@ -55,21 +53,29 @@ def run(
     The exit code is the job's own, or 86 after a proven deadlock and 124 after a timeout. By default there is no
     timeout, the first warning comes after 60 s, a deadlocked job is killed, and the grace is 30 s.
     """
-    from hangdoctor import api
+    from hangdoctor import api, config
     from hangdoctor.cli.output import Output
 
-    chosen = options.given(
+    chosen = config.load(
+        "run",
         dir=dir,
-        timeout_s=timeout,
-        startup_timeout_s=startup_timeout,
-        warn_after_s=warn_after,
-        kill_on_deadlock=on_deadlock and on_deadlock == OnDeadlock.KILL,
+        json=json,
+        html=html,
+        junit=junit,
+        timeout=timeout,
+        startup_timeout=startup_timeout,
+        warn_after=warn_after,
+        on_deadlock=on_deadlock,
         on_hang=on_hang,
-        grace_s=grace,
-        judging=options.judging(expect_ranks, as_, as_torch, as_device_id, as_all_groups),
+        grace=grace,
+        expect_ranks=expect_ranks,
+        as_=as_,
+        as_torch=as_torch,
+        as_device_id=as_device_id,
+        as_all_groups=as_all_groups,
     )
-    output = Output(around_job=True, json=json, html=html, junit=junit)
-    outcome = api.run(command, replace(Settings(), **chosen), listener=output, own_process=True)  # type: ignore[arg-type]
+    output = Output(around_job=True, **chosen.reports)
+    outcome = api.run(command, chosen.settings, listener=output, own_process=True)
     job = outcome.diagnosis.job
     assert job is not None
     try:

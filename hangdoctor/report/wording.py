@@ -69,10 +69,11 @@ def detour(stack: Stack | None) -> Detour | None:
 
 
 def fault_line(finding: Finding) -> tuple[str, int | None] | None:
-    """The file and line to look at first."""
-    if finding.excerpts:
-        return finding.excerpts[0].file, finding.excerpts[0].line
+    """The file and line of the call at fault. Of its frames, the excerpt knows best which one the user must change."""
     frames = [frame for label in finding.calls if label.stack for frame in label.stack.user]
+    for excerpt in finding.excerpts[:1]:
+        shown = [frame.line for frame in frames if frame.file == excerpt.file and frame.line in dict(excerpt.lines)]
+        return excerpt.file, shown[0] if shown and excerpt.line not in shown else excerpt.line
     return (frames[0].file, frames[0].line) if frames else None
 
 
