@@ -68,7 +68,8 @@ class Meetings:
         if call.channel >= 0:
             return call.channel, call.index
         on_pair = on_pair_communicator(call.rules, bool(call.flags & CallFlag.BATCHED))
-        return (self._link(call), on_pair, call.turn) if call.turn else (call.process, call.id)
+        lane = call.signature.tag if call.rules.tags else on_pair
+        return (self._link(call), lane, call.turn) if call.turn else (call.process, call.id)
 
     def of(self, call: Call) -> Step | None:
         """What a call needs of other ranks in order to complete."""
@@ -82,30 +83,29 @@ class Meetings:
 
     def _collective(self, call: Call, channel: Channel) -> Step | None:
         signature, rules, group = call.signature, call.rules, call.group
-        root, position = group.global_rank(signature.root), call.index
+        position = call.index
         empty = signature.inputs is not None and not numel(signature.inputs) and not numel(signature.outputs)
         if rules.queued and empty and not signature.op.endswith("barrier") and signature.op != "all_to_all":
             return None  # NCCL drops a collective of no elements
-        gathers = signature.op in ("reduce", "gather")
-        if not rules.queued or (root is None and signature.op != "all_to_all") or (gathers and call.rank == root):
-            shape, why = "all", lambda _: graded(rule.COLLECTIVE, rules)
-        else:
-            source = None if gathers or call.rank == root else root
-            shape = f"from {source}"
-            why = lambda rank: graded(rule.ROOT if rank == source else rule.BUFFERED_COLLECTIVE, rules)  # noqa: E731
+        certain = rules.needs(signature.op, call.seat.group_rank, signature.root, len(group.members))
+        sources = None if certain is None else frozenset(group.members[member] for member in certain)
+
+        def why(rank: int) -> Rule:
+            if sources is None:
+                return graded(rule.COLLECTIVE, rules)
+            return graded(rule.ROOT if rank in sources else rule.BUFFERED_COLLECTIVE, rules)
 
         def make() -> Step:
-            meeting = self.need(
-                self.key(call), group.world, group.members, lambda r: reached(channel, r, position), why
-            )
-            if channel.suspects and position >= min(channel.suspects.values()) and not self.replay.predicting:
+            ranks = group.members if sources is None or rules.queued else sorted(sources)
+            meeting = self.need(self.key(call), group.world, ranks, lambda r: reached(channel, r, position), why)
+            if channel.suspects and position >= min(channel.suspects.values()):
                 calls = channel.calls(position)
                 if agreement.differing_term(calls):
-                    certain = not rules.queued and agreement.never_completes(calls)
-                    meeting.needs.append((Absent(None), rule.MISMATCH if certain else rule.UNDEFINED))
+                    hangs = not rules.queued and agreement.never_completes(calls)
+                    meeting.needs.append((Absent(None), rule.MISMATCH if hangs else rule.UNDEFINED))
             return meeting
 
-        return self.shared((self.key(call), shape), make)
+        return self.shared((self.key(call), sources), make)
 
     def _message(self, call: Call, peer: int) -> Step:
         sends, rules, link = call.signature.op == SEND, call.rules, self._link(call)
@@ -116,7 +116,6 @@ class Meetings:
                 return True
             return False if _knows_link(link, RECEIVES if sends else SENDS, call) else None
 
-        # A send's and its receive's keys are equal only on a backend that queues.
         return self.need(self.key(call), call.group.world, [peer] if peer != call.rank else [], has, lambda _: why)
 
     def _any_source(self, call: Call) -> Step:

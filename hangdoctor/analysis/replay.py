@@ -165,10 +165,10 @@ class Replay:
                 seat, signature = seats[site], track.sites[site].signature
                 assert seat is not None
                 routes[site, batched] = self._route(seat, signature, bool(batched))
-            link, side, lane, key, tag, queued = routes[site, batched]
+            link, side, lane, key, tag, counted = routes[site, batched]
             if link is not None:
                 self.mismatches += link.add(side, lane, (index, call, key, tag))
-                if queued:
+                if counted:
                     process.history["turn"][base + row] = link.turn(side, lane, index)
             elif track.sites[site].signature.peer is None and (open_call := process.call(call)):
                 self.any_source[process, call] = open_call
@@ -186,19 +186,19 @@ class Replay:
             communicator = (seat.group, signature.device_type, *(sorted(link.ends) if on_pair else ()))
             seat.process.used.update({communicator, (*communicator, link.ends)})
         key, side = hash(agreement.terms(signature, 0)), SENDS if signature.op == SEND else RECEIVES
-        return link, side, signature.tag if rules.tags else on_pair, key, signature.tag, not rules.tags
+        return link, side, signature.tag if rules.tags else on_pair, key, signature.tag, self.predicting or not rules.tags
 
     def _resolve(self, process: Process, call_id: int, sender: int) -> None:
         """A receive from any source pairs once its wait has said who sent."""
         if call := self.any_source.pop((process, call_id), None):
             signature = replace(call.signature, peer=sender - 1)
-            link, side, lane, key, tag, queued = self._route(call.seat, signature, bool(call.flags & CallFlag.BATCHED))
+            link, side, lane, key, tag, counted = self._route(call.seat, signature, bool(call.flags & CallFlag.BATCHED))
             if link is not None:
                 self.mismatches += link.add(side, lane, (0, call_id, key, tag))
 
     def _withdraw(self, call: Call | None) -> None:
         """Only for a call that was paired before its rejection was known."""
-        if call is None or self.any_source.pop((call.process, call.id), None):
+        if call is None or self.any_source.pop((call.process, call.id), None) is not None:
             return
         if call.channel >= 0:
             self.channels[call.channel].withdraw(call.rank, call.index)

@@ -26,7 +26,7 @@ class Rule:
 
 PROGRAM = Rule("a thread makes its calls one after another")
 COLLECTIVE = Rule("a collective needs every member of its group")
-ROOT = Rule("a collective cannot deliver before its root has entered")
+ROOT = Rule("a collective with a root needs the ranks that its data passes through")
 BUFFERED_COLLECTIVE = Rule("a collective that only sends waits once the buffers are full", Strength.UNBUFFERED)
 RECEIVE = Rule("a receive needs its send")
 SEND = Rule("a send needs its receive")
@@ -62,6 +62,25 @@ class Rules:
     shares_gpus: bool = True
     default_timeout_s: float = 1800
     inferred: bool = False  # true of every rule here
+
+    def needs(self, op: str, member: int, root: int | None, size: int) -> set[int] | None:
+        """The group ranks without which one member's collective cannot complete; None for all of them."""
+        if self.queued and op == "all_to_all":
+            return set()  # it is made of sends and receives, any of which may be empty
+        if root is None:
+            return None
+        if self.queued:
+            return (None if member == root else set()) if op in ("reduce", "gather") else {root} - {member}
+        if op == "broadcast":
+            return {(each + root) % size for each in _binomial_neighbours((member - root) % size, size)}
+        return None if member == root or op == "reduce" else {root}
+
+
+def _binomial_neighbours(node: int, size: int) -> set[int]:
+    """Gloo broadcasts down a tree: a member needs those above it, and those to whom it passes the data."""
+    above = {node & ((1 << bit) - 1) for bit in range(node.bit_length())}
+    below = {node | (1 << bit) for bit in range(node.bit_length(), size.bit_length())}
+    return {each for each in above | below if each < size}
 
 
 GLOO = Rules(name="Gloo")

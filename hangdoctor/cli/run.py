@@ -93,7 +93,7 @@ def _close(output: Output, outcome: Outcome) -> None:
     saved = f"the report is in {outcome.folder / 'report.txt'}"
     if diagnosis.job.ended in STOPPED_CODES:  # it was printed before the launcher's own last words
         why = diagnosis.findings[0].message if diagnosis.findings else "no progress"
-        output.say(f"stopped the job ({diagnosis.job.ended.value}): {why}; {saved}")  # type: ignore[union-attr]
+        output.say(f"stopped the job ({diagnosis.job.ended.value}): {why}; {saved}")
     elif diagnosis.verdict == Verdict.CLEAN:
         notes = f"; {len(diagnosis.notes)} harmless notes are in {outcome.folder / 'report.txt'}" * bool(
             diagnosis.notes

@@ -131,7 +131,7 @@ class Attendant:
         threads = [self._describe(ident, top) for ident, top in self._tops().items()]
         keep = frames.worth_keeping(frame[0] for thread in threads for frame in thread["stack"])
         more = {"keep": keep, "debugger": _has_debugger(), "positions": groups.positions(), "at": before}
-        self.recorder.fact("sample", round=round, inside=True, threads=threads, **more)
+        self.recorder.fact("sample", False, round=round, inside=True, threads=threads, **more)
 
     def _tops(self) -> Dict[int, FrameType]:
         return {ident: top for ident, top in sys._current_frames().items() if ident != _thread.get_ident()}

@@ -161,7 +161,8 @@ class Copier:
 def _split(data: bytes, start: int) -> Tuple[bytes, List[Tuple[int, bytes, bytes]], int]:
     """The events, the whole blobs (slot, first slot's bytes, payload), and how many slots those take."""
     kinds = data[4::SLOT].replace(bytes([spool.MORE]), bytes([spool.BLOB]))
-    events, blobs, position = [], [], 0
+    blobs: List[Tuple[int, bytes, bytes]] = []
+    events, position = [], 0
     while True:
         found = kinds.find(spool.BLOB, position)
         events.append(data[position * SLOT : found * SLOT if found >= 0 else None])

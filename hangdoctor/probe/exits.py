@@ -19,8 +19,8 @@ def install(recorder: Recorder) -> None:
     sys.excepthook = exits.process_hook(sys.excepthook)
     if hasattr(threading, "excepthook"):
         threading.excepthook = exits.thread_hook(threading.excepthook)
-    sys.exit = exits.exiting(sys.exit, False)  # type: ignore[assignment]
-    os._exit = exits.exiting(os._exit, True)  # type: ignore[assignment]
+    sys.exit = exits.exiting(sys.exit, False)
+    os._exit = exits.exiting(os._exit, True)
 
 
 class _Exits:

@@ -79,7 +79,7 @@ class Reporter:
             if now is not None and (everything or self.written.get(group.number) != now):
                 self.written[group.number] = now
                 fields = {"group": group.number, "enqueued": now[0], "completed": now[1]}
-                self.recorder.fact("counters", at=covers, exact=exact, **fields)
+                self.recorder.fact("counters", False, at=covers, exact=exact, **fields)
 
     def save_dumps(self, folder: str, rank: Any) -> None:
         """Only for a job that has never captured a graph: a capture could begin while the dump queries events."""

@@ -60,7 +60,7 @@ class Sampler:
                 return silent
 
     def _from_outside(self, rank: Rank) -> dict[str, Any] | None:
-        threads = [
+        threads: list[dict[str, Any]] = [
             {"name": thread.get("thread_name"), "native_id": thread.get("os_thread_id"), "stack": stack}
             for thread in _dump(rank.process)
             if (stack := pyspy.frames(thread)) and not stack[-1][0].startswith(_run_folder(rank))

@@ -99,7 +99,7 @@ def _lonely_collective(scene: Scene, circle: list[Wait]) -> Finding | None:
         absent = [
             a.process for a in wait.lack.on if a.rank is not None and reached(channel, a.rank, call.index) is False
         ]
-        others = [waits[0].call for each in absent if each and (waits := scene.standstill.by_process.get(each))]
+        others = [own[0].call for each in absent if each and (own := scene.standstill.by_process.get(each))]
         stands = [Stand(c.process, wait.world.ranks[c.process], c, c.stack, c.id) for c in others if c is not None]
         if stands and _was_skipped(scene, call, stands[0], _share_present(wait) < 0.5):
             return divergence.explain(scene, channel, call.index, stands, scene.certainty)

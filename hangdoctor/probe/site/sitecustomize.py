@@ -7,6 +7,10 @@ to the sitecustomize that it hides.
 import os
 import sys
 
+MYPY = False
+if MYPY:
+    from typing import Any  # noqa: F401
+
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = "_hangdoctor_probe"
 _WATCHED = (
@@ -17,6 +21,7 @@ _WATCHED = (
 
 
 def _imported(module):
+    # type: (Any) -> None
     try:
         if _PACKAGE not in sys.modules:
             package = type(sys)(_PACKAGE)
@@ -31,12 +36,15 @@ def _imported(module):
 
 class _Loader(object):
     def __init__(self, loader):
+        # type: (Any) -> None
         self.loader = loader
 
     def __getattr__(self, name):
+        # type: (str) -> Any
         return getattr(self.loader, name)
 
     def exec_module(self, module):
+        # type: (Any) -> None
         module.__loader__ = module.__spec__.loader = self.loader
         self.loader.exec_module(module)
         _imported(module)
@@ -46,8 +54,10 @@ class _Finder(object):
     is_hangdoctor = True
     warned = False
     searching = False
+    module = None  # type: Any
 
     def find_spec(self, name, path=None, target=None):
+        # type: (str, Any, Any) -> Any
         if name not in _WATCHED or self.searching:
             return None
         self.searching = True  # another hook may ask every finder in turn, as we do
@@ -56,19 +66,21 @@ class _Finder(object):
                 spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
                 if spec is not None:
                     if hasattr(spec.loader, "exec_module"):
-                        spec.loader = _Loader(spec.loader)
+                        spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
                     return spec
             return None
         finally:
             self.searching = False
 
     def invalidate_caches(self):
+        # type: () -> None
         pass
 
 
 def _chain():
+    # type: () -> None
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
-    ours = sys.modules.pop("sitecustomize", None)
+    ours = sys.modules.pop("sitecustomize", None)  # type: Any
     try:
         __import__("sitecustomize")
     except ImportError as error:

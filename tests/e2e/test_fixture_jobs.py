@@ -1,0 +1,41 @@
+"""Every broken job gets its finding, live and from its recording, and every repaired twin is clean."""
+
+import json
+import shutil
+
+import pytest
+
+from tests.support import jobs
+
+CASES = sorted(path.parent for path in (jobs.ROOT / "fixtures" / "jobs").glob("*/case.json"))
+
+
+def check(tmp_path, folder, name, timeout):
+    case = json.loads((folder / "case.json").read_text())
+    shutil.copy(folder / name, tmp_path)
+    options = ["--timeout", timeout, *case["options"]]
+    return case, jobs.check(tmp_path, jobs.ranks(case["ranks"], tmp_path / name), *options)
+
+
+@pytest.mark.parametrize("folder", CASES, ids=lambda folder: folder.name)
+def test_broken(tmp_path, folder):
+    only_a_timeout_ends_it = json.loads((folder / "case.json").read_text())["ended"] == "timeout"
+    case, result = check(tmp_path, folder, "broken.py", "5" if only_a_timeout_ends_it else "20")
+
+    assert (result.code, result.first["kind"]) == (1, case["kind"]), result.err
+    blamed = sorted({rank for finding in result.report["findings"] for rank in finding["culprits"]})
+    assert case["culprits"] in (None, blamed), result.err
+    assert case["ended"] in (None, result.report["job"]["ended"]), result.err
+    assert any(line.endswith("# fault") for line in result.lines()), result.err
+    assert (result.first["certainty"] == "predicted") == ("--as" in case["options"] and case["bare"] == "passes")
+
+    later = json.loads(jobs.cli("analyze", "--json", "-", *case["options"], result.run).stdout)
+    assert later["findings"] == result.report["findings"]
+
+
+@pytest.mark.parametrize("folder", CASES, ids=lambda folder: folder.name)
+def test_repaired(tmp_path, folder):
+    case, result = check(tmp_path, folder, "fixed.py", "120")
+
+    assert (result.code, result.report["verdict"]) == (0, "clean"), result.err
+    assert result.report["ranks"] == {"seen": case["ranks"], "expected": case["ranks"]}
