@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from hangdoctor import config, rundir
-from hangdoctor.analysis import listing, triage
+from hangdoctor.analysis import listing, postmortem, triage
 from hangdoctor.analysis.replay import Replay
 from hangdoctor.errors import EvidenceError, HangdoctorError, UsageError
-from hangdoctor.model.diagnosis import Diagnosis, Note
+from hangdoctor.model.diagnosis import Diagnosis, Gap, Note
 from hangdoctor.model.evidence import Evidence
 from hangdoctor.model.listing import ListedCall
+from hangdoctor.model.testimony import Said
 from hangdoctor.report import FORMATS
 from hangdoctor.rundir import Run
 from hangdoctor.settings import Judging, Settings
 from hangdoctor.sources import recording
+from hangdoctor.sources.files.paths import expand
+from hangdoctor.sources.foreign import read_foreign
 from hangdoctor.supervisor import inject
 from hangdoctor.supervisor.collector import salvage
+from hangdoctor.watch.attach import collect
 from hangdoctor.watch.job import Outcome, supervise
 from hangdoctor.watch.watcher import Listener
 
@@ -50,14 +56,35 @@ def run(
     return supervise(list(command), settings or Settings(), listener or _Silence(), own_process=own_process)
 
 
-def analyze(paths: PathLike | Iterable[PathLike], judging: Judging | None = None) -> Diagnosis:
-    """Diagnose what a job left behind. Of several runs below one path, the newest is read."""
-    runs, notes = _runs(paths)
-    replay = Replay(judging)
-    for evidence in _evidence(runs):
-        replay.advance(evidence)
-    diagnosis = triage.diagnose(replay)
+def analyze(
+    paths: PathLike | Iterable[PathLike],
+    judging: Judging | None = None,
+    *,
+    progress: Callable[[int, int], None] | None = None,
+) -> Diagnosis:
+    """Diagnose what a job left behind: run folders, logs and dumps. Of several runs below one path, the newest is read.
+
+    `progress` gets the bytes of logs and dumps that have been read, and their total.
+    """
+    given = expand([os.fspath(path) for path in ([paths] if isinstance(paths, (str, os.PathLike)) else paths)])
+    replay, foreign = Replay(judging), Replay(Judging(expect_ranks=judging.expect_ranks if judging else None))
+    with _scratch() as unpacked:
+        for evidence in read_foreign(given, skip=rundir.is_run, progress=progress, runs_into=unpacked):
+            foreign.advance(evidence)
+        runs, notes = _runs(path for path in (*given, unpacked) if path and rundir.runs_under(Path(path)))
+        for evidence in _evidence(runs):
+            replay.advance(evidence)
+    if not runs and not any(isinstance(fact, Said) for fact in foreign.foreign):
+        why = next(iter(foreign.gaps), Gap(f"no recording, log or dump under {', '.join(given[:3])}"))
+        raise EvidenceError(why.message, help=why.help or "pass a run folder, the job's output, or its dumps")
+    diagnosis = postmortem.diagnose(triage.diagnose(replay) if runs else None, foreign)
     return replace(diagnosis, notes=(*diagnosis.notes, *notes))
+
+
+def attach(pid: int, *, seconds: float = 5, folder: Path | None = None) -> tuple[Path, Diagnosis]:
+    """Sample a running job's ranks on this host. Returns the folder in which that was saved, and its diagnosis."""
+    saved = collect(pid, seconds=seconds, folder=folder)
+    return saved, analyze(saved)
 
 
 def render(diagnosis: Diagnosis, format: str = "text") -> str:
@@ -85,6 +112,16 @@ def recording_variables(folder: Path | None) -> tuple[Path, dict[str, str]]:
     except OSError as error:
         raise HangdoctorError(f"cannot record: {error}", help="pass a `--dir` that can be written") from None
     return made.path, inject.variables(made, os.environ)
+
+
+@contextmanager
+def _scratch() -> Iterator[Path | None]:
+    """A temporary folder, if one can be made."""
+    with ExitStack() as stack:
+        folder = None
+        with suppress(OSError):
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hangdoctor-")))
+        yield folder
 
 
 def _runs(paths: PathLike | Iterable[PathLike]) -> tuple[list[Run], list[Note]]:

@@ -10,12 +10,12 @@ from typing import Annotated
 
 import typer
 
-from hangdoctor.cli import analyze, check, demo, env, explain, log, run
+from hangdoctor.cli import analyze, attach, check, demo, env, explain, log, run
 from hangdoctor.errors import HangdoctorError
 from hangdoctor.version import __version__
 
 WRAPPERS: list[Callable[..., None]] = [run.run, check.check]
-COMMANDS: list[Callable[..., None]] = [analyze.analyze, log.log, demo.demo, explain.explain, env.env]
+COMMANDS: list[Callable[..., None]] = [analyze.analyze, attach.attach, log.log, demo.demo, explain.explain, env.env]
 
 
 def _show_version(asked: bool) -> None:

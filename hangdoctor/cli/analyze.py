@@ -8,7 +8,7 @@ from hangdoctor.cli import options
 
 
 def analyze(
-    paths: options.Paths,
+    paths: options.Evidence,
     json: options.Json = None,
     html: options.Html = None,
     junit: options.Junit = None,
@@ -20,6 +20,7 @@ def analyze(
 ) -> None:
     """Diagnose what a job left behind: 0 clean, 1 a fault, 3 inconclusive."""
     from hangdoctor import api, config
+    from hangdoctor.cli import progress
     from hangdoctor.cli.output import Output, verdict_code
 
     chosen = config.load(
@@ -35,7 +36,8 @@ def analyze(
     )
     output = Output(around_job=False, **chosen.reports)
     output.check_files()
-    diagnosis = api.analyze(paths, chosen.settings.judging)
+    with progress.reading() as advance:
+        diagnosis = api.analyze(paths, chosen.settings.judging, progress=advance)
     output.report(diagnosis)
     output.write_files(diagnosis)
     raise typer.Exit(verdict_code(diagnosis, live=False))

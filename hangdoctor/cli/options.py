@@ -17,6 +17,9 @@ class Backend(str, Enum):
 
 Command = Annotated[list[str], Argument(metavar="[--] COMMAND...", help="The job, as you would run it bare.")]
 Paths = Annotated[list[str], Argument(metavar="PATH...", help="Run folders, or a folder above one.")]
+Evidence = Annotated[
+    list[str], Argument(metavar="PATH...", help="Run folders, logs, dumps or archives, in any mix; - is stdin.")
+]
 Dir = Annotated[
     Optional[Path], Option("--dir", metavar="DIR", help="Where recordings go.  [default: your state folder]")
 ]

@@ -1,0 +1,61 @@
+"""One diagnosis from our own recordings and from foreign evidence. Records of calls outrank what text lets us infer."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from hangdoctor.analysis import triage
+from hangdoctor.analysis.replay import Replay
+from hangdoctor.analysis.testimony import Testimony, hear, unknowns
+from hangdoctor.model.diagnosis import Citation, Diagnosis, Finding, Kind, Note, Verdict
+from hangdoctor.model.dumped import Dumped
+
+# These throw calls out of step. Any other message is more likely to follow from calls that are.
+_BEFORE_A_MISMATCH = (Kind.DDP_UNUSED_PARAMETERS, Kind.DDP_MODEL_MISMATCH, Kind.DEVICE_CONFLICT, Kind.THREAD_UNSAFE)
+
+
+def diagnose(recorded: Diagnosis | None, foreign: Replay) -> Diagnosis:
+    """`foreign` has taken everything but our recordings."""
+    testimony = hear(foreign.foreign, foreign.judging.expect_ranks)
+    findings = _with_matcher(testimony, foreign)
+    base = recorded or Diagnosis(verdict=Verdict.INCONCLUSIVE)
+    notes, gaps = list(testimony.notes), list(foreign.gaps)
+    if base.findings:
+        notes += [Note(f"the logs add: {finding.message}") for finding in testimony.stated[:2]]
+        findings = []
+    elif not findings:
+        gaps = [*testimony.gaps, *gaps, *([] if recorded else [unknowns.capture(bool(testimony.gaps))])]
+    elif len({finding.world for finding in findings}) < testimony.attempts:
+        gaps += testimony.gaps
+    found, missing = (*base.findings, *findings), (*base.gaps, *gaps)
+    return replace(
+        base,
+        verdict=Verdict.FAULT if found else Verdict.INCONCLUSIVE if missing else base.verdict,
+        ranks_seen=max(base.ranks_seen, testimony.ranks_seen),
+        ranks_expected=base.ranks_expected or testimony.ranks_expected or foreign.judging.expect_ranks,
+        calls_seen=base.calls_seen or sum(process.history.total for process in foreign.processes.values()),
+        findings=found,
+        notes=(*base.notes, *notes),
+        gaps=missing,
+        stacks=base.stacks or tuple(testimony.stacks),
+    )
+
+
+def _with_matcher(testimony: Testimony, foreign: Replay) -> list[Finding]:
+    """The matcher compares all the collectives in the dumps, and so finds the first that differs."""
+    stores = {world.id: world.store for world in foreign.roster.worlds}
+    files = {(dump.job, dump.rank): dump.file for dump in foreign.foreign if isinstance(dump, Dumped)}
+    matched = []
+    for finding in triage.mismatches(foreign).findings if stores else ():
+        store = stores[finding.world] or ""
+        ranks = [label.ranks[0] for label in finding.calls if label.ranks]
+        cited = tuple(Citation(files[store, rank]) for rank in ranks[:4] if (store, rank) in files)
+        matched.append(replace(finding, world=testimony.worlds[store], citations=cited))
+    out_of_step = {
+        finding.world for finding in matched if finding.kind is not Kind.ARGUMENT_MISMATCH or finding.waiting
+    }
+    earlier = [each for each in testimony.stated if each.kind in _BEFORE_A_MISMATCH]
+    explained = {finding.world for finding in earlier}
+    others = [each for each in (*testimony.stated, *testimony.inferred) if each.world not in explained | out_of_step]
+    findings = [*earlier, *others, *(finding for finding in matched if finding.world not in explained)]
+    return sorted(findings, key=lambda finding: (finding.world.index, -finding.world.attempt))

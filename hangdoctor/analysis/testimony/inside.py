@@ -1,0 +1,69 @@
+"""What a stack says of a thread: the call that it is in, or what else it does."""
+
+from __future__ import annotations
+
+import re
+
+from hangdoctor.model.ops import COLLECTIVES, RECV, SEND
+from hangdoctor.model.stacks import Stack
+
+SET_UP = ("init_process_group", "new_group", "new_subgroups", "split_group", "destroy_process_group")
+_MESSAGES = (SEND, RECV, "isend", "irecv", "batch_isend_irecv")
+_CALL = re.compile(rf"_?(?:{'|'.join(sorted(COLLECTIVES) + list(_MESSAGES) + list(SET_UP))})(?:_\w+)?")
+_CALL_FILES = ("distributed_c10d.py", "_functional_collectives.py")
+_DDP_CALLS = {
+    "_verify_param_shape_across_processes": "all_gather",
+    "_sync_params_and_buffers": "broadcast",
+    "_distributed_broadcast_coalesced": "broadcast",
+}
+# DDP waits for its gradients in `backward`, and an NCCL rank stops at the first line that needs a result.
+_HIDDEN_WAITS = re.compile(r"backward|synchronize|wait_tensor|^_?wait$|_rebuild_buckets|_pre_forward")
+_WAITING_CODE = re.compile(r"\.(?:wait|result|is_completed|backward|synchronize)\(")
+_GPU_READS = re.compile(r"\.(?:item|cpu|tolist|numpy|cuda|to|nonzero|any|all)\(")
+_ACTIVITIES = (
+    (("pdb.py", "bdb.py", "pydevd.py"), "is paused in a debugger"),
+    (("torch/serialization.py",), "is in `torch.{function}`"),
+    (("utils/data/dataloader.py",), "waits for its DataLoader"),
+    (("subprocess.py",), "waits for a child process"),
+    (("/socket.py", "ssl.py", "http/client.py"), "waits on a socket"),
+    (("filelock/_api.py", "file_baton.py"), "waits for a file lock"),
+    (("queue.py", "queues.py"), "waits on a queue"),
+    (("threading.py",), "waits for another thread"),
+)
+
+
+def call_in(stack: Stack | None) -> str | None:
+    """The torch.distributed function that the thread is in, as its caller named it."""
+    name = None
+    for frame in stack.frames if stack else ():
+        function = frame.function or ""
+        if frame.file.endswith(_CALL_FILES) and _CALL.fullmatch(function):
+            name = function
+        elif name is None and frame.package == "torch":
+            name = _DDP_CALLS.get(function)
+    return name
+
+
+def family(call: str) -> str:
+    """`all_gather` for `all_gather_into_tensor`. A call that is no collective keeps its name."""
+    return max((op for op in COLLECTIVES if call.lstrip("_").startswith(op)), key=len, default=call)
+
+
+def waits_unseen(stack: Stack, source: str | None, uses_gpu: bool | None) -> bool:
+    """Whether the thread may well be waiting for communication although it is in no call."""
+    if any(frame.package == "torch" and _HIDDEN_WAITS.search(frame.function or "") for frame in stack.frames[:6]):
+        return True
+    if stack.frames and stack.frames[0].package == "torch" and "distributed" in stack.frames[0].file:
+        return True
+    if stack.frames and stack.frames[0].package == "python":
+        return False
+    return source is not None and bool(_WAITING_CODE.search(source) or (uses_gpu and _GPU_READS.search(source)))
+
+
+def activity(stack: Stack) -> str | None:
+    """What the thread is doing, where its innermost frames leave no doubt that it is not communication."""
+    for files, text in _ACTIVITIES:
+        frames = [frame for frame in stack.frames[:8] if frame.file.endswith(files)]
+        if frames and (stack.frames[0].package is not None or files[0] == "pdb.py"):
+            return text.format(function=frames[-1].function)
+    return None

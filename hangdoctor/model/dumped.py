@@ -1,0 +1,44 @@
+"""What a Flight Recorder dump states beyond its track."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from hangdoctor.model.ops import Shape
+from hangdoctor.model.stacks import Stack
+from hangdoctor.model.testimony import Said
+
+
+@dataclass(frozen=True, slots=True)
+class DumpedCall:
+    group: str
+    op: str
+    seq: int | None  # a collective's position in its group
+    peer: int | None  # a group rank
+    inputs: tuple[Shape, ...] | None
+    outputs: tuple[Shape, ...] | None
+    dtype: str | None
+    stack: Stack | None
+    finished: bool  # Gloo says so of a call that failed, too
+
+
+@dataclass(frozen=True, slots=True)
+class DumpedGroup:
+    name: str
+    role: str | None
+    ranks: tuple[int, ...]
+    reached: int | None  # the position of its newest collective
+    finished: int | None  # all collectives up to this position are
+    counted: int | None  # the backend's last number, which may be a message's
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Dumped(Said):
+    """One rank's Flight Recorder dump: its oldest unfinished calls and its last ones, oldest first."""
+
+    job: str
+    backend: str | None
+    size: int
+    groups: tuple[DumpedGroup, ...]
+    calls: tuple[DumpedCall, ...]
+    hides_messages: bool = False  # it made sends or receives that its backend does not record

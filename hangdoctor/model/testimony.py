@@ -1,0 +1,272 @@
+"""What consoles, NCCL's logs, RAS reports and stack dumps state. Nothing in here is a conclusion."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+
+from hangdoctor.model.diagnosis import Citation
+from hangdoctor.model.facts import Fact
+from hangdoctor.model.stacks import Stack
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Said(Fact):
+    """A statement in a file. `process` is the prefix that tells its speaker from others, and `at` its order there."""
+
+    file: str
+    line: int | None = None
+    text: str = ""
+    rank: int | None = None  # global, from a `[rank3]:` prefix or from the source itself
+    task: int | None = None  # srun's or mpirun's label: a rank, or a whole node
+    local_rank: int | None = None
+    host: str | None = None
+    pid: int | None = None
+    clock_s: int | None = None  # seconds since the start of a year that the line does not name
+    stack: Stack | None = None  # of the traceback whose message holds the statement
+
+    @property
+    def citation(self) -> Citation:
+        return Citation(self.file, self.line, self.text or None)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TextRead(Said):
+    """A text file was read to its end. `line` is its last."""
+
+    calm_lines: int = 0  # how many come before the first that belongs to an error
+    named_rank: int | None = None  # as in `rank3.log`
+    named_job: str | None = None  # as in `slurm-1234.out`
+    named_attempt: int | None = None  # as in torchrun's `attempt_1/`
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Skipped(Fact):
+    """Files that hold no evidence, such as checkpoints."""
+
+    count: int
+    examples: tuple[str, ...]
+
+
+class Topic(Enum):
+    """What a `Remark` is about. The comments name its values."""
+
+    ABORTING = "aborting"
+    BARRIER_MISSED = "barrier missed"  # group ranks
+    BARRIER_REACHED = "barrier reached"  # group rank
+    CANCELLED = "cancelled"  # Slurm's job id, reason
+    CONNECT_FAILED = "connect failed"  # host, port
+    CONNECT_RETRIED = "connect retried"  # host, port
+    DDP_COUNT = "ddp count"  # group rank, its parameters, other group rank, its parameters
+    DDP_SHAPE = "ddp shape"  # group rank, parameter index, sizes, `sizes` or `strides`
+    DDP_UNFINISHED = "ddp unfinished"
+    DDP_UNUSED = "ddp unused"  # group rank, indices or names
+    DESYNC_ABSENT = "desync absent"  # group ranks, the collective that they did not join
+    DESYNC_JOINED = "desync joined"  # group ranks, the collective that they did not finish
+    DESYNC_STARTED = "desync started"  # group ranks, op
+    DUPLICATE_GPU = "duplicate gpu"  # own group rank, other group rank, bus id
+    EXITING = "exiting"
+    FOLDED = "folded"  # how many lines Ray folded into this one
+    HEARTBEAT_LOST = "heartbeat lost"
+    HOST_OUT_OF_MEMORY = "host out of memory"
+    ID_AWAITED = "id awaited"  # own group rank, store key
+    INTERRUPTED = "interrupted"
+    JOINED_TOO_FEW = "joined too few"  # joined, expected
+    LINK_FAILED = "link failed"  # peer, what failed
+    MESH_FAILED = "mesh failed"
+    NAME_UNRESOLVED = "name unresolved"  # host, port
+    PEER_LOST = "peer lost"  # address
+    PORT_TAKEN = "port taken"  # port
+    RENDEZVOUS_FAILED = "rendezvous failed"
+    RESTARTING = "restarting"
+    SIZE_MISMATCH = "size mismatch"  # bytes that came, bytes expected
+    STORE_BARRIER_FAILED = "store barrier failed"  # rank, key, world size, arrivals
+    STORE_BARRIER_PASSED = "store barrier passed"
+    STORE_BARRIER_WAITING = "store barrier waiting"  # rank, key, world size, arrivals
+    STORE_KEY_AWAITED = "store key awaited"  # key
+    STORE_LOST = "store lost"
+    THREADS_RACED = "threads raced"
+    WORLD_SIZE = "world size"  # size
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Remark(Said):
+    """A known message. A value that its wording leaves out is empty."""
+
+    topic: Topic
+    values: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TimedOut(Said):
+    """A backend gave up on a call."""
+
+    backend: str
+    group_rank: int | None = None
+    group: str | None = None
+    op: str | None = None  # as in `Signature`, or `coalesced`
+    seq: int | None = None
+    numel_in: int | None = None
+    numel_out: int | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class GroupProgress(Said):
+    """The watchdog's counters of one group: after its own failure at `seq`, or on a signal to dump."""
+
+    group: str | None
+    role: str | None = None
+    group_rank: int | None = None
+    seq: int | None = None
+    enqueued: int | None = None
+    completed: int | None = None
+    signalled_by: int | None = None  # the rank that timed out first
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CallTraced(Said):
+    """`stack` is where the call that timed out was made."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Fingerprint(Said):
+    """One side of a comparison under `TORCH_DISTRIBUTED_DEBUG=DETAIL`."""
+
+    group_rank: int
+    own: bool  # the speaker's side
+    op: str
+    seq: int | None = None
+    shapes: str | None = None
+    dtypes: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Threw(Said):
+    """An exception or a fatal error was printed."""
+
+    type: str
+    message: str
+    source: str | None = None  # the innermost line of code
+    outermost: bool | None = None  # the traceback reaches the program's top, so nothing caught it
+    thread_name: str | None = None  # where it ended a thread only
+    ignored: bool = False  # raised in a finaliser or an exit handler
+    chained: bool = False  # raised while the speaker's previous one was handled
+    known: bool = False  # its message is also given as a statement of its own
+    spawn_index: int | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Reaped(Said):
+    """A launcher reports a worker's end. `rank`, `local_rank`, `host` and `pid` are the worker's."""
+
+    launcher: str
+    code: int | None = None
+    signal: str | None = None
+    first: bool = False  # the first that this launcher saw die
+    agent: int | None = None  # the launcher's pid
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Signalled(Said):
+    """A launcher ends a worker, `pid`, that was still alive."""
+
+    agent: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class NcclCall:
+    op: str
+    count: int
+    dtype: str
+    reduce_op: str
+    root: int  # the peer of a send or a receive
+
+
+@dataclass(frozen=True, slots=True)
+class NcclCalls:
+    """The last calls of one kind on a communicator, oldest first."""
+
+    total: int = 0
+    calls: tuple[NcclCall, ...] = ()
+    op_counts: Sequence[int] = ()
+    lines: Sequence[int] = ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Communicator(Said):
+    """One process's part of an NCCL communicator. `group_rank` is None where its creation is not in the log."""
+
+    size: int | None
+    group_rank: int | None = None
+    comm_id: str | None = None  # equal on all members
+    parent: int | None = None  # `at` of the communicator that it was split from
+    bus_id: str | None = None
+    ready: bool = False
+    closed: bool = False
+    collectives: NcclCalls = NcclCalls()
+    messages: NcclCalls = NcclCalls()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Splits(Said):
+    """How often a process took part in `ncclCommSplit`. `line` is that of the last time."""
+
+    as_member: int
+    without_color: int
+    last_word: bool  # it logged nothing after a split without colour
+
+
+@dataclass(frozen=True, slots=True)
+class RasRank:
+    group_rank: int | None
+    host: str | None = None
+    pid: int | None = None
+    gpu: str | None = None
+    counts: tuple[tuple[str, int], ...] = ()  # launches by op
+    lost: str | None = None  # unresponsive or dead
+    error: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class RasCommunicator:
+    hash: str
+    size: int | None
+    ranks: tuple[RasRank, ...]  # the text form lists outliers only
+    tallies: tuple[tuple[str, int, int], ...] = ()  # op, launches, how many ranks have that many
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RasReport(Said):
+    """One answer of NCCL's RAS."""
+
+    communicators: tuple[RasCommunicator, ...]
+    lost: tuple[RasRank, ...] = ()  # processes, apart from any communicator
+    size: int | None = None  # of the job, or of its largest communicator
+    taken: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class DumpedThread:
+    name: str | None
+    stack: Stack
+    main: bool = False
+    state: str | None = None  # running, asleep, on a lock, in disk I/O
+    source: str | None = None  # the innermost line of code
+    arguments: tuple[tuple[str, str], ...] = ()  # group and peer of the torch.distributed call that it is in
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StacksDumped(Said):
+    """The threads of one process at one moment. It has none where they could not be read."""
+
+    threads: tuple[DumpedThread, ...]
+    tool: str
+    state: str | None = None  # of the process: stopped, running, sleeping
+    world_size: int | None = None
+    job: str | None = None  # equal for the ranks of one job
+    uses_gpu: bool | None = None
+    watched_s: float | None = None  # it was sampled several times in this span, in which:
+    changed: bool | None = None  # the stack or the locals of its main thread changed
+    woke: bool = False  # its main thread ran
+    unreadable: str | None = None  # why there are no threads

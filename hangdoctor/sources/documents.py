@@ -1,0 +1,118 @@
+"""JSON documents other than dumps: RAS answers, `py-spy dump --json`, and what `hangdoctor attach` saved."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+from hangdoctor.model.stacks import Stack
+from hangdoctor.model.testimony import DumpedThread, Said, StacksDumped, TextRead
+from hangdoctor.sources import limits, names
+from hangdoctor.sources.limits import Refused
+from hangdoctor.sources.text import ras
+from hangdoctor.sources.text.stackdumps import ARGUMENTS, spied_frame
+
+ATTACH_KEY = "hangdoctor_attach"
+ATTACH_FORMAT = 1
+_KEYS = (b'"communicators_count"', b'"PEER_DEAD"', b'"owns_gil"', f'"{ATTACH_KEY}"'.encode())
+_NEXT = re.compile(r'[\[{](?=\s{0,100}[{"])')
+_START = re.compile(f"^{_NEXT.pattern}", re.MULTILINE)
+_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, RecursionError, OverflowError)
+_KERNEL_WAITS = (
+    ("nanosleep", "asleep"),
+    ("futex", "asleep on a lock"),
+    ("tty_read", "waits for input"),
+    ("pipe_read", "reads from a pipe"),
+    ("do_wait", "waits for a child process"),
+    ("poll", "waits for I/O"),
+)
+
+
+def is_document(head: bytes) -> bool:
+    return re.search(rb"(?m)^[\[{]\s*[{\"]", head[:2000]) is not None and any(key in head for key in _KEYS)
+
+
+def read_documents(name: str, text: str) -> list[Said]:
+    """Several can follow each other, as when a command's output is appended again."""
+    facts: list[Said] = []
+    text, position = ras.mend_json(text), 0
+    try:
+        while start := _NEXT.match(text, position) or _START.search(text, position):
+            document, position = json.JSONDecoder(strict=False).raw_decode(text, start.start())
+            facts += _statements(name, document, len(facts))
+    except json.JSONDecodeError as error:
+        if not facts:
+            raise Refused(
+                f"its JSON is damaged at line {error.lineno}", "collect it again, straight into a file"
+            ) from None
+    except _MALFORMED as error:
+        raise Refused(f"its JSON has an unknown layout ({type(error).__name__}: {str(error)[:80]})") from None
+    return [*facts, TextRead(process="", at=len(facts), file=name, named_rank=names.rank_in(name))]
+
+
+def _statements(name: str, document: Any, at: int) -> Iterator[Said]:
+    if isinstance(document, list):
+        for pid, listed in groupby(document, key=lambda thread: int(thread["pid"])):
+            threads = tuple(_thread(thread) for thread in listed if thread["frames"])
+            yield StacksDumped(process="", at=at, file=name, pid=pid, tool="py-spy", threads=threads)
+    elif ATTACH_KEY in document:
+        if document[ATTACH_KEY] != ATTACH_FORMAT:
+            raise Refused("a newer hangdoctor wrote it", "upgrade hangdoctor")
+        yield from (_attached(name, document, process) for process in document["processes"])
+    elif "communicators" in document or document.get("event") == "PEER_DEAD":
+        yield ras.from_json(document, name, at)
+
+
+def _attached(name: str, document: dict[str, Any], process: dict[str, Any]) -> StacksDumped:
+    rank, size = (None if process[key] is None else int(process[key]) for key in ("rank", "world_size"))
+    if not 0 <= (rank or 0) < limits.RANKS:
+        raise ValueError(f"rank {rank}")
+    return StacksDumped(
+        process="",
+        file=name,
+        host=str(document["host"]),
+        pid=int(process["pid"]),
+        rank=rank,
+        world_size=size,
+        job=process["job"] and str(process["job"]),
+        tool="attach",
+        state=str(process["state"]),
+        uses_gpu=None if process["uses_gpu"] is None else bool(process["uses_gpu"]),
+        watched_s=float(document["watched_s"]),
+        changed=bool(process["changed"]),
+        woke=bool(process["woke"]),
+        unreadable=process["unreadable"] and str(process["unreadable"]),
+        threads=tuple(_thread(thread) for thread in process["threads"] if thread["frames"]),
+    )
+
+
+def _thread(thread: dict[str, Any]) -> DumpedThread:
+    frames = thread["frames"][: limits.FRAMES]
+    stack = Stack(
+        tuple(spied_frame(str(frame["filename"]), int(frame["line"]), str(frame["name"])) for frame in frames)
+    )
+    arguments = {
+        str(local["name"]): str(local["repr"])[:100]
+        for frame in frames
+        if str(frame["filename"]).endswith("distributed_c10d.py")
+        for local in frame.get("locals") or ()
+        if local["name"] in ARGUMENTS and local["arg"]
+    }
+    name = thread.get("thread_name") and str(thread["thread_name"])
+    main = name == "MainThread" or (thread.get("os_thread_id") or -1) == thread.get("pid")
+    source = thread.get("source") and str(thread["source"])
+    return DumpedThread(name or None, stack, main, _state(thread), source or None, tuple(arguments.items()))
+
+
+def _state(thread: dict[str, Any]) -> str | None:
+    if thread.get("state") == "D":
+        return "stuck in disk or network I/O"
+    if thread.get("state") == "R" or ("state" not in thread and thread.get("active")):
+        return "running"
+    wait = str(thread.get("kernel_wait") or "")
+    return next(
+        (text for part, text in _KERNEL_WAITS if part in wait), "asleep" if thread.get("state") == "S" else None
+    )

@@ -1,0 +1,1 @@
+"""Paths -> streams of bytes: folders, globs, archives, compression and encodings."""

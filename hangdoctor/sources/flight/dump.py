@@ -1,0 +1,214 @@
+"""One rank's dump, with the backends' differences evened out: what is finished, and which entries are one call."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from hangdoctor.model.evidence import Table
+from hangdoctor.model.ops import RECV, SEND, Shape
+from hangdoctor.model.stacks import Stack
+from hangdoctor.sources import names
+from hangdoctor.sources.flight.worker import COLUMNS
+from hangdoctor.sources.limits import RANKS, Refused
+from hangdoctor.sources.text.record import frame
+
+COALESCED = "coalesced"
+ROW = np.dtype([(name, "i8") for name in COLUMNS])
+KEPT = np.dtype([("site", "i4"), ("seq", "i8"), ("finished", "?")])
+_NAME = re.compile(r"(?:([\w-]+):)?(\S*)(?: \d+(?:->|<-)(\d{1,7}))?")
+_LAST_NUMBER = re.compile(r"(\d{1,7})(?:\.[A-Za-z]\w{0,6}){0,3}$")
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """What equal entries share."""
+
+    group: str
+    op: str
+    peer: int | None  # a group rank
+    inputs: tuple[Shape, ...] | None
+    outputs: tuple[Shape, ...] | None
+    dtype: str | None
+    stack: Stack | None
+
+    @property
+    def is_p2p(self) -> bool:
+        return self.op in (SEND, RECV)
+
+
+@dataclass(eq=False, slots=True)
+class Dump:
+    file: str
+    rank: int
+    series: str  # its path without the rank
+    backend: str | None
+    members: dict[str, tuple[int, ...]]
+    largest: int  # of all the ranks that it lists
+    roles: dict[str, str]
+    entries: tuple[Entry, ...]
+    rows: Table  # of KEPT; `seq` is 0 where it cannot be compared between ranks
+    counted: dict[str, int]  # by group, the backend's last number, which may be a message's
+    wrapped: bool
+    whole: bool  # finished calls are in it too
+    sends: bool  # messages were made that it does not hold
+    last_ns: int | None
+
+
+def read_dump(file: str, decoded: dict[str, Any]) -> Dump:
+    rank, series = _rank(file)
+    sites = decoded["sites"]
+    rows = np.frombuffer(decoded["rows"], ROW).copy()
+    if len(rows) and not 0 <= rows["seq"].min() <= rows["seq"].max() < 1 << 48:
+        raise Refused("its sequence numbers are impossible")
+    stacks = [_stack(frames) for frames in decoded["stacks"]]
+    entries = [_entry(site[0], *site[3:7], stacks[site[7]]) for site in sites]
+    backend = (
+        (sites[0][3].partition(":")[0] or None)
+        if sites
+        else "gloo"
+        if decoded["config"] and not decoded["config"][0][0]
+        else None
+    )
+    members = {name: found for name, _, ranks in decoded["config"] if (found := _members(ranks)) and name}
+    if any(rank not in ranks for ranks in members.values()):
+        raise Refused(
+            f"its name says rank {rank}, which is not in its groups", "name each dump after its rank: `rank_3`"
+        )
+    status = _status(decoded)
+    groups = np.array([entry.group for entry in entries] or [""])[rows["site"]]
+    if backend == "gloo":  # its state stays `scheduled`
+        rows["finished"] = rows["retired"]
+    else:
+        keep = _settle_batches(rows, entries, groups, _version(decoded["version"]) < (2, 4))
+        _settle_by_status(rows, entries, groups, status)
+    records = rows["record"]
+    kept = np.zeros(len(rows), KEPT)
+    for name in KEPT.names or ():
+        kept[name] = rows[name]
+    return Dump(
+        file=file,
+        rank=rank,
+        series=series,
+        backend=backend,
+        members=members,
+        largest=max((max(_members(ranks), default=0) for _, _, ranks in decoded["config"]), default=0),
+        roles={site[0]: site[1] for site in sites} | {name: role for name, role, _ in decoded["config"]},
+        entries=tuple(entries),
+        rows=kept if backend == "gloo" else kept[keep],
+        counted={name: max(enqueued, 0) for name, (enqueued, _) in status.items()},
+        wrapped=bool(len(rows) and records[0] > 0),
+        whole=bool(rows["retired"].any() and records[-1] - records[0] + 1 == len(rows)),
+        sends=backend == "gloo" and bool((rows["op_id"] != rows["seq"]).any()),
+        last_ns=int(rows["time_ns"].max()) or None if len(rows) else None,
+    )
+
+
+def _rank(file: str) -> tuple[int, str]:
+    """A dump does not hold its rank. torch appends it to the file's name."""
+    base = names.base_name(file)
+    rank = names.rank_in(base)
+    if rank is None and (found := _LAST_NUMBER.search(base)):
+        rank = int(found[1])
+    rank = names.rank_in(file) if rank is None else rank
+    if rank is None or rank >= RANKS:
+        raise Refused(
+            "a dump does not hold its rank, and this name gives none", "end each dump's name in its rank: `rank_3`"
+        )
+    return rank, file[: len(file) - len(base)] + re.sub(r"\d+", "#", base)
+
+
+def _version(text: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in re.findall(r"\d{1,4}", text))
+
+
+@lru_cache(maxsize=4096)
+def _members(packed: bytes) -> tuple[int, ...]:
+    ranks = tuple(np.frombuffer(packed, np.intc).tolist())
+    if ranks and (min(ranks) < 0 or max(ranks) >= RANKS or len(set(ranks)) < len(ranks)):
+        raise Refused(f"a group lists a rank twice, or one outside 0 to {RANKS - 1}")
+    return ranks
+
+
+@lru_cache(maxsize=4096)
+def _stack(frames: tuple[tuple[str, int, str], ...]) -> Stack | None:
+    python = tuple(frame(*each) for each in frames if each[0].endswith((".py", ">")))  # TORCH_FR_CPP_STACK adds others
+    return Stack(python) if python else None
+
+
+@lru_cache(maxsize=16384)
+def _entry(
+    group: str, name: str, inputs: tuple[Shape, ...], outputs: tuple[Shape, ...], dtype: str | None, stack: Stack | None
+) -> Entry:
+    parts = _NAME.match(name)
+    assert parts
+    op = names.op_family(parts[2])
+    # What the root of a gather or a scatter records differs by backend, and a barrier's tensor is the backend's own.
+    if op in ("barrier", "gather", "scatter", COALESCED):
+        return Entry(group, op, None, None, None, None, stack)
+    dtype = names.dtype_name(dtype) if dtype else None
+    return Entry(group, op, int(parts[3]) if parts[3] else None, inputs or None, outputs or None, dtype, stack)
+
+
+def _status(decoded: dict[str, Any]) -> dict[str, tuple[int, int]]:
+    """`pg_status` goes by a local id. Entries give its name; so does order, as both are given out at creation."""
+    status = decoded["status"]
+    known = {site[2]: site[0] for site in decoded["sites"]}
+    listed = [name for name, _, _ in decoded["config"]]
+    if len(listed) == len(status) and all(name.isascii() and name.isdigit() for name in listed):
+        by_order = dict(zip(sorted(status), sorted(listed, key=int), strict=True))
+        if all(by_order.get(local_id, name) == name for local_id, name in known.items()):
+            known = by_order
+    return {known[local_id]: counts for local_id, counts in status.items() if local_id in known}
+
+
+def _settle_batches(rows: Table, entries: list[Entry], groups: Table, drifts: bool) -> Table:
+    """A batch's entries stay `scheduled` for ever, and the `coalesced` one after them has their state.
+
+    Returns which rows are calls: a batch's messages, or else its `coalesced` entry.
+    """
+    is_p2p = np.array([entry.is_p2p for entry in entries] or [False])[rows["site"]]
+    closes = np.array([entry.op == COALESCED for entry in entries] or [False])[rows["site"]]
+    keep = np.ones(len(rows), bool)
+    drifting = set()
+    if closes.any():
+        batch = list(zip(groups.tolist(), is_p2p.tolist(), rows["seq"].tolist(), rows["p2p_seq"].tolist(), strict=True))
+        stops = (closes | (rows["finished"] != 0)).tolist()
+        for end in np.flatnonzero(closes).tolist():
+            start = end
+            while (
+                start
+                and not stops[start - 1]
+                and batch[start - 1] == batch[end - 1]
+                and _belongs(batch[end - 1], batch[end])
+            ):
+                start -= 1
+            rows["finished"][start:end] = rows["finished"][end]
+            if start == end or batch[start][1]:
+                keep[end] = False
+                drifting |= {batch[end][0]} if drifts else set()
+            else:
+                keep[start:end] = False
+    # Up to format 2.3 a batch of messages also takes a collective's number, so healthy ranks drift apart.
+    rows["seq"][is_p2p | np.isin(groups, list(drifting))] = 0
+    return keep
+
+
+def _belongs(member: tuple[str, bool, int, int], closing: tuple[str, bool, int, int]) -> bool:
+    return member[0] == closing[0] and (member[1] or member[2] == closing[2])
+
+
+def _settle_by_status(rows: Table, entries: list[Entry], groups: Table, status: dict[str, tuple[int, int]]) -> None:
+    """A dump of active entries keeps a finished batch's messages, but not the entry that says so."""
+    is_p2p = np.array([entry.is_p2p for entry in entries] or [False])[rows["site"]]
+    for group in set(groups[is_p2p & (rows["finished"] == 0)].tolist()) & status.keys():
+        enqueued, completed = (min(max(count, -1), 1 << 62) for count in status[group])
+        own = is_p2p & (groups == group)
+        if enqueued == completed:
+            rows["finished"][own] = True
+        elif completed < enqueued == rows["p2p_seq"][own].max():
+            rows["finished"][own & (rows["p2p_seq"] <= completed)] = True

@@ -1,0 +1,166 @@
+"""Sorts dumps into jobs, and gives each as tracks for the matcher and as one statement of what is unfinished."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from hangdoctor.model import facts
+from hangdoctor.model.dumped import Dumped, DumpedCall, DumpedGroup
+from hangdoctor.model.evidence import CALL, MARK, Evidence, Mark, Site, Track
+from hangdoctor.model.ops import COLLECTIVES, Signature
+from hangdoctor.sources import names
+from hangdoctor.sources.flight.dump import Dump
+
+FAR_APART_NS = 3600 * 10**9  # between the last calls of two ranks of one job
+_PENDING, _RECENT = 128, 16
+Members = dict[str, tuple[int, ...]]
+
+
+def evidence(dumps: Sequence[Dump]) -> Iterator[Evidence]:
+    for number, job in enumerate(_jobs(dumps)):
+        members = _members(job)
+        store = f"dumps {number}"
+        yield Evidence(facts=tuple(fact for dump in job for fact in _facts(dump, store, members)))
+        for dump in job:
+            yield Evidence(facts=(_statement(dump, store, members),), tracks=tuple(_tracks(dump, store, members)))
+
+
+def _jobs(dumps: Sequence[Dump]) -> list[list[Dump]]:
+    """Dumps of one folder and name belong together, unless some are left from an earlier job.
+
+    The folders of a job's nodes have equal names and no rank in common.
+    """
+    folders: dict[str, list[Dump]] = {}
+    copies = set()
+    for dump in dumps:
+        if dump.last_ns is None or (dump.rank, dump.last_ns) not in copies:  # the same dump as pickle and as JSON
+            copies.add((dump.rank, dump.last_ns))
+            folders.setdefault(dump.series, []).append(dump)
+    jobs: list[dict[int, Dump]] = []
+    for part in (part for folder in folders.values() for part in _by_time(folder)):
+        home = next((job for job in jobs[-64:] if _fits(job, part)), None)
+        if home is None:
+            jobs.append(part)
+        else:
+            home.update(part)
+    return [[job[rank] for rank in sorted(job)] for job in jobs]
+
+
+def _by_time(dumps: list[Dump]) -> list[dict[int, Dump]]:
+    parts: list[dict[int, Dump]] = [{}]
+    previous = None
+    for dump in sorted(dumps, key=lambda dump: (dump.last_ns is None, dump.last_ns)):  # undated ones join the newest
+        if dump.rank in parts[-1] or (previous and dump.last_ns and dump.last_ns - previous > FAR_APART_NS):
+            parts.append({})
+        parts[-1][dump.rank], previous = dump, dump.last_ns
+    return parts
+
+
+def _fits(job: dict[int, Dump], part: dict[int, Dump]) -> bool:
+    one, other = next(iter(job.values())), next(iter(part.values()))
+    if names.base_name(one.series) != names.base_name(other.series) or not job.keys().isdisjoint(part):
+        return False
+    if one.last_ns and other.last_ns and abs(one.last_ns - other.last_ns) > FAR_APART_NS:
+        return False
+    return all(other.members.get(name, ranks) == ranks for name, ranks in one.members.items())
+
+
+def _members(job: list[Dump]) -> Members:
+    """For groups that a dump does not describe, as with Gloo: the ranks that are seen to use them."""
+    users: dict[str, set[int]] = {}
+    for dump in job:
+        for entry in dump.entries:
+            users.setdefault(entry.group, set()).add(dump.rank)
+    size = max(job[-1].rank, *(dump.largest for dump in job)) + 1
+    return {name: tuple(sorted(ranks)) for name, ranks in users.items()} | {"0": tuple(range(size))}
+
+
+def _numbers(dump: Dump) -> dict[str, int]:
+    """The groups that it uses, numbered as a recording would. A local id means nothing on other ranks."""
+    used = dict.fromkeys(entry.group for entry in dump.entries if not entry.group.startswith("#"))
+    return {name: number for number, name in enumerate({"0": None} | used)}
+
+
+def _facts(dump: Dump, store: str, members: Members) -> Iterator[facts.Fact]:
+    process = f"{store} {dump.file}"
+    backend = dump.backend or "nccl"
+    yield facts.Started(process=process, observes=("calls",))
+    for name, group in _numbers(dump).items():
+        if group == 0:
+            yield facts.GroupOpening(
+                process=process, group=0, how="found", store=store, rank=dump.rank, size=len(members["0"])
+            )
+        else:
+            ranks = dump.members.get(name) or members[name]
+            yield facts.GroupOpening(
+                process=process, group=group, how="found", world=0, ranks=ranks, role=dump.roles.get(name)
+            )
+        yield facts.GroupNamed(process=process, group=group, name=name)
+        yield facts.GroupOpened(process=process, group=group, backends=((_device(dump), backend, None),))
+
+
+def _device(dump: Dump) -> str:
+    return "cpu" if dump.backend == "gloo" else "cuda"
+
+
+def _tracks(dump: Dump, store: str, members: Members) -> Iterator[Track]:
+    """Collectives only: nothing in a dump numbers a message in the same way on both of its ranks."""
+    numbers = _numbers(dump)
+    comparable = np.array([entry.group in numbers and not entry.is_p2p for entry in dump.entries] or [False])
+    rows = dump.rows[comparable[dump.rows["site"]] & (dump.rows["seq"] > 0)]
+    if not len(rows):
+        return
+    sites = tuple(
+        Site(Signature(e.op, numbers.get(e.group, 0), e.dtype, e.inputs, e.outputs, device=_device(dump)), e.stack)
+        if e.op in COLLECTIVES
+        else Site(Signature(e.op, numbers.get(e.group, 0), device=_device(dump)), e.stack)
+        for e in dump.entries
+    )
+    calls = np.zeros(len(rows), CALL)
+    calls["id"], calls["site"], calls["index"] = 3 * np.arange(1, len(rows) + 1), rows["site"], rows["seq"]
+    marks = np.zeros((len(rows), 2), MARK)
+    marks["call"], marks["stack"] = calls["id"][:, None], -1
+    marks["id"], marks["kind"] = calls["id"][:, None] + (1, 2), (Mark.RETURNED, Mark.COMPLETED)
+    stated = np.stack([rows["finished"] | (dump.backend != "gloo"), rows["finished"]], axis=1)
+    yield Track(f"{store} {dump.file}", sites, calls, marks[stated], after_loss=dump.wrapped)
+
+
+def _statement(dump: Dump, store: str, members: Members) -> Dumped:
+    rows = dump.rows
+    wanted = np.union1d(np.flatnonzero(~rows["finished"])[:_PENDING], np.arange(max(0, len(rows) - _RECENT), len(rows)))
+    calls = []
+    for site, seq, finished in rows[wanted.astype(int)].tolist():
+        e = dump.entries[site]
+        calls.append(DumpedCall(e.group, e.op, seq or None, e.peer, e.inputs, e.outputs, e.dtype, e.stack, finished))
+    used = {entry.group for entry in dump.entries}
+    of_row = np.array([entry.group for entry in dump.entries] or [""])[rows["site"]]
+    groups = []
+    for name in sorted(used | dump.members.keys() | {"0"}):
+        own = rows[(of_row == name) & (rows["seq"] > 0)] if name in used else rows[:0]
+        pending = own["seq"][~own["finished"]]
+        reached = (
+            int(own["seq"].max()) if len(own) else 0 if dump.whole and not dump.wrapped and name not in used else None
+        )
+        groups.append(
+            DumpedGroup(
+                name,
+                dump.roles.get(name) if dump.roles.get(name) not in ("", "undefined", "default_pg") else None,
+                dump.members.get(name) or members[name],
+                reached,
+                int(pending.min()) - 1 if len(pending) else reached,
+                dump.counted.get(name),
+            )
+        )
+    return Dumped(
+        process="",
+        file=dump.file,
+        rank=dump.rank,
+        job=store,
+        backend=dump.backend,
+        size=len(members["0"]),
+        groups=tuple(groups),
+        calls=tuple(calls),
+        hides_messages=dump.sends,
+    )

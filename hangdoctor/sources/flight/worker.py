@@ -1,0 +1,155 @@
+"""Decodes dumps in a process of its own, which is run by path and needs only the standard library.
+
+A pickle needs no import to do harm: a few bytes can claim gigabytes, hash for hours or overflow the C stack. So no
+global is ever looked up, and memory and time are capped for each dump. What goes back has been checked for its types.
+"""
+
+from __future__ import annotations
+
+import gc
+import io
+import json
+import marshal
+import pickle
+import signal
+import struct
+import sys
+from array import array
+from operator import itemgetter
+from typing import Any
+
+LENGTH = struct.Struct("<Q")
+COLUMNS = ("record", "site", "seq", "p2p_seq", "op_id", "finished", "retired", "time_ns")
+_BASE_BYTES, _BYTES_PER_BYTE = 192 << 20, 40
+_BASE_S, _BYTES_PER_S = 5, 2 << 20
+_MOST_FRAMES = 200
+_MOST_TENSORS = 4096
+_CALL = itemgetter("process_group", "profiling_name", "input_sizes", "output_sizes", "input_dtypes", "pg_id")
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        raise pickle.UnpicklingError(f"it refers to `{module[:60]}.{name[:60]}`, which no dump does; nothing was run")
+
+
+def decode(data: bytes) -> dict[str, Any]:
+    raw = _PlainUnpickler(io.BytesIO(data)).load() if data[:1] == b"\x80" else json.loads(data)
+    if isinstance(raw, list):  # late 2023
+        raw = {"entries": raw}
+    status = {
+        int(key): (int(counts["last_enqueued_collective"]), int(counts["last_completed_collective"]))
+        for key, counts in raw.get("pg_status", {}).items()
+    }
+    config = [
+        (_text(name), _text(group.get("desc", "")), _ranks(group.get("ranks", "[]")))
+        for name, group in raw.get("pg_config", {}).items()
+    ]
+    return {
+        "version": _text(raw.get("version", "")),
+        "status": status,
+        "config": config,
+        **_entries(raw.get("entries", [])),
+    }
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, (str, int)):
+        raise TypeError("a name is not text")
+    return str(value)[:500].encode(errors="replace").decode()
+
+
+def _ranks(value: Any) -> bytes:
+    return array("i", json.loads(value) if isinstance(value, str) else value).tobytes()
+
+
+def _shapes(value: Any) -> tuple[tuple[int, ...], ...]:
+    return tuple(tuple(array("q", shape[:64])) for shape in value[:_MOST_TENSORS])
+
+
+def _entries(entries: list[dict[str, Any]]) -> dict[str, Any]:
+    sites: list[tuple[Any, ...]] = []
+    stacks: dict[tuple[Any, ...], int] = {}
+    seen: dict[tuple[Any, ...], int] = {}
+    rows: list[int] = []
+    for position, entry in enumerate(entries):
+        if "collective_seq_id" not in entry or "pg_id" not in entry:
+            entry = _modern(entry, position)
+        call, frames = _CALL(entry), entry.get("frames") or ()
+        key = (marshal.dumps(call, 2), *map(id, frames))  # torch shares equal frames
+        if (site := seen.get(key)) is None:
+            stack = tuple((_text(f["filename"]), int(f["line"]), _text(f["name"])) for f in frames[:_MOST_FRAMES])
+            site = seen[key] = len(sites)
+            sites.append((*_site(*call), stacks.setdefault(stack, len(stacks))))
+        counters = entry["collective_seq_id"], entry["p2p_seq_id"], entry["op_id"]
+        rows += (
+            entry["record_id"],
+            site,
+            *counters,
+            entry["state"] == "completed",
+            entry["retired"],
+            entry["time_created_ns"],
+        )
+    return {"sites": sites, "stacks": list(stacks), "rows": array("q", rows).tobytes()}
+
+
+def _site(group: Any, name: Any, inputs: Any, outputs: Any, dtypes: Any, local_id: Any) -> tuple[Any, ...]:
+    dtype = _text(dtypes[0]) if dtypes else None
+    return _text(group[0]), _text(group[1]), int(local_id), _text(name), _shapes(inputs), _shapes(outputs), dtype
+
+
+def _modern(entry: dict[str, Any], position: int) -> dict[str, Any]:
+    """Before format 2.0 there was one `seq_id`, and at first no name for the group and no dtypes."""
+    local_id = entry.get("pg_id", 0)
+    defaults = {
+        "process_group": (f"#{local_id}" if local_id else "0", ""),
+        "profiling_name": "nccl:unknown",
+        "record_id": position,
+        "collective_seq_id": entry.get("seq_id"),
+        "retired": entry.get("state") == "completed",
+        "pg_id": local_id,
+    }
+    empty = dict.fromkeys(("input_sizes", "output_sizes", "input_dtypes"), ())
+    return {**defaults, **empty, **dict.fromkeys(("p2p_seq_id", "op_id", "time_created_ns"), 0), **entry}
+
+
+def _confine(size: int) -> None:
+    if sys.platform == "win32":
+        return
+    import resource
+
+    signal.alarm(_BASE_S + size // _BYTES_PER_S)  # its default action ends even a loop in C
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if sys.platform == "linux":
+        with open("/proc/self/statm") as usage:
+            used = int(usage.read().split()[0]) * resource.getpagesize()
+        _, hard = resource.getrlimit(resource.RLIMIT_AS)
+        most = used + _BASE_BYTES + _BYTES_PER_BYTE * size
+        resource.setrlimit(resource.RLIMIT_AS, (most if hard < 0 else min(most, hard), hard))
+
+
+def _answer(data: bytes) -> bytes:
+    try:
+        return marshal.dumps(decode(data))
+    except MemoryError:
+        return marshal.dumps("it claims far more memory than a dump of its size needs")
+    except Exception as error:  # unpickling raises nearly anything on damaged input
+        cut = isinstance(error, EOFError) or "truncated" in str(error)[:100]
+        return marshal.dumps("it is cut short" if cut else _text(f"{type(error).__name__}: {error}")[:200])
+
+
+def serve() -> None:
+    gc.disable()  # unpickling takes half the time; the rare cycle is collected below
+    requests, answers = sys.stdin.buffer, sys.stdout.buffer
+    while len(header := requests.read(LENGTH.size)) == LENGTH.size:
+        (size,) = LENGTH.unpack(header)
+        _confine(size)
+        answer = _answer(requests.read(size))
+        gc.collect()
+        if sys.platform != "win32":
+            signal.alarm(0)
+        answers.write(LENGTH.pack(len(answer)) + answer)
+        answers.flush()
+
+
+if __name__ == "__main__":
+    serve()

@@ -1,0 +1,1 @@
+"""Text -> statements: consoles, NCCL logs, RAS reports and stack dumps, however damaged."""

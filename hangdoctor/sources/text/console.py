@@ -1,0 +1,144 @@
+"""Reads any text as a stream. One file can hold a console, NCCL's log, RAS answers and stack dumps at once."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from functools import cache
+
+from hangdoctor.model.diagnosis import Gap
+from hangdoctor.model.evidence import Evidence
+from hangdoctor.model.testimony import Remark, TextRead, Topic
+from hangdoctor.sources import limits, names
+from hangdoctor.sources.text import launchers, nccl, ras, remarks, stackdumps, tracebacks, watchdog
+from hangdoctor.sources.text.lines import C10_HEADER, NCCL_HEADER, NOBODY, Line, Unwrapper, spoken
+from hangdoctor.sources.text.passage import Passage
+from hangdoctor.sources.text.record import Record
+from hangdoctor.sources.text.sieve import Sieve, Sifting
+
+WORDINGS = (*watchdog.WORDINGS, *remarks.WORDINGS, *launchers.WORDINGS)
+_PASSAGE_LINES = 24
+_NEW_MESSAGE = re.compile(
+    rf"{C10_HEADER}|{NCCL_HEADER}|[IWEF]\d{{4}} \d\d:|\[\d{{4}}-\d\d-\d\d |(?:INFO|WARNING|ERROR)[: ]|\s*what\(\):"
+    r"|terminate called|srun: |slurmstepd|frame #|\s*\d{1,3}%\||-{20}|={20}|\[[1-9]\d*\]:$"
+)
+_WORLD_SIZE = re.compile(
+    r"(?<![a-z][_ -])(?<![a-z])world[_ ]size\W{0,3}(?:[=:]|\.{3,}) ?(\d{1,6})\b(?!\.\d)", re.IGNORECASE
+)
+_ALARMING = re.compile(
+    r'Traceback|File "|frame #|#\d+ \S+ from |\[[EF][\d ]|Error|Exception|what\(\)|terminate|[Tt]ime[d ]*out'
+)
+_SUMMARY_RANK = re.compile(r"\s*rank +: (\d{1,6}) \(local_rank")
+
+
+@cache
+def _sieve() -> Sieve:
+    cues = [wording.cue for wording in WORDINGS] + ["world_size=", "world_size:", "WORLD_SIZE=", "world size:"]
+    cues += [*nccl.CUES, *ras.CUES, *stackdumps.CUES, *tracebacks.CUES]
+    return Sieve(cues, (*ras.OPENINGS, *stackdumps.OPENINGS, *tracebacks.OPENINGS))
+
+
+def read_text(name: str, chunks: Iterable[bytes], room: int = limits.STATEMENTS) -> Evidence:
+    """The statements in UTF-8 text, at most `room` of them."""
+    reader, sifting, unwrapper = _Reader(Record(name, room)), Sifting(_sieve()), Unwrapper()
+    for numbers, texts in sifting.runs(chunks):
+        reader.feed(unwrapper.feed(numbers, texts))
+    reader.feed(unwrapper.flush())
+    reader.finish()
+    read = TextRead(
+        process="",
+        at=reader.record.tick(),
+        file=name,
+        line=sifting.lines,
+        calm_lines=reader.calm_lines,
+        named_rank=names.rank_in(name),
+        named_job=names.job_in(name),
+        named_attempt=names.attempt_in(name),
+    )
+    gaps = []
+    if reader.record.full:
+        message = f"{name} was read only in part: there are more than {limits.STATEMENTS} different messages"
+        gaps.append(Gap(message, "pass the logs of one job, or only their last part"))
+    return Evidence(facts=(*reader.record.statements(), read), gaps=tuple(gaps))
+
+
+class _Reader:
+    def __init__(self, record: Record) -> None:
+        self.record = record
+        self._nccl = nccl.NcclLog(record)
+        self._ras = ras.RasText(record)
+        self._dumps = stackdumps.StackDumps(record)
+        self._tracebacks = tracebacks.Tracebacks()
+        self._passage: list[Line] = []
+        self._raised: tuple[tuple[str, str], tracebacks.Traceback] | None = None
+        self._summarised: Line | None = None  # the line of torchrun's summary that names a rank
+        self._quoting = False  # that rank's traceback follows
+        self._calm = True
+        self.calm_lines = 0
+
+    def feed(self, lines: Iterable[tuple[int, str]]) -> None:
+        take_call = self._nccl.feed_call
+        for number, text in lines:
+            if not take_call(number, text):
+                for line in spoken(number, text):
+                    self._line(line, text)
+
+    def _line(self, line: Line, raw: str) -> None:
+        if not line.body:
+            return
+        if self._calm:
+            self._calm = not _ALARMING.search(line.body)
+            self.calm_lines += self._calm
+        if nccl.MARK in line.body:
+            self._end_passage()
+            self._nccl.feed(line, raw)
+            return
+        line = self._attributed(line)
+        if self._dumps.feed(line) or self._ras.feed(line) or self._tracebacks.feed(line):
+            self._end_passage()
+            return
+        raised = self._tracebacks.raised(line)
+        if raised or not self._continues(line):
+            self._end_passage()
+        if raised:
+            self._raised, self._quoting = (raised, self._tracebacks.close(line)), False
+        if size := _WORLD_SIZE.search(line.body):
+            self.record.state(Remark, line, topic=Topic.WORLD_SIZE, values=(size[1],))
+        self._passage.append(line)
+
+    def _attributed(self, line: Line) -> Line:
+        """Under `@record`, torchrun's summary quotes a worker's traceback."""
+        if found := _SUMMARY_RANK.match(line.body):
+            self._summarised, self._quoting = line._replace(voice=line.voice._replace(rank=int(found[1]))), False
+        elif self._summarised and line.voice.label == self._summarised.voice.label and line.voice.rank is None:
+            self._quoting |= line.body.lstrip().startswith("traceback : Traceback")
+            if self._quoting:
+                return line._replace(voice=self._summarised.voice)
+        return line
+
+    def _continues(self, line: Line) -> bool:
+        if not 0 < len(self._passage) < _PASSAGE_LINES or line.number - self._passage[-1].number > 2:
+            return False
+        return line.voice in (NOBODY, self._passage[0].voice) and not _NEW_MESSAGE.match(line.body)
+
+    def _end_passage(self) -> None:
+        if not self._passage:
+            return
+        passage, raised = Passage(self._passage, self.record), self._raised
+        self._passage, self._raised = [], None
+        if raised:
+            passage.stack = raised[1].stack
+        known = False
+        for wording in WORDINGS:
+            if wording.key in passage.squeezed:
+                for match in wording.matches(passage):
+                    wording.read(passage, match)
+                    known = True
+        if raised:
+            tracebacks.state_exception(passage, *raised, known=known)
+
+    def finish(self) -> None:
+        self._end_passage()
+        self._nccl.finish()
+        self._ras.finish()
+        self._dumps.finish()

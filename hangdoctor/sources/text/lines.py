@@ -1,0 +1,175 @@
+"""Repairs what terminals and launchers do to lines, and says who spoke each.
+
+A rank is given only where a prefix states it beyond doubt.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import islice
+from typing import NamedTuple
+
+from hangdoctor.sources.limits import LINE_BYTES, RANKS
+
+_NARROWEST, _WIDEST = 40, 400
+_NO_DIGITS = str.maketrans("", "", "0123456789abcdef")
+_PREFIX = re.compile(
+    r"""
+    \[rank(?P<rank>\d{1,9})\]:\ ?
+  | \[(?:[\w.@-]{1,80},(?:mpirank:)?)?(?P<mpi>\d{1,9})(?:,[\w.-]{1,80})?\]\ ?<std(?:out|err)>:\ ?
+  | \[[A-Za-z_]{1,20}(?P<local>\d{1,3})\]:
+  | \ {0,6}(?P<task>\d{1,6}):(?:\ |$)
+  | \((?P<ray>(?:[\w.:]{1,80}\ )?pid=\d{1,9}(?:,\ ip=[\w.:-]{1,80})?)\)(?:\ |$)
+  | \[pod/(?P<pod>[\w.-]{1,253})/[\w.-]{1,63}\](?:\ |$)
+  | (?P<torchx>[\w-]{1,63}/\d{1,6})\ (?=\[)
+  | (?P<compose>[\w.-]{1,63}\d)\ {1,20}\|[ ]
+  | (?P<host>(?=[a-z.]{0,63}[\d-])[a-z\d][a-z\d.-]{2,63}|[a-z]{3,20}(?=:\ +(?:\[|Traceback|File\ "|[\w.]{1,80}Error)))
+    :(?:\ |$)
+  | \d{4}-\d\d-\d\d[T\ ]\d\d:\d\d:\d\d(?:[.,]\d{1,9})?(?:Z|[+-]\d\d:?\d\d)?[\ \t](?:std(?:out|err)\ [FP]\ )?
+  | \[\d{4}-\d\d-\d\d\ \d\d:\d\d:\d\d\][ ]
+  | \[\d{1,9}\]\ (?!finished|joined|started|is\ setting|Timeout\ at)
+    """,
+    re.VERBOSE,
+)
+C10_HEADER = r"\[[IWEF](?:\d{3,4} [\d:.]{8,20})? ?[\w.]{1,60}:\d{1,6}\]"
+NCCL_HEADER = r"[\w.-]{1,100}:\d{1,9}:\d{1,9} \[-?\d{1,3}\] "
+EXCEPTION = r"(?:\w{1,60}\.){0,9}(?:[A-Z]\w{0,60})?(?:Error|Exception|Interrupt|SystemExit|StopIteration)"
+_SURE_START = re.compile(
+    rf"\[rank\d+\]:|{C10_HEADER}|{NCCL_HEADER}|[IWEF]\d{{4}} \d\d:"
+    r"|\s*(?:Traceback \(|File \"|Thread \w+ \(|Rank \d+ -- )"
+    rf"|{EXCEPTION}: |\s+\S+ \(\S+:\d+\)$|#\d+ \S+ from |[=-]{{20}}|\s*[│╭╰]|\s*\d{{1,3}}%\|"
+)
+# Where one writer's text runs into another's.
+_SEAM = re.compile(
+    rf"\[rank\d+\]:|(?<!\]:)(?<!\]: ){C10_HEADER}|(?<=\S)Traceback \(most|(?<=[A-Z\d.)\]])(?:Runtime|Value)Error: "
+)
+_BOX = re.compile(r"^ ?│ ?| ?│ *$")
+
+
+class Voice(NamedTuple):
+    label: str = ""  # all that tells this speaker from others, apart from its rank
+    rank: int | None = None
+    task: int | None = None
+    local_rank: int | None = None
+    host: str | None = None
+
+
+NOBODY = Voice()
+
+
+class Line(NamedTuple):
+    number: int
+    voice: Voice
+    body: str
+
+
+class Unwrapper:
+    """Joins lines that were cut at a terminal's width, which shows as a length that no line exceeds."""
+
+    def __init__(self) -> None:
+        self._width = 0
+        self._full: set[str] = set()  # two lines of that length that differ in more than their numbers
+        self._held: list[str] = []
+        self._first = self._last = 0
+
+    def feed(self, numbers: Sequence[int], texts: list[str]) -> Iterator[tuple[int, str]]:
+        width = max(self._width, *map(len, texts))
+        if width > self._width:
+            self._width, self._full = width, set()
+        if len(self._full) < 2 and width <= _WIDEST:
+            self._full.update(islice((text.translate(_NO_DIGITS) for text in texts if len(text) == width), 64))
+        if self._held and numbers[0] > self._last + 1:
+            yield from self.flush()
+        if not _NARROWEST <= width <= _WIDEST or len(self._full) < 2:
+            yield from self.flush()
+            yield from zip(numbers, texts, strict=True)
+            return
+        held = self._held
+        for number, text in zip(numbers, texts, strict=True):
+            if held and (len(held) * width > LINE_BYTES or _starts_anew(held[0], text)):
+                yield from self.flush()
+            if not held:
+                self._first = number
+            self._last = number
+            held.append(text)
+            if len(text) < width or text.endswith("   "):  # padded to the width
+                yield from self.flush()
+
+    def flush(self) -> Iterator[tuple[int, str]]:
+        if self._held:
+            text = "".join(self._held)
+            self._held.clear()
+            yield self._first, text
+
+
+def _starts_anew(before: str, text: str) -> bool:
+    if _SURE_START.match(text) or text.startswith("   "):
+        return True
+    prefix = _PREFIX.match(text)
+    return prefix is not None and (other := _PREFIX.match(before)) is not None and other.lastgroup == prefix.lastgroup
+
+
+def spoken(number: int, text: str) -> Iterator[Line]:
+    """The parts of one line, each with its speaker."""
+    if text.startswith('{"') and (message := _logged(text)) is not None:
+        for part in message.splitlines():
+            yield from _parts(number, part)
+    else:
+        yield from _parts(number, text)
+
+
+def _logged(text: str) -> str | None:
+    """The message in one JSON record of Docker's or a cloud's log."""
+    try:
+        record = json.loads(text) if len(text) <= LINE_BYTES else None
+    except (ValueError, RecursionError):
+        return None
+    if not isinstance(record, dict):
+        return None
+    return next((record[key] for key in ("log", "textPayload", "message") if isinstance(record.get(key), str)), None)
+
+
+def _parts(number: int, text: str) -> Iterator[Line]:
+    voice, start = split_prefix(text)
+    outer = voice._replace(rank=None) if voice.rank is not None else voice
+    while seam := _SEAM.search(text, start + 1):
+        yield Line(number, voice, _body(text[start : seam.start()]))
+        inner, start = split_prefix(text, seam.start())
+        voice = outer._replace(rank=inner.rank)
+    yield Line(number, voice, _body(text[start:]))
+
+
+def _body(text: str) -> str:
+    text = text[:LINE_BYTES].rstrip()
+    return _BOX.sub("", text).rstrip() if "│" in text[:2] else text
+
+
+def split_prefix(text: str, start: int = 0) -> tuple[Voice, int]:
+    """The speaker that the stacked prefixes name, and where they end."""
+    named: list[tuple[str, str]] = []
+    for _ in range(8):
+        if not (prefix := _PREFIX.match(text, start)):
+            break
+        if prefix.lastgroup in ("host", "task") and any(kind == "rank" for kind, _ in named):
+            break  # `[rank3]:` is the innermost, so this belongs to the message
+        start = prefix.end()
+        if prefix.lastgroup:
+            named.append((prefix.lastgroup, prefix[prefix.lastgroup]))
+    return (_voice(tuple(named)) if named else NOBODY), start
+
+
+@lru_cache(maxsize=16384)
+def _voice(named: tuple[tuple[str, str], ...]) -> Voice:
+    values = dict(named)
+    ranks = {int(value) for kind, value in named if kind == "rank"}  # two of them: the line may be either's
+    task, local = values.get("task") or values.get("mpi"), values.get("local")
+    return Voice(
+        label=" ".join(f"{kind} {value}" for kind, value in named if kind != "rank"),
+        rank=min(ranks) if len(ranks) == 1 and min(ranks) < RANKS else None,
+        task=int(task) if task and int(task) < RANKS else None,
+        local_rank=int(local) if local else None,
+        host=values.get("host") or values.get("pod"),
+    )

@@ -1,0 +1,97 @@
+"""The wordings of timeouts, of the watchdog's counters and of `DETAIL` fingerprints, from torch 1.8 on."""
+
+from __future__ import annotations
+
+import re
+
+from hangdoctor.model.testimony import Fingerprint, GroupProgress, TimedOut
+from hangdoctor.sources.limits import RANKS
+from hangdoctor.sources.names import dtype_name, op_family
+from hangdoctor.sources.text.passage import Passage, number, wording
+
+_LABEL = re.compile(
+    r"\[(?:PG(?:ID\d{1,9}PG)?(?:GUID)?(?P<group>\w{1,64}?)(?:\((?P<role>[^()]{0,100})\))?)?Rank(?P<rank>\d{1,7})\]"
+)
+_COUNTERS = (
+    r"[Ll]ast enqueued (?:NCCL)? work: (?P<enqueued>-?#), (?:last started [^,]{0,80},)?"
+    r"last completed (?:NCCL)? work: (?P<completed>-?#)"
+)
+_FINGERPRINT = r"Rank (#) is running (?:inconsistent)? collective: CollectiveFingerPrint\( (?:SequenceNumber=(#),?)?"
+_SHAPES = re.compile(r",TensorShape=(\[[\d,\[\]]{0,400}\])(?:,TensorDtypes=(\w{1,200}),)?")
+
+
+def _label(passage: Passage, match: re.Match[str]) -> tuple[str | None, str | None, int | None]:
+    """Group, role and group rank in the last label before the match."""
+    labels = list(_LABEL.finditer(passage.squeezed, max(0, match.start() - 400), match.start()))
+    if not labels:
+        return None, None, None
+    # An echo holds two: the group's, then the call's own, whose rank may be that of another group.
+    label = next((label for label in reversed(labels) if label["group"]), labels[-1])
+    role = None if label["role"] == "undefined" else label["role"]
+    return label["group"], role, int(label["rank"]) if int(label["rank"]) < RANKS else None
+
+
+def _timeout(passage: Passage, match: re.Match[str]) -> None:
+    group, _, group_rank = _label(passage, match)
+    numbers = {name: number(match[name]) for name in ("seq", "numel_in", "numel_out")}
+    passage.state(
+        TimedOut, match, backend="nccl", group=group, group_rank=group_rank, op=op_family(match["op"]), **numbers
+    )
+
+
+def _nccl2_timeout(passage: Passage, match: re.Match[str]) -> None:
+    passage.state(TimedOut, match, backend="nccl2", group_rank=number(match["rank"]), group=match["group"])
+
+
+def _gloo_timeout(passage: Passage, match: re.Match[str]) -> None:
+    passage.state(TimedOut, match, backend="gloo")
+
+
+def _progress(passage: Passage, match: re.Match[str]) -> None:
+    group, role, group_rank = _label(passage, match)
+    numbers = {name: number(text) for name, text in match.groupdict().items()}
+    passage.state(GroupProgress, match, group=group, role=role, group_rank=group_rank, **numbers)
+
+
+def _fingerprint(passage: Passage, match: re.Match[str]) -> None:
+    tensors = _SHAPES.match(passage.squeezed, match.end())
+    if int(match[1]) < RANKS:
+        passage.state(
+            Fingerprint,
+            match,
+            group_rank=int(match[1]),
+            own=passage.squeezed.endswith("onranks.", 0, match.start()),
+            seq=number(match[2]),
+            op=op_family(match[3]),
+            shapes=tensors[1].replace(",", ", ") if tensors else None,
+            dtypes=dtype_name(tensors[2]) if tensors and tensors[2] else None,
+        )
+
+
+WORDINGS = (
+    wording(
+        "collective operation timeout: WorkNCCL(",
+        r"aught collective operation timeout: WorkNCCL\( (?:SeqNum=(?P<seq>#),)? OpType=(?P<op>[A-Z_]{1,40}),"
+        r"(?:NumelIn=(?P<numel_in>#), NumelOut=(?P<numel_out>#),)? (?:TensorShape=[^A-Z]{0,200})? Timeout\(ms\)=",
+        _timeout,
+    ),
+    wording(
+        "Operation timed out",
+        r"\[rank=(?P<rank>\d{1,6})\] (?:\[name=(?P<group>[^\]]{1,64})\])? Operation timed out",
+        _nccl2_timeout,
+    ),
+    wording("operation to complete", r"Timed out waiting # ms for (?:send|recv) operation to complete", _gloo_timeout),
+    wording(
+        "last completed",
+        r"(?:by watchdog at work (?:sequence id)?|Timeout at NCCL work): (?P<seq>#) (?:,|PG status:)" + _COUNTERS,
+        _progress,
+    ),
+    wording(
+        "dump signal",
+        r"Received a (?:global)? dump signal (?:due to a collective timeout)? from (?:rank (?P<signalled_by>\d{1,6}))?"
+        r"(?:.{0,160}?" + _COUNTERS + ")?",
+        _progress,
+    ),
+    wording("timeout signal", r"Received a (?:global)? timeout signal from .{0,160}?" + _COUNTERS, _progress),
+    wording("CollectiveFingerPrint", _FINGERPRINT + r"OpType=([A-Z_]{1,40})(?=[,).]|$)", _fingerprint),
+)
