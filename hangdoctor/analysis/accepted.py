@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator
 from hangdoctor.model.diagnosis import Ending, Finding, Job, Note
 from hangdoctor.settings import Acceptance
 
+PREFIX = "accepted "  # of the note that stands for a finding
+
 
 class Sieve:
     """Remembers what it has held back."""
@@ -28,7 +30,7 @@ class Sieve:
             matching = [acceptance for acceptance in self._notes if _covers(acceptance, finding)]
             refused = causes and not self._job_passed
             for acceptance in matching:
-                accepted = f"accepted {acceptance} ({acceptance.reason}): {finding.message}"
+                accepted = f"{PREFIX}{acceptance} ({acceptance.reason}): {finding.message}"
                 refusal = f"{acceptance} is accepted only in a job that ends with code 0"
                 self._notes[acceptance].append(Note(refusal if refused else accepted))
             if matching and not refused:

@@ -14,7 +14,7 @@ MOST_HIDDEN_CALLS = 512
 BUSY_SHARE = 0.1
 # Threads that begin in these never call torch.distributed, and wake no thread that does.
 SERVICE_PACKAGES = frozenset(
-    """aim clearml codecarbon comet_ml debugpy dvclive mlflow neptune pydevd sentry_sdk swanlab tensorboard
+    """aim clearml codecarbon comet_ml debugpy dvclive execnet mlflow neptune pydevd sentry_sdk swanlab tensorboard
     tensorboardX tqdm trackio wandb""".split()
 )
 SERVICE_FUNCTIONS = (

@@ -44,7 +44,7 @@ class Attendant:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() if sys.version_info >= (3, 8) else range(1, 32))
         tick = 0
         try:
-            while not self.finished:
+            while not self.finished and self.recorder.opened is self.spool:
                 if tick % TICKS_PER_LOOK == 0:
                     self.recorder.attempt(self.reporter.report)
                     self.recorder.attempt(self.recorder.repeat_lost_facts, self.spool)

@@ -18,14 +18,36 @@ _recorder: Optional[Recorder] = None
 def imported(module: ModuleType, folder: str) -> None:
     global _recorder
     if module.__name__ == torch_compat.C10D:
-        with open(os.path.join(folder, SETTINGS_NAME)) as file:
-            settings = json.load(file)
-        _recorder = Recorder(os.path.dirname(folder), settings.get("spool"), _install, attendant.start)
+        _recorder = Recorder(os.path.dirname(folder), _spool_folder(folder), _install, attendant.start)
         groups.install(_recorder, module)
         stores.watch_prefixes()
         torch_compat.replace(module, "batch_isend_irecv", functools.partial(handles.batching, _recorder))
     elif _recorder:
         models.label_fsdp(_recorder, module)
+
+
+def has_log() -> bool:
+    return _recorder is not None and _recorder.opened is not None
+
+
+def end_log() -> None:
+    """For a process that outlives its worlds, as pytest's does."""
+    if _recorder:
+        _recorder.end_log()
+
+
+def record_into(folder: Optional[str]) -> None:
+    """Go on in the run that has this copy of the probe, or in none."""
+    if _recorder:
+        _recorder.end_log()
+        _recorder.failed = folder is None
+        if folder is not None:
+            _recorder.run, _recorder.spool_folder = os.path.dirname(folder), _spool_folder(folder)
+
+
+def _spool_folder(folder: str) -> Optional[str]:
+    with open(os.path.join(folder, SETTINGS_NAME)) as file:
+        return json.load(file).get("spool")  # type: ignore[no-any-return]
 
 
 def _install(recorder: Recorder) -> None:

@@ -83,6 +83,15 @@ class Recorder:
         except Exception:
             self.failed = True
 
+    def end_log(self) -> None:
+        """Look to a reader like a process that has exited. The next call starts a new log."""
+        ended = self.opened
+        if ended is not None:
+            self.attempt(lambda: self.fact("exiting", True, code=0))
+            self.opened = None  # another thread may still write to the mapping, so only its lock is given up
+            self._forked()
+            os.close(ended.fd)
+
     def open(self) -> bool:
         """Start the log if it has not started. Returns whether the process is being recorded."""
         with self._opening:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from itertools import takewhile
 
 from hangdoctor.model.diagnosis import (
     Certainty,
@@ -41,7 +42,10 @@ def located(frame: Frame, root: str | None) -> str:
 
 def own_frames(stack: Stack | None) -> tuple[Frame, ...]:
     """The user's frames, innermost first, or the nearest thing to them."""
-    return () if stack is None else stack.user or stack.outside_torch
+    if stack is None:
+        return ()
+    in_test = takewhile(lambda frame: frame.package != "_pytest", stack.frames)  # what runs a test is not its code
+    return tuple(frame for frame in in_test if frame.package is None) or stack.user or stack.outside_torch
 
 
 @dataclass(frozen=True, slots=True)

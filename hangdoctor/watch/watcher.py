@@ -98,6 +98,10 @@ class Watcher:
         self.poll(last=True)
         return self.diagnose(job)
 
+    def restart_timeouts(self) -> None:
+        for ages in (self._silence, self._no_world, self._collectives):
+            ages.restart()
+
     def _end_stall(self) -> None:
         self.stalls += 1
         self._look_at_s, self._warn_at_s = FIRST_LOOK_S, self.settings.warn_after_s
@@ -167,8 +171,7 @@ class Watcher:
             return False
         self._sample(3, thorough=True)
         if paused_ranks(self.replay):
-            for ages in (self._silence, self._no_world, self._collectives):
-                ages.restart()
+            self.restart_timeouts()
         gap = self._overdue()
         if gap is not None:
             self.replay.advance(Evidence(gaps=(gap,)))

@@ -93,4 +93,5 @@ def _chain():
 
 if sys.version_info >= (3, 7) and not any(getattr(finder, "is_hangdoctor", False) is True for finder in sys.meta_path):
     sys.meta_path.insert(0, _Finder())
-_chain()
+if __name__ == "sitecustomize":  # the pytest plugin loads this file into a Python that has already started
+    _chain()

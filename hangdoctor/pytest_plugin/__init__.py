@@ -1,0 +1,37 @@
+"""`pytest --hangdoctor`. pytest loads this in every run, so it imports nothing of ours until it is asked to watch."""
+
+from __future__ import annotations
+
+import contextlib
+
+import pytest
+
+MARKER = "no_hangdoctor"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("hangdoctor", "hangs of torch.distributed")
+    group.addoption(
+        "--hangdoctor", action="store_true", help="fail a test whose ranks hang or pair their calls wrongly"
+    )
+    group.addoption("--hangdoctor-as", choices=["nccl"], help="also judge Gloo ranks by NCCL's rules; or just --as")
+    group.addoption("--hangdoctor-timeout", type=float, metavar="SECONDS", help="how long ranks may make no progress")
+    group.addoption("--hangdoctor-dir", metavar="DIR", help="where the recordings of failed tests are kept")
+
+
+def pytest_load_initial_conftests(parser: pytest.Parser, args: list[str]) -> None:
+    if "--hangdoctor" in args:  # in other runs, so short a name is not ours to take
+        with contextlib.suppress(ValueError):
+            parser.getgroup("hangdoctor").addoption("--as", dest="hangdoctor_as", choices=["nccl"], help="see above")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", f"{MARKER}: --hangdoctor leaves this test alone, as it kills ranks on purpose")
+    if not config.option.hangdoctor:
+        for name in ("as", "timeout", "dir"):
+            if config.getoption(f"hangdoctor_{name}") is not None:
+                raise pytest.UsageError(f"--hangdoctor-{name} does nothing by itself; add --hangdoctor")
+    elif not (config.option.collectonly or config.option.help or config.getoption("setuponly", False)):
+        from hangdoctor.pytest_plugin import watching
+
+        watching.register(config)

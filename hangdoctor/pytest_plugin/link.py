@@ -1,0 +1,77 @@
+"""pytest's end of the line to the sidecar, the process that does the watching.
+
+The watching is not done on a thread of pytest's, because tests fork, patch the clock, and may be ranks themselves.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import sys
+from multiprocessing.connection import Pipe
+from typing import Any, TypedDict
+
+from hangdoctor.errors import HangdoctorError
+
+INTERRUPT = "interrupt"  # sent unasked, just before the signal
+EXIT_PATIENCE_S = 30
+
+
+class Result(TypedDict, total=False):
+    """What one phase of a test has shown. It rides on pytest's report, so it holds only what xdist can carry."""
+
+    watched: bool  # every rank of a world was recorded, or enough of them for a finding
+    stopped: bool
+    failure: str
+    commands: str  # for GitHub, as is the summary
+    summary: str
+    accepted: list[str]
+    unmatched: list[str]  # acceptances
+    gaps: list[str]
+    broken: str  # why nothing is being watched any more
+
+
+def interrupt_signal() -> signal.Signals:
+    """By default this one is ignored, so it cannot kill a process in which a test has reset the handlers."""
+    return signal.SIGURG
+
+
+class Link:
+    def __init__(self) -> None:
+        self._line, theirs = Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", "hangdoctor.pytest_plugin.sidecar", str(theirs.fileno()), str(os.getpid())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                cwd=os.sep,  # the project's files must not stand in for the modules that it imports
+                start_new_session=True,  # Ctrl-C is for pytest
+            )
+
+    def ask(self, *request: object) -> Any:
+        try:
+            self._line.send(request)
+            while (answer := self._line.recv()) == INTERRUPT:
+                pass
+        except (EOFError, OSError):
+            raise HangdoctorError("the process that watches the ranks has died", help="please report this") from None
+        if isinstance(answer, HangdoctorError):
+            raise answer
+        return answer
+
+    def is_interrupted(self) -> bool:
+        return not self._line.closed and self._line.poll() and self._process.poll() is None
+
+    def close(self) -> None:
+        try:
+            self._line.send(("close",))  # a fork of ours may hold the line open, so closing it is not enough
+        except OSError:
+            pass
+        self._line.close()
+        try:
+            self._process.wait(EXIT_PATIENCE_S)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()

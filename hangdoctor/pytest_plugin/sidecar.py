@@ -1,0 +1,151 @@
+"""The process that watches for one pytest process. It answers each request once, and ends when pytest does."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from typing import Any
+
+import psutil
+
+from hangdoctor import rundir
+from hangdoctor.analysis import accepted
+from hangdoctor.errors import HangdoctorError
+from hangdoctor.model.diagnosis import Diagnosis, Verdict
+from hangdoctor.pytest_plugin.link import INTERRUPT, Result, interrupt_signal
+from hangdoctor.report import github, terminal
+from hangdoctor.report.plain import one_line
+from hangdoctor.settings import Settings
+from hangdoctor.supervisor import inject
+from hangdoctor.supervisor.collector import Collector
+from hangdoctor.watch.suite import Phase, Suite
+from hangdoctor.watch.watcher import TICK_S
+
+TEST_PATIENCE_S = 2.0  # how long a test has to notice by itself that its ranks are gone
+TEARDOWN_PATIENCE_S = 15.0
+UNHEARD_INTERRUPTS = 5
+
+
+class Sidecar:
+    def __init__(self, line: Connection, runner: psutil.Process, settings: Settings, suite: Suite) -> None:
+        self.line, self.runner, self.settings, self.suite = line, runner, settings, suite
+        self.test_stopped = False
+        self.interrupt_at_s: float | None = None
+        self.interrupts = 0
+
+    def serve(self) -> None:
+        tick_at_s = 0.0
+        while os.getppid() == self.runner.pid:
+            if self.line.poll(max(tick_at_s - time.monotonic(), 0)):
+                verb, *arguments = self.line.recv()
+                if verb == "close":
+                    return
+                self.line.send(self._answer(verb, *arguments))
+            else:
+                self.suite.tick()
+                self._interrupt_if_stuck()
+                tick_at_s = time.monotonic() + TICK_S
+        raise EOFError
+
+    def _answer(self, verb: str, *arguments: Any) -> object:
+        actions: dict[str, Callable[..., object]] = {
+            "begin": self._begin,
+            "end": self._end,
+            "hold": self.suite.hold_timeouts,
+            "alone": lambda: not self.suite.others(),
+        }
+        return actions[verb](*arguments)
+
+    def _begin(self, name: str, exempt: bool) -> None:
+        self.test_stopped &= name != "setup"
+        self.interrupt_at_s = time.monotonic() + TEARDOWN_PATIENCE_S if self.test_stopped else None
+        self.interrupts = 0
+        self.suite.begin(Phase(name, exempt))
+
+    def _interrupt_if_stuck(self) -> None:
+        """A test may wait for ever for an answer from the ranks that were stopped."""
+        if self.suite.phase is None:
+            return
+        if self.suite.stopped and self.interrupt_at_s is None:
+            self.interrupt_at_s = time.monotonic() + TEST_PATIENCE_S
+        if self.interrupt_at_s is None or time.monotonic() < self.interrupt_at_s:
+            return
+        self.interrupt_at_s, self.interrupts = time.monotonic() + TEST_PATIENCE_S, self.interrupts + 1
+        if self.interrupts == UNHEARD_INTERRUPTS and self.suite.stopped:
+            print(f"\n{terminal.text(self.suite.stopped)}", file=sys.stderr)
+            _Console().say("pytest's own process cannot be interrupted where it waits; it goes on when torch times out")
+        if self.interrupts == 1:
+            self.line.send(INTERRUPT)
+        with contextlib.suppress(psutil.Error):
+            self.runner.send_signal(interrupt_signal())
+
+    def _end(self, passed: bool) -> Result:
+        exempt = self.suite.phase is None or self.suite.phase.exempt
+        diagnosis = self.suite.end(passed=passed)
+        result = Result(stopped=True) if self.suite.stopped else Result()
+        self.test_stopped |= bool(result)
+        if diagnosis is not None and not exempt:
+            result.update(self._result(diagnosis))
+        self.suite.tidy()
+        return result
+
+    def _result(self, diagnosis: Diagnosis) -> Result:
+        # Whether an acceptance matches nothing is known only after the last test.
+        of_none = {accepted.unmatched(acceptance) for acceptance in self.settings.judging.accepted}
+        notes = tuple(note for note in diagnosis.notes if note not in of_none)
+        failed = diagnosis.verdict == Verdict.FAULT or self.suite.stopped is not None
+        watched = failed or 0 < diagnosis.ranks_seen == diagnosis.ranks_expected
+        result = Result(
+            watched=watched,
+            accepted=[one_line(note.message) for note in notes if note.message.startswith(accepted.PREFIX)],
+            unmatched=[one_line(note.message) for note in diagnosis.notes if note in of_none],
+            gaps=[] if watched else [one_line(gap.message) for gap in diagnosis.gaps],
+        )
+        if failed:
+            diagnosis = replace(diagnosis, notes=notes)
+            try:
+                kept = f"the recording and report.html are in {self.suite.keep(diagnosis)}"
+            except OSError as error:
+                kept = f"the recording could not be kept: {error}"
+            result["failure"] = f"{terminal.text(diagnosis)}\n{one_line(kept)}"
+            result["commands"], result["summary"] = github.commands(diagnosis), github.summary(diagnosis)
+        return result
+
+
+class _Console:
+    def say(self, line: str) -> None:
+        print(f"hangdoctor: {one_line(line)}", file=sys.stderr, flush=True)
+
+    def report(self, diagnosis: Diagnosis, *, stall: bool) -> None:
+        print(f"\n{terminal.text(diagnosis)}", file=sys.stderr, flush=True)
+
+
+def main(line: Connection, runner: psutil.Process) -> None:
+    _, settings = line.recv()
+    with contextlib.ExitStack() as stack:
+        try:
+            run = rundir.create(settings.dir)
+            stack.callback(rundir.discard, run)
+            collector = stack.enter_context(Collector())
+            inject.install(run, collector.folder)
+        except OSError as error:
+            line.send(HangdoctorError(f"cannot record: {error}", help="pass a `--hangdoctor-dir` that can be written"))
+            return
+        suite = Suite(run, settings, collector, _Console(), runner)
+        line.send((str(run.probe), inject.variables(run, os.environ)))
+        try:
+            Sidecar(line, runner, settings, suite).serve()
+        except (EOFError, ConnectionError):  # pytest was killed, and nobody else knows of its ranks
+            suite.end_ranks()
+        except Exception as error:
+            suite.end_ranks()  # unwatched, they could hang the run for ever
+            line.send(HangdoctorError(f"hangdoctor itself failed: {error!r}", help="please report this"))
+
+
+if __name__ == "__main__":
+    main(Connection(int(sys.argv[1])), psutil.Process(int(sys.argv[2])))
