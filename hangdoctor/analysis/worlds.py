@@ -33,10 +33,10 @@ class World:
 
     @property
     def is_real(self) -> bool:
-        """A world on the `fake` backend only pretends to have other ranks."""
+        """A world on the `fake` or `threaded` backend of torch's tests only pretends to have other ranks."""
         first = next(iter(self.claims.values()))[0]
         names = [first.opening.backend, *(name for _, name, _ in (first.opened.backends if first.opened else ()))]
-        return "fake" not in names
+        return "fake" not in names and "threaded" not in names
 
 
 @dataclass(eq=False, slots=True)
