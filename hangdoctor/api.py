@@ -16,16 +16,19 @@ from hangdoctor.errors import EvidenceError, HangdoctorError, UsageError
 from hangdoctor.model.diagnosis import Diagnosis, Gap, Note
 from hangdoctor.model.evidence import Evidence
 from hangdoctor.model.listing import ListedCall
+from hangdoctor.model.nodes import Excerpt
 from hangdoctor.model.testimony import Said
 from hangdoctor.report import FORMATS
 from hangdoctor.rundir import Run
 from hangdoctor.settings import Judging, Settings
-from hangdoctor.sources import recording
+from hangdoctor.sources import nodes
+from hangdoctor.sources.digest import Digests
 from hangdoctor.sources.files.paths import expand
 from hangdoctor.sources.foreign import read_foreign
 from hangdoctor.supervisor import inject
 from hangdoctor.supervisor.collector import salvage
 from hangdoctor.watch.attach import collect
+from hangdoctor.watch.exchange import key_of
 from hangdoctor.watch.job import Outcome, supervise
 from hangdoctor.watch.watcher import Listener
 
@@ -68,16 +71,19 @@ def analyze(
     """
     given = expand([os.fspath(path) for path in ([paths] if isinstance(paths, (str, os.PathLike)) else paths)])
     replay, foreign = Replay(judging), Replay(Judging(expect_ranks=judging.expect_ranks if judging else None))
+    digests = Digests()
     with _scratch() as unpacked:
-        for evidence in read_foreign(given, skip=rundir.is_run, progress=progress, runs_into=unpacked):
+        for evidence in read_foreign(given, skip=rundir.is_run, progress=progress, runs_into=unpacked, digests=digests):
             foreign.advance(evidence)
         runs, notes = _runs(path for path in (*given, unpacked) if path and rundir.runs_under(Path(path)))
-        for evidence in _evidence(runs):
+        excerpts, gaps = digests.newest()
+        foreign.advance(Evidence(gaps=tuple(gaps)))
+        for evidence in _evidence(runs, excerpts):
             replay.advance(evidence)
-    if not runs and not any(isinstance(fact, Said) for fact in foreign.foreign):
+    if not runs and not excerpts and not any(isinstance(fact, Said) for fact in foreign.foreign):
         why = next(iter(foreign.gaps), Gap(f"no recording, log or dump under {', '.join(given[:3])}"))
         raise EvidenceError(why.message, help=why.help or "pass a run folder, the job's output, or its dumps")
-    diagnosis = postmortem.diagnose(triage.diagnose(replay) if runs else None, foreign)
+    diagnosis = postmortem.diagnose(triage.diagnose(replay) if runs or excerpts else None, foreign)
     return replace(diagnosis, notes=(*diagnosis.notes, *notes))
 
 
@@ -104,11 +110,13 @@ def calls(paths: PathLike | Iterable[PathLike]) -> Iterator[ListedCall]:
     return listing.calls(_evidence(_runs(paths)[0]))
 
 
-def recording_variables(folder: Path | None) -> tuple[Path, dict[str, str]]:
+def recording_variables(folder: Path | None, run_id: str | None = None) -> tuple[Path, dict[str, str]]:
     """Make a run folder, and return it with the variables under which ranks record into it by themselves."""
     try:
         made = rundir.create(folder)
         inject.install(made, None)
+        if run_id is not None:
+            nodes.Membership(run_id=key_of(run_id)).save(made)
     except OSError as error:
         raise HangdoctorError(f"cannot record: {error}", help="pass a `--dir` that can be written") from None
     return made.path, inject.variables(made, os.environ)
@@ -132,13 +140,12 @@ def _runs(paths: PathLike | Iterable[PathLike]) -> tuple[list[Run], list[Note]]:
         found = rundir.runs_under(path)
         if not found:
             raise EvidenceError(f"no recording under {path}", help="pass the folder that `hangdoctor run` printed")
-        runs.append(found[-1])
-        if found[1:]:
+        runs += (together := nodes.of_one_job(found[-1], found))
+        if not set(found) <= set(together):
             notes.append(Note(f"{path} holds {len(found)} runs; this is the newest, {found[-1].path.name}"))
-    return list(dict.fromkeys(runs)), notes
+    return list({run.path.resolve(): run for run in runs}.values()), notes
 
 
-def _evidence(runs: Sequence[Run]) -> Iterator[Evidence]:
+def _evidence(runs: Sequence[Run], excerpts: Sequence[Excerpt] = ()) -> Iterator[Evidence]:
     salvage()
-    for each in runs:
-        yield from recording.read(each)
+    yield from nodes.read(runs, excerpts)

@@ -55,6 +55,7 @@ def _text(wanted: str, pattern: str, *commands: str) -> _Key:
 _SWITCH = _Key("true or false", lambda value: isinstance(value, bool), (*DEFAULTS,), lambda t: _TRUTH.get(t.lower(), t))
 _KEYS = {
     "dir": _text("a folder", ".+", "run", "check", "pytest"),
+    "run-id": _text("a name", ".+", "run", "check"),
     **dict.fromkeys(REPORTS, _text("a file", ".+", "run", "check", "analyze")),
     "timeout": _seconds("run", "check", "pytest"),
     "startup-timeout": _seconds("run", "check"),
@@ -74,6 +75,7 @@ _FIELDS = {
     "grace": "grace_s",
     "warn-after": "warn_after_s",
     "on-hang": "on_hang",
+    "run-id": "run_id",
 }
 
 

@@ -49,6 +49,7 @@ class Settings:
 
     gate: bool = False  # `check`: the exit code is the verdict, and no process outlives us
     dir: Path | None = None
+    run_id: str | None = None  # supervisors with the same id watch one job
     timeout_s: float | None = None
     startup_timeout_s: float | None = None
     warn_after_s: float | None = 60

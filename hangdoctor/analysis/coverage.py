@@ -17,12 +17,13 @@ NOTHING_RECORDED = Gap(
     "the job must call `init_process_group` in a Python that keeps our PYTHONPATH: not under `python -I`, `-E` or "
     "`-S`, `srun --export=NONE`, or a script or container that replaces the variable",
 )
+ONLY_PRETENDED = Gap("no rank was recorded, apart from those of a test backend", "run real ranks, on `gloo` or `nccl`")
 
 
 def gaps(replay: Replay, worlds: list[World], job: Job | None, *, explained: bool) -> Iterator[Gap]:
     """`explained` says that there is a finding, next to which a job's failure needs no word."""
     if not worlds and not replay.foreign:
-        yield NOTHING_RECORDED
+        yield ONLY_PRETENDED if replay.roster.worlds else NOTHING_RECORDED
     yield from _blind(replay)
     for world in worlds:
         yield from _of_world(world, explained)
@@ -51,12 +52,17 @@ def _blind(replay: Replay) -> Iterator[Gap]:
         )
 
 
-def _of_world(world: World, explained: bool) -> Iterator[Gap]:
+def missing_logs(world: World) -> Gap:
     missing = [rank for rank in range(world.size) if rank not in world.claims]
-    if missing and any(seat.ready or not explained for seat in world.seats):
-        advice = "record every node into one shared `--dir`, or analyze the nodes' folders together"
-        yield Gap(f"there is no log of {named(missing)} of {world.size}", advice)
-    if lossy := [rank for process, rank in world.ranks.items() if process.lost_before and process.observes("exit")]:
+    advice = "run every node under hangdoctor, and analyze the nodes' folders or output together"
+    return Gap(f"there is no log of {named(missing)} of {world.size}", advice)
+
+
+def _of_world(world: World, explained: bool) -> Iterator[Gap]:
+    if len(world.claims) < world.size and any(seat.ready or not explained for seat in world.seats):
+        yield missing_logs(world)
+    whole = [process for process in world.ranks if process.observes("exit") and not process.observes("excerpt")]
+    if lossy := [world.ranks[process] for process in whole if process.lost_before]:
         advice = "a log keeps only its newest calls, and loses some if `--dir` is too slow; a local one is faster"
         yield Gap(f"some calls of {named(lossy)} are not in the recording", advice)
     for process, rank in world.ranks.items():

@@ -10,6 +10,7 @@ from hangdoctor.cli import options
 def check(
     command: options.Command,
     dir: options.Dir = None,
+    run_id: options.RunId = None,
     json: options.Json = None,
     html: options.Html = None,
     junit: options.Junit = None,
@@ -32,6 +33,7 @@ def check(
     chosen = config.load(
         "check",
         dir=dir,
+        run_id=run_id,
         json=json,
         html=html,
         junit=junit,
@@ -47,7 +49,10 @@ def check(
     output = Output(around_job=True, **chosen.reports)
     output.check_files()
     outcome = api.run(command, chosen.settings, listener=output, own_process=True)
-    output.report(outcome.diagnosis)
-    output.annotate(outcome.diagnosis)
+    if outcome.reporter is None or outcome.diagnosis.gaps:
+        output.report(outcome.diagnosis)
+        output.annotate(outcome.diagnosis)
+    else:
+        output.say(f"{outcome.diagnosis.verdict.value}: node {outcome.reporter} prints the report")
     output.write_files(outcome.diagnosis)
     raise typer.Exit(INTERRUPTED if outcome.interrupted else verdict_code(outcome.diagnosis, live=True))

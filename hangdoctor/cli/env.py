@@ -8,14 +8,15 @@ import sys
 from hangdoctor.cli import options
 
 
-def env(dir: options.Dir = None) -> None:
+def env(dir: options.Dir = None, run_id: options.RunId = None) -> None:
     """Print the variables under which ranks record by themselves: eval "$(hangdoctor env)".
 
     Nothing watches such a job. Read its folder with `hangdoctor analyze`, while it runs or afterwards.
     """
     from hangdoctor import api, config
 
-    folder, variables = api.recording_variables(config.load("run", dir=dir).settings.dir)
+    settings = config.load("run", dir=dir, run_id=run_id).settings
+    folder, variables = api.recording_variables(settings.dir, settings.run_id)
     for name, value in variables.items():
         print(f"export {name}={shlex.quote(value)}")
     print(f"hangdoctor: ranks will record in {folder}", file=sys.stderr)

@@ -27,6 +27,7 @@ class OnDeadlock(str, Enum):
 def run(
     command: options.Command,
     dir: options.Dir = None,
+    run_id: options.RunId = None,
     json: options.Json = None,
     html: options.Html = None,
     junit: options.Junit = None,
@@ -59,6 +60,7 @@ def run(
     chosen = config.load(
         "run",
         dir=dir,
+        run_id=run_id,
         json=json,
         html=html,
         junit=junit,
@@ -91,6 +93,7 @@ def _close(output: Output, outcome: Outcome) -> None:
     if outcome.folder is None or diagnosis.job is None:
         return
     saved = f"the report is in {outcome.folder / 'report.txt'}"
+    saved += f", and node {outcome.reporter} has printed it" if outcome.reporter else ""
     if diagnosis.job.ended in STOPPED_CODES:  # it was printed before the launcher's own last words
         why = diagnosis.findings[0].message if diagnosis.findings else "no progress"
         output.say(f"stopped the job ({diagnosis.job.ended.value}): {why}; {saved}")
@@ -99,7 +102,7 @@ def _close(output: Output, outcome: Outcome) -> None:
             diagnosis.notes
         )
         output.say(f"clean: {diagnosis.ranks_seen} ranks agreed on {diagnosis.calls_seen} calls{notes}")
-    elif diagnosis.findings and not outcome.told:
+    elif diagnosis.findings and not outcome.told and not outcome.reporter:
         output.report(diagnosis)
     elif diagnosis.findings:
         output.say(f"{diagnosis.findings[0].message}; {saved}")

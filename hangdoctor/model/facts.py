@@ -28,6 +28,9 @@ class Started(Fact):
     torch: str | None = None
     nccl: str | None = None
     hip: str | None = None
+    executable: str | None = None
+    torch_path: str | None = None
+    addresses: tuple[str, ...] = ()  # of its host
     env: tuple[tuple[str, str], ...] = ()
     # What the source can see: calls, p2p, waits, handles, groups, stores, threads, exit. The rest is unknown.
     observes: tuple[str, ...] = ()

@@ -18,11 +18,12 @@ TICK_S = 0.2
 TICKS_PER_LOOK = 5
 FIRST_OWN_SAMPLE_S = 10.0
 EXIT_PATIENCE_S = 5.0
+NODES_PATIENCE_S = 15.0
 
 
 def start(recorder: Recorder, target: Spool) -> None:
     attendant = Attendant(recorder, target)
-    recorder.on_exit[:] = [attendant.finish]
+    recorder.on_exit[:] = [attendant.await_nodes, attendant.finish]
     copier.held.add(target.path)
     # Not through `threading`: the job must not find a thread in its own list.
     _thread.start_new_thread(attendant.run, ())
@@ -55,6 +56,16 @@ class Attendant:
                 tick += 1
         except Exception as error:
             self.recorder.fail(error)
+
+    def await_nodes(self) -> None:
+        """torchrun's store ends with the last rank, and the supervisors need it to compare their nodes' last calls."""
+        if os.environ.get("GROUP_WORLD_SIZE", "1") == "1" or self.pid != os.getpid():
+            return
+        deadline = time.monotonic() + NODES_PATIENCE_S
+        while not self.spool.word(spool.RELEASED_AT) and time.monotonic() < deadline:
+            if not copier.is_supervised(self.folder):
+                return
+            time.sleep(0.02)
 
     def finish(self) -> None:
         """At exit. A disk that stalls delays the exit by a few seconds at most."""

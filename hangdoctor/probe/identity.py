@@ -7,7 +7,7 @@ import re
 import socket
 import sys
 import time
-from typing import Any, Dict
+from typing import Any, Dict, List
 
 from . import torch_compat
 
@@ -16,6 +16,7 @@ VARIABLES = (
     "RANK",
     "LOCAL_RANK",
     "WORLD_SIZE",
+    "LOCAL_WORLD_SIZE",
     "MASTER_ADDR",
     "MASTER_PORT",
     "CUDA_VISIBLE_DEVICES",
@@ -34,6 +35,16 @@ def log_name() -> str:
     return "%s-%d-%x" % (re.sub(r"[^\w.]", "_", socket.gethostname())[:64], os.getpid(), time.time_ns())
 
 
+def _addresses() -> List[str]:
+    """This host's own IPv4 addresses, with no look-up of any name."""
+    try:
+        with open("/proc/net/fib_trie") as table:
+            found = re.findall(r"([\d.]+)\n\s+/32 host LOCAL", table.read(1 << 20))
+    except OSError:
+        return []
+    return sorted({address for address in found if not address.startswith("127.")})[:32]
+
+
 def started() -> Dict[str, Any]:
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
     listed = {name: value for name, value in os.environ.items() if name in VARIABLES or name.startswith(PREFIXES)}
@@ -48,6 +59,8 @@ def started() -> Dict[str, Any]:
         "started_ns": _LOADED_NS,
         "cwd": cwd,
         "python": "%d.%d.%d" % sys.version_info[:3],
+        "executable": sys.executable,
+        "addresses": _addresses(),
         "stdlib": os.path.dirname(os.__file__),
         "torch_path": os.path.dirname(torch_compat.torch().__file__),
         "env": {name: value for name, value in listed.items() if not _SECRET.search(name)},

@@ -68,6 +68,9 @@ class Ring:
     def ask(self, round: int) -> None:
         spool.WORD.pack_into(self.map, spool.ASKED_AT, round)
 
+    def release_exit(self) -> None:
+        spool.WORD.pack_into(self.map, spool.RELEASED_AT, 1)
+
     def _count_loss(self) -> None:
         losses = spool.WORD.unpack_from(self.map, spool.OVERRUNS_AT)[0]
         spool.WORD.pack_into(self.map, spool.OVERRUNS_AT, losses + 1)

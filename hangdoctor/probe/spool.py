@@ -28,6 +28,7 @@ MAGIC = b"hdspool1"
 IDENTITY = struct.Struct("<8sQQ")  # magic, pid, slots
 WORD = struct.Struct("<Q")
 CURSOR_AT, ASKED_AT, OVERRUNS_AT, PATH_AT = 24, 32, 40, 64
+RELEASED_AT = 48  # set once the process need not wait for its supervisor before it exits
 WITH_DUMPS = 1 << 32  # added to the round that is asked for
 WRITER_BYTE, COPIER_BYTE = 0, 1  # locked for as long as each lives
 

@@ -18,6 +18,7 @@ from hangdoctor.model.diagnosis import Gap
 from hangdoctor.model.evidence import Evidence
 from hangdoctor.model.testimony import Skipped
 from hangdoctor.sources import documents, limits, names
+from hangdoctor.sources.digest import Digests
 from hangdoctor.sources.files.encoding import encoding_of, utf8_chunks
 from hangdoctor.sources.files.paths import STANDARD_INPUT, list_files
 from hangdoctor.sources.files.unpack import Allowance, PastLimit, Stream, unpack
@@ -41,15 +42,16 @@ def read_foreign(
     skip: Callable[[Path], bool],
     progress: Callable[[int, int], None] | None = None,
     runs_into: Path | None = None,
+    digests: Digests | None = None,
 ) -> Iterator[Evidence]:
     """`skip` says which folders to leave out. `progress` gets the bytes read so far, and those of all files.
 
-    Our own run folders inside archives are unpacked into `runs_into`.
+    Our own run folders inside archives are unpacked into `runs_into`, and our own digests go to `digests`.
     """
     listing = list_files(paths, skip)
     total, done = sum(size for _, size in listing.files), 0
     with closing(Decoder()) as decoder:
-        reading = _Reading(decoder, listing.gaps, runs_into)
+        reading = _Reading(decoder, listing.gaps, runs_into, digests or Digests())
         for path, size in listing.files:
             yield from reading.file(path, partial(_report, progress, done, total))
             done += size
@@ -64,8 +66,8 @@ def _report(progress: Callable[[int, int], None] | None, before: int, total: int
 
 
 class _Reading:
-    def __init__(self, decoder: Decoder, gaps: list[Gap], runs_into: Path | None) -> None:
-        self._runs_into = runs_into
+    def __init__(self, decoder: Decoder, gaps: list[Gap], runs_into: Path | None, digests: Digests) -> None:
+        self._runs_into, self._digests = runs_into, digests
         self.dumps: list[Dump] = []
         self._decoder = decoder
         self._gaps = gaps
@@ -112,7 +114,7 @@ class _Reading:
             text = _whole(utf8_chunks(stream, encoding), limits.DOCUMENT_BYTES).decode(errors="ignore")
             yield Evidence(facts=tuple(documents.read_documents(stream.name, text)))
         else:
-            evidence = read_text(stream.name, utf8_chunks(stream, encoding), self._room)
+            evidence = read_text(stream.name, self._digests.sift(utf8_chunks(stream, encoding)), self._room)
             self._room -= len(evidence.facts) - 1
             yield evidence
 

@@ -55,7 +55,8 @@ FIELDS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("ranks", "parent"), lambda values: _shared(_ints(values))),
     **dict.fromkeys(("input_splits", "output_splits"), _ints),
     **dict.fromkeys(("inputs", "outputs", "split"), _lists),
-    **dict.fromkeys(("observes", "keys"), _texts),
+    **dict.fromkeys(("observes", "keys", "addresses"), _texts),
+    **dict.fromkeys(("executable", "torch_path"), str),
     "env": lambda values: tuple(sorted((str(name), str(value)) for name, value in values.items())),
     "backends": lambda values: tuple((str(kind), str(name), _maybe(str, cls)) for kind, name, cls in values),
     "positions": lambda values: tuple(
@@ -119,6 +120,25 @@ def _stack(frames: tuple[tuple[str, int | None, str | None], ...], handling: str
     return Stack(tuple(_frame(file, line, function, *paths) for file, line, function in frames), handling)
 
 
+class _CodeTable(dict[int, tuple[str, ...]]):
+    __hash__ = object.__hash__  # type: ignore[assignment]
+    __eq__ = object.__eq__
+
+
+@lru_cache(maxsize=256)
+def _code_table(codes: tuple[tuple[int, tuple[str, ...]], ...]) -> _CodeTable:
+    return _CodeTable(codes)
+
+
+@lru_cache(maxsize=8192)
+def _defined_stack(payload: bytes, codes: _CodeTable, paths: tuple[str, str]) -> Stack | None:
+    value = definition(payload)
+    if not isinstance(value, tuple):
+        return None
+    named = [(codes.get(code) if isinstance(code, int) else code, line) for code, line in value[0]]
+    return _stack(tuple((code[0], line, code[1]) for code, line in named if code), value[1], *paths)
+
+
 @lru_cache(maxsize=256)
 def _source_text(path: Path) -> str | None:
     try:
@@ -134,16 +154,20 @@ class Decoder:
         self.process, self.sources = process, sources
         self.codes: dict[int, tuple[str, ...]] = {}
         self.paths = ("", "")
+        self._table: _CodeTable | None = None
 
-    def stack(self, frames: tuple[tuple[Any, int | None], ...], handling: str | None) -> Stack:
-        named = [(self.codes.get(code) if isinstance(code, int) else code, line) for code, line in frames]
-        return _stack(tuple((code[0], line, code[1]) for code, line in named if code), handling, *self.paths)
+    def stack(self, payload: bytes) -> Stack | None:
+        """Most ranks run the same code, and then share the work of resolving each stack."""
+        if self._table is None:
+            self._table = _code_table(tuple(self.codes.items()))
+        return _defined_stack(payload, self._table, self.paths)
 
     def fact(self, raw: Json) -> facts.Fact | None:
         """None for a fact that only this decoder needs, or that this release does not know."""
         kind = raw["type"]
         if kind == "code":
             self.codes[int(raw["id"])] = (str(raw["file"]), str(raw["function"]))
+            self._table = None
         elif kind == "source" and str(raw["digest"]).isalnum():
             text = _source_text(self.sources / raw["digest"])
             return None if text is None else facts.SourceText(process=self.process, file=str(raw["file"]), text=text)

@@ -9,7 +9,7 @@ import shutil
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,6 +47,7 @@ class Collector:
         salvage()
         self.folder = tempfile.mkdtemp(dir=spool.root())
         self.errors: dict[str, str] = {}  # by process: why its log stopped
+        self.holds_exits = False  # a rank of a job on several nodes waits at its exit for `release_exits`
         self._ranks: dict[str, Rank] = {}
         self._lock = threading.RLock()
         self._closing = threading.Event()
@@ -97,6 +98,13 @@ class Collector:
             for rank in ranks:
                 rank.copier.note(fact, permanent=True)
 
+    def release_exits(self, names: Collection[str] | None) -> None:
+        """Of those processes, or of all."""
+        with self._lock:
+            for rank in self._ranks.values():
+                if names is None or rank.name in names:
+                    rank.copier.ring.release_exit()
+
     def cuts(self) -> list[tuple[str, dict[str, Any]]]:
         """Each live log's folder, and the fact that would end it where it stands now. This never waits."""
         copiers = [rank.copier for rank in list(self._ranks.values())]
@@ -132,6 +140,8 @@ class Collector:
             self._release(rank, remove=True)
 
     def _adopt(self, taken: Copier) -> Rank:
+        if not self.holds_exits:
+            taken.ring.release_exit()
         pid = deaths.writer_pid(taken.fd, taken.ring.pid)
         try:
             process = None if pid is None else psutil.Process(pid)

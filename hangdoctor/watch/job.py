@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shlex
 import signal
 import subprocess
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,15 +19,16 @@ from hangdoctor import rundir
 from hangdoctor.analysis import triage
 from hangdoctor.analysis.replay import Replay
 from hangdoctor.errors import HangdoctorError
-from hangdoctor.model.diagnosis import Diagnosis, Ending, Gap, Job, Verdict
-from hangdoctor.report import FORMATS
+from hangdoctor.model.diagnosis import Diagnosis, Ending, Gap, Job, Note, Verdict
 from hangdoctor.rundir import Run
 from hangdoctor.settings import Settings
 from hangdoctor.sources import recording
 from hangdoctor.supervisor import inject, launch
 from hangdoctor.supervisor.collector import Collector
 from hangdoctor.supervisor.signals import ENDING, Forwarder
-from hangdoctor.watch.watcher import FIRST_LOOK_S, TICK_S, Listener, Watcher, place_of
+from hangdoctor.watch.outlet import Outlet
+from hangdoctor.watch.spanning import LAST_WORDS_S, JobWatcher
+from hangdoctor.watch.watcher import FIRST_LOOK_S, TICK_S, Listener, place_of
 
 T = TypeVar("T")
 DISK_PATIENCE_S = 10.0
@@ -41,6 +41,7 @@ class Outcome:
     folder: Path | None  # of the recording
     interrupted: bool = False  # by Ctrl-C
     told: bool = False  # the listener has already had a report with each of the findings
+    reporter: str | None = None  # the other host that has printed this report, for the whole job
 
 
 def supervise(command: Sequence[str], settings: Settings, listener: Listener, *, own_process: bool) -> Outcome:
@@ -59,7 +60,9 @@ def supervise(command: Sequence[str], settings: Settings, listener: Listener, *,
         forwarder = stack.enter_context(Forwarder())
         if own_process:
             launch.adopt_orphans()
-        return _Supervision(run, settings, collector, listener, forwarder, own_process).run_job(command)
+        supervision = _Supervision(run, settings, collector, listener, forwarder, own_process)
+        stack.callback(supervision.watcher.node.close)
+        return supervision.run_job(command)
 
 
 def _unrecorded(command: Sequence[str], problem: str) -> Outcome:
@@ -82,14 +85,16 @@ class _Supervision:
     ) -> None:
         self.run, self.settings, self.collector, self.listener = run, settings, collector, listener
         self.signals, self.own_process = signals, own
-        self.watcher = Watcher(run, settings, collector, self)
+        self.watcher = JobWatcher(run, settings, collector, self)
+        self.outlet = Outlet(run, settings.on_hang, listener)
+        self.restarted: list[Diagnosis] = []
         self.done = threading.Event()
         self.stopped: Diagnosis | None = None
         self.failure: Gap | None = None
         self.signalled: tuple[int, signal.Signals] | None = None
         self.cuts: list[tuple[str, dict[str, Any]]] = []
-        self.cut_in_stall = self.hooked_stall = -1
-        self.hooks: list[subprocess.Popen[bytes]] = []
+        self.cut_in_stall = -1
+        self.signal_noted = False
         self.told: set[object] = set()
         self.seen: set[psutil.Process] = set()
 
@@ -110,7 +115,8 @@ class _Supervision:
         watching.join(DISK_PATIENCE_S)
         diagnosis = self._after_stop(child, self.stopped) if self.stopped else self._after_exit(child, watching)
         interrupted = self.signalled is not None and self.signalled[1] == signal.SIGINT
-        return Outcome(diagnosis, self.run.path, interrupted, self.told >= set(map(place_of, diagnosis.findings)))
+        told, reporter = self.told >= set(map(place_of, diagnosis.findings)), self.watcher.reporter
+        return Outcome(diagnosis, self.run.path, interrupted, told, reporter.host if reporter else None)
 
     def say(self, line: str) -> None:
         self.listener.say(line)
@@ -119,19 +125,20 @@ class _Supervision:
         self.listener.report(diagnosis, stall=stall)
         self.told.update(map(place_of, diagnosis.findings))
         if stall:
-            self._save(diagnosis)
-            self._call_hook()
+            self.outlet.save(diagnosis)
+            self.outlet.call_hook(self.watcher.stalls)
 
     def _wait(self, child: subprocess.Popen[bytes]) -> None:
         # `check` also waits for ranks that a successful launcher left in the background.
         while self.stopped is None and (child.poll() is None or self._has_stragglers(child)):
             if received := self.signals.receive(0.05):
                 if received.name in ENDING:
-                    self.signalled = time.time_ns(), received
                     self._mark_cuts()
+                    self.signalled = time.time_ns(), received
                 self.signals.forward(received, child)
             if self.own_process:
-                launch.reap_orphans([child.pid, self.signals.witness_pid or 0, *(hook.pid for hook in self.hooks)])
+                hooks = (hook.pid for hook in self.outlet.hooks)
+                launch.reap_orphans([child.pid, self.signals.witness_pid or 0, *hooks])
         if received := self.signals.receive(0):
             self.signalled = (time.time_ns() - int(1e9), received) if received.name in ENDING else self.signalled
 
@@ -147,28 +154,51 @@ class _Supervision:
     def _watch(self) -> None:
         try:
             while not self.done.wait(TICK_S):
+                self._note_signal()
                 if ended := self.watcher.tick():
                     if self.done.is_set():
                         return
-                    self.stopped = self.watcher.freeze(ended)
-                    return
+                    diagnosis = self.watcher.freeze(ended)
+                    if not self.watcher.restarts:
+                        self.stopped = diagnosis
+                        return
+                    self._restart(diagnosis)
         except Exception as error:  # our failure is never the job's
             self.failure = Gap(f"hangdoctor failed and stopped watching: {error!r}", "please report this")
             self.listener.say(self.failure.message)
+            self.watcher.give_up()
             if self.settings.gate:  # a gate must still end
                 self.stopped = _unknown(Job(Ending.TIMEOUT), self.failure)
 
-    def _after_stop(self, child: subprocess.Popen[bytes], diagnosis: Diagnosis) -> Diagnosis:
-        if not self.settings.gate:
+    def _note_signal(self) -> None:
+        """SIGKILL may follow at any moment, so all that is known is saved now."""
+        if self.signalled and not self.signal_noted:
+            self.signal_noted, job = True, Job(Ending.SIGNAL, None, self.signalled[0])
+            self.watcher.signalled(job, self.cuts)
+            self.outlet.save(triage.diagnose(self.watcher.replay, job))
+
+    def _restart(self, diagnosis: Diagnosis) -> None:
+        stem = f"report-attempt-{len(self.restarted)}"
+        self.restarted.append(diagnosis)
+        self.outlet.save_as(stem, diagnosis)
+        if self.watcher.reporter is None:
             self.listener.report(diagnosis, stall=True)
-        _patiently(lambda: self._save(diagnosis), DISK_PATIENCE_S)
-        self._call_hook()
+            self.outlet.call_hook(self.watcher.stalls, stem)
+        self.say(f"ending the ranks for the launcher to restart them; the report is in {self.run.path / stem}.txt")
+        ranks = self.collector.processes()
+        launch.end(lambda: launch.family(ranks), self.settings.grace_s)
+        self.watcher.begin_attempt()
+
+    def _after_stop(self, child: subprocess.Popen[bytes], diagnosis: Diagnosis) -> Diagnosis:
+        if not self.settings.gate and self.watcher.reporter is None:
+            self.listener.report(diagnosis, stall=True)
+        _patiently(lambda: self.outlet.save(diagnosis), DISK_PATIENCE_S)
+        if self.watcher.reporter is None:
+            self.outlet.call_hook(self.watcher.stalls)
         launch.end(self._processes, self.settings.grace_s)
         child.poll()
         _patiently(self.collector.settle, DISK_PATIENCE_S)
-        for hook in self.hooks:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                hook.wait(max(self.settings.grace_s, DISK_PATIENCE_S))
+        self.outlet.await_hooks(max(self.settings.grace_s, DISK_PATIENCE_S))
         return diagnosis
 
     def _after_exit(self, child: subprocess.Popen[bytes], watching: threading.Thread) -> Diagnosis:
@@ -178,6 +208,7 @@ class _Supervision:
         diagnosis = None
         if not watching.is_alive() and not self.failure:
             patience_s = VERDICT_PATIENCE_S if self.settings.gate else DISK_PATIENCE_S
+            patience_s += LAST_WORDS_S if self.watcher.node.exchange else 0
             diagnosis = _patiently(lambda: self._conclude(job), patience_s)
         if self.settings.gate:
             launch.end(self._processes, self.settings.grace_s)
@@ -189,42 +220,29 @@ class _Supervision:
         return _unknown(job, self.failure or Gap(f"the recording could not be judged: {why}", advice))
 
     def _conclude(self, job: Job) -> Diagnosis:
+        self._note_signal()
         diagnosis = self.watcher.conclude(job)
         if self.cuts and self.watcher.replay.completions == self.cut_in_stall:
             self.collector.write_cuts(self.cuts)
-            replay = Replay(self.settings.judging)
-            for evidence in recording.read(self.run):
-                replay.advance(evidence)
-            diagnosis = triage.diagnose(replay, job)
-        self._save(diagnosis)
+            if not self.watcher.has_whole_verdict:
+                replay = Replay(self.settings.judging)
+                for evidence in recording.read(self.run):
+                    replay.advance(evidence)
+                diagnosis = triage.diagnose(replay, job)
+        if self.restarted and not self.watcher.replay.processes:  # the launcher did not start them again
+            diagnosis = self.restarted[-1]
+        elif self.restarted:
+            note = Note(f"{len(self.restarted)} earlier attempts ended in a deadlock: see report-attempt-*.txt")
+            diagnosis = replace(diagnosis, notes=(*diagnosis.notes, note))
+        self.outlet.save(diagnosis)
         return diagnosis
 
     def _processes(self) -> list[psutil.Process]:
         self.seen.update(self.collector.processes())
         if self.own_process:
-            ours = {self.signals.witness_pid, *(hook.pid for hook in self.hooks)}
+            ours = {self.signals.witness_pid, *(hook.pid for hook in self.outlet.hooks)}
             self.seen.update(child for child in psutil.Process().children() if child.pid not in ours)
         return launch.family(self.seen - self.strangers)
-
-    def _save(self, diagnosis: Diagnosis) -> None:
-        with contextlib.suppress(OSError):
-            if diagnosis.job and diagnosis.job.ended:
-                job = diagnosis.job
-                ending = {"ended": job.ended, "exit_code": job.exit_code, "signalled_ns": job.signalled_ns}
-                self.run.save_json(self.run.ending.name, ending)
-            self.run.save("report.json", FORMATS["json"](diagnosis))
-            self.run.save("report.txt", FORMATS["text"](diagnosis))
-
-    def _call_hook(self) -> None:
-        if self.settings.on_hang is None or self.hooked_stall == self.watcher.stalls:
-            return
-        self.hooked_stall = self.watcher.stalls
-        self.hooks = [hook for hook in self.hooks if hook.poll() is None]
-        line = f"{self.settings.on_hang} {shlex.quote(str(self.run.path / 'report.json'))}"
-        try:
-            self.hooks.append(subprocess.Popen(line, shell=True, stdin=subprocess.DEVNULL, stdout=2))
-        except OSError as error:
-            self.listener.say(f"`--on-hang` could not be started: {error}")
 
 
 def _patiently(action: Callable[[], T], patience_s: float) -> T | Exception | None:

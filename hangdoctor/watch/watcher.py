@@ -7,7 +7,7 @@ from typing import Protocol
 
 from hangdoctor.analysis import triage
 from hangdoctor.analysis.proof import Proof, find_proof, may_be_deadlocked
-from hangdoctor.analysis.pulse import paused_ranks, take_pulse
+from hangdoctor.analysis.pulse import Pulse, paused_ranks, take_pulse
 from hangdoctor.analysis.replay import Replay
 from hangdoctor.model.diagnosis import Diagnosis, Ending, Finding, Gap, Job
 from hangdoctor.model.evidence import Evidence
@@ -51,6 +51,11 @@ class Watcher:
         self._mismatches, self._tell_at_s = 0, float("inf")
         self._end_stall()
 
+    @property
+    def view(self) -> Replay:
+        """What is known of the whole job."""
+        return self.replay
+
     def tick(self) -> Ending | None:
         """Call this every `TICK_S`. It returns why the job must be stopped, if it must."""
         self.poll()
@@ -75,7 +80,7 @@ class Watcher:
                 if self._first_time(reason):
                     self.listener.say(f"{reason}; the job runs on, unrecorded")
         self._clock.advance()
-        pulse = take_pulse(self.replay)
+        pulse = self._pulse()
         timed = [pulse.progress] if pulse.sees_progress or self.settings.gate else []  # a gate always ends
         self._silence.update(timed if pulse.has_world else [])
         self._no_world.update([] if pulse.has_world else timed)
@@ -84,7 +89,7 @@ class Watcher:
         self.stalled_s = self._pending.oldest_s
 
     def diagnose(self, job: Job) -> Diagnosis:
-        return triage.diagnose(self.replay, job)
+        return triage.diagnose(self.view, job)
 
     def freeze(self, ended: Ending) -> Diagnosis:
         """The last word on a job that is about to be stopped. What follows in the logs will not count."""
@@ -108,21 +113,36 @@ class Watcher:
         self._prove_at_s = 0.0
         self._proofs.update(())
 
-    def _sample(self, rounds: int, *, thorough: bool = False) -> None:
+    def _pulse(self) -> Pulse:
+        return take_pulse(self.replay)
+
+    def _longest_collective_s(self) -> float:
+        return self._collectives.oldest_s
+
+    def _suspect(self) -> bool:
+        return may_be_deadlocked(self.view)
+
+    def _tell(self, diagnosis: Diagnosis) -> None:
+        self.listener.report(diagnosis, stall=True)
+
+    def _sample_rounds(self, rounds: int, thorough: bool) -> None:
         for remaining in reversed(range(rounds)):
             self._sampler.take(thorough=thorough and not remaining)
             self.poll()
             time.sleep(BETWEEN_ROUNDS_S if remaining else 0)
-        if (paused := paused_ranks(self.replay)) and self._first_time(("paused", self.stalls)):
+
+    def _sample(self, rounds: int, *, thorough: bool = False) -> None:
+        self._sample_rounds(rounds, thorough)
+        if (paused := paused_ranks(self.view)) and self._first_time(("paused", self.stalls)):
             self.listener.say(f"{doing(paused, 'is paused')} in a debugger; timeouts are held")
 
     def _deadlocked(self) -> bool:
         if self._clock.now_s < self._prove_at_s:
             return False
         proof: Proof | None = None
-        if may_be_deadlocked(self.replay):
+        if self._suspect():
             self._sample(3)
-            proof = find_proof(self.replay)
+            proof = find_proof(self.view)
             self._prove_at_s = self._clock.now_s + min(BETWEEN_PROOFS_S + self.stalled_s / 60, 30)
         else:
             self._prove_at_s = self._clock.now_s + SUSPECT_AFTER_S
@@ -133,11 +153,11 @@ class Watcher:
         if self.settings.kill_on_deadlock and not waiting:
             if proof.needs_dumps:
                 self._sample(1, thorough=True)
-                return find_proof(self.replay) is not None
+                return find_proof(self.view) is not None
             return True
         if self._first_time(proof.identity):
             self._warn_at_s = None
-            self.listener.report(self.diagnose(Job()), stall=True)
+            self._tell(self.diagnose(Job()))
             own = f"the job's own timeout of {proof.own_timeout_s or 0:g} s may fire first, so it is left running"
             self.listener.say(own if waiting else "the deadlocked job is left running for a debugger")
         self._prove_at_s += 10
@@ -148,10 +168,10 @@ class Watcher:
             return
         self._warn_at_s, stalls = self._warn_at_s * 2 + self.stalled_s, self.stalls
         self._sample(2, thorough=True)
-        if self.stalled_s >= SUSPECT_AFTER_S and stalls == self.stalls and not paused_ranks(self.replay):
-            if triage.anybody_waits(self.replay):
+        if self.stalled_s >= SUSPECT_AFTER_S and stalls == self.stalls and not paused_ranks(self.view):
+            if triage.anybody_waits(self.view):
                 self.listener.say(f"ranks have been waiting for {self.stalled_s:.0f} s; the job is left running")
-                self.listener.report(self.diagnose(Job()), stall=True)
+                self._tell(self.diagnose(Job()))
 
     def _tell_wrong_results(self) -> None:
         """A call may yet be rejected, or turn out to hang, so a mismatch is told only once it has stood a while."""
@@ -170,16 +190,17 @@ class Watcher:
         if self._overdue() is None:
             return False
         self._sample(3, thorough=True)
-        if paused_ranks(self.replay):
+        if paused_ranks(self.view):
             self.restart_timeouts()
+            return False
         gap = self._overdue()
         if gap is not None:
-            self.replay.advance(Evidence(gaps=(gap,)))
+            self.view.advance(Evidence(gaps=(gap,)))
         return gap is not None
 
     def _overdue(self) -> Gap | None:
         limit_s, startup_s = self.settings.timeout_s, self.settings.startup_timeout_s
-        if limit_s is not None and max(self._silence.oldest_s, self._collectives.oldest_s) >= limit_s:
+        if limit_s is not None and max(self._silence.oldest_s, self._longest_collective_s()) >= limit_s:
             message = f"the job was stopped after {limit_s:g} s without progress"
             return Gap(message, "if it was only slow, raise `--timeout`")
         if startup_s is not None and self._no_world.oldest_s >= startup_s:

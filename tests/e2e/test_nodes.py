@@ -1,0 +1,135 @@
+"""A job on two nodes gets one verdict: through a shared folder, through its store, or from its console output."""
+
+import json
+import shutil
+import signal
+import socket
+
+import psutil
+import pytest
+
+from tests.support import jobs, nodes
+
+BOTH_WAYS = pytest.mark.parametrize("shared", [True, False], ids=["shared folder", "store only"])
+LAST_RANK_LOGS = """
+    for step in range(400):
+        dist.all_reduce(torch.ones(9)) if step % 2 else dist.broadcast(torch.ones(2), 0)
+    if rank == size - 1:
+        dist.all_reduce(torch.ones(1))
+    dist.barrier()
+"""
+SLEEPER = """
+    dist.barrier()
+    open(f"ready{rank}", "w").close()
+    if rank == 1:
+        time.sleep(600)
+    dist.all_reduce(torch.ones(3))
+"""
+
+
+def two_torchruns(folder, body, *options, **more):
+    script, port = jobs.script(folder, body), nodes.free_port()
+    return [nodes.torchrun(node, port, script, *options, **more) for node in range(2)]
+
+
+def two_by_hand(folder, body):
+    script, port = jobs.script(folder, body), nodes.free_port()
+    return [nodes.by_hand(rank, port, script) for rank in range(2)]
+
+
+def analyzed(*paths):
+    return json.loads(jobs.cli("analyze", "--json", "-", *paths).stdout)
+
+
+def have_met(folder):
+    lists = [json.loads(path.read_text())["runs"] for path in folder.glob("**/node.json")]
+    return [len(runs) for runs in lists] == [2, 2]
+
+
+@BOTH_WAYS
+def test_a_deadlock_across_nodes_is_reported_once_and_ends_both_alike(tmp_path, shared):
+    commands = two_torchruns(tmp_path, LAST_RANK_LOGS, per_node=2)
+    hook = f"echo >> {tmp_path / 'told'}"
+    first, second = nodes.finished(tmp_path, "run", commands, "--on-hang", hook, shared=shared)
+
+    assert (first.code, second.code) == (86, 86), first.err + second.err
+    assert first.first == second.first
+    assert (first.first["culprits"], first.first["certainty"]) == ([3], "proven")
+    assert first.first["places"][0]["host"] == socket.gethostname()
+    assert first.report["ranks"] == {"seen": 4, "expected": 4}
+    assert ["deadlock (proven)" in each.err for each in (first, second)] == [True, False]
+    assert len((tmp_path / "told").read_text().splitlines()) == 1
+    assert analyzed(tmp_path / "runs" if shared else first.run)["findings"][0] == first.first
+
+    for runs in list(tmp_path.glob("**/runs")):
+        shutil.rmtree(runs)
+    lines = [[f"2030-01-01T00:00:00Z stderr F [pod/w-{n}] {line}" for line in each.err.splitlines()]
+             for n, each in enumerate((first, second))]  # fmt: skip
+    interleaved = sorted((at, line) for own in lines for at, line in enumerate(own))
+    (tmp_path / "pods.log").write_text("\n".join(line for _, line in interleaved))
+    assert analyzed(tmp_path / "pods.log")["findings"][0] == first.first
+
+
+@BOTH_WAYS
+def test_a_healthy_job_is_clean_on_both_nodes(tmp_path, shared):
+    commands = two_torchruns(tmp_path, "dist.all_reduce(torch.ones(3))\ndist.destroy_process_group()")
+    for result in nodes.finished(tmp_path, "run" if shared else "check", commands, shared=shared):
+        assert (result.code, result.report["verdict"]) == (0, "clean"), result.err
+        assert result.report["ranks"] == {"seen": 2, "expected": 2}
+        assert "hangdoctor-digest" not in result.err
+
+
+@pytest.mark.parametrize(("shared", "victim"), [(True, 0), (False, 1)])
+def test_a_killed_node_is_named_as_lost_and_nobody_is_blamed(tmp_path, shared, victim):
+    commands = two_by_hand(tmp_path, SLEEPER.replace("rank == 1", f"rank == {victim}"))
+    with nodes.started(tmp_path, "run", commands, shared=shared) as both:
+        jobs.until(lambda: have_met(tmp_path))
+        supervisor = psutil.Process(both[victim][1].pid)
+        for process in [supervisor, *supervisor.children(recursive=True)]:
+            process.kill()
+        survivor = jobs.finish(*both[1 - victim])
+
+    assert f"node {socket.gethostname()} (rank {victim}) is lost" in survivor.err
+    assert (survivor.report["verdict"], survivor.report["findings"]) == ("inconclusive", [])
+
+
+def test_a_time_limit_leaves_the_culprit_in_the_output(tmp_path):
+    commands = two_by_hand(tmp_path, SLEEPER)
+    with nodes.started(tmp_path, "run", commands, "--warn-after", "6", shared=False) as both:
+        jobs.until(lambda: "the job has stalled" in (both[1][0] / "err.txt").read_text())
+        for _, supervisor in both:
+            supervisor.send_signal(signal.SIGTERM)
+        results = [jobs.finish(*node) for node in both]
+
+    assert [result.code for result in results] == [143, 143]
+    report = analyzed(*(folder / "err.txt" for folder, _ in both))
+    assert (report["findings"][0]["kind"], report["findings"][0]["culprits"]) == ("rank-stuck", [1])
+    assert report["job"]["ended"] == "signal"
+
+
+def test_a_timeout_is_one_decision_for_nodes_that_share_only_an_id(tmp_path):
+    body = f'dist.init_process_group("gloo", "file://{tmp_path}/store", rank=int(os.environ["RANK"]), world_size=2)\n'
+    body += "time.sleep(600) if dist.get_rank() else dist.barrier()"
+    script = jobs.script(tmp_path, body, started=False)
+    commands = [nodes.by_hand(rank, 0, script) for rank in range(2)]
+    results = nodes.finished(tmp_path, "run", commands, "--run-id", "a", "--timeout", "10", shared=True)
+
+    assert [(each.code, each.first["kind"], each.first["culprits"]) for each in results] == [
+        (124, "rank-stuck", [1])
+    ] * 2
+
+
+def test_a_launcher_with_restarts_left_gets_to_restart_a_deadlocked_job(tmp_path):
+    body = """
+        attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
+        rank = int(os.environ["RANK"])
+        dist.init_process_group("gloo", f"file://{os.getcwd()}/store{attempt}", rank=rank, world_size=2)
+        if attempt == "0" and rank == 0:
+            dist.all_reduce(torch.ones(1))
+        dist.barrier()
+    """
+    result = jobs.run(tmp_path, jobs.torchrun(2, jobs.script(tmp_path, body, started=False), "--max-restarts=1"))
+
+    assert (result.code, result.report["verdict"]) == (0, "clean"), result.err
+    kept = json.loads((result.run / "report-attempt-0.json").read_text())
+    assert (kept["job"]["ended"], kept["findings"][0]["culprits"]) == ("deadlock", [0])

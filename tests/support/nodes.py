@@ -1,0 +1,46 @@
+"""Runs one job as several nodes on loopback, each under a supervisor of its own."""
+
+import contextlib
+import socket
+import sys
+
+from tests.support import jobs
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun(node, port, script, *options, per_node=1):
+    address = "localhost" if node == 0 else "127.0.0.1"
+    return [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", f"--node-rank={node}",
+            f"--nproc-per-node={per_node}", f"--master-addr={address}", f"--master-port={port}", *options,
+            str(script)]  # fmt: skip
+
+
+def by_hand(rank, port, script, size=2):
+    variables = [f"RANK={rank}", f"WORLD_SIZE={size}", "MASTER_ADDR=127.0.0.1", f"MASTER_PORT={port}"]
+    return ["env", *variables, sys.executable, str(script)]
+
+
+@contextlib.contextmanager
+def started(folder, verb, commands, *options, shared):
+    """Gives each node's working folder and supervisor."""
+    nodes = []
+    try:
+        for number, command in enumerate(commands):
+            own = folder / f"node{number}"
+            own.mkdir()
+            where = ["--dir", str(folder / "runs")] if shared else []
+            nodes.append((own, jobs.start(own, verb, command, *where, *options)))
+        yield nodes
+    finally:
+        for _, process in nodes:
+            jobs.end(process)
+
+
+def finished(folder, verb, commands, *options, shared):
+    with started(folder, verb, commands, *options, shared=shared) as nodes:
+        return [jobs.finish(*node) for node in nodes]
