@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import zip_longest
 
 from rich.cells import cell_len
@@ -23,7 +24,7 @@ def draw(page: Page, finding: Finding) -> None:
     labels = finding.calls
     if finding.edges and (not labels or (finding.kind is Kind.WAIT_CYCLE and len(labels) > 2)):
         _waits(page, finding.edges)
-    elif not (1 < len(labels) <= MOST_COLUMNS and _columns(page, finding)):
+    elif not (1 < len(labels) <= MOST_COLUMNS and any(_columns(page, finding, brief) for brief in (False, True))):
         for label in page.first(labels, page.limits.sides, "sides"):
             _block(page, finding, label)
     page.gap()
@@ -35,8 +36,9 @@ def _style(finding: Finding, label: Label) -> str:
     return "bold red" if guilty(finding, label.ranks) else "bold"
 
 
-def _frames(page: Page, stack: Stack | None) -> list[str]:
-    return [located(frame, page.root) for frame in own_frames(stack)[: page.limits.frames]]
+def _frames(page: Page, stack: Stack | None, brief: bool = False) -> list[str]:
+    frames = own_frames(stack)[: page.limits.frames]
+    return [located(replace(frame, function=None) if brief else frame, page.root) for frame in frames]
 
 
 def _before(page: Page, label: Label) -> Sequence[tuple[int | None, str]]:
@@ -49,7 +51,7 @@ def _shared(indexes: Sequence[int | None]) -> str:
     return str(known.pop()) if len(known) == 1 else ""
 
 
-def _table(page: Page, labels: Sequence[Label]) -> tuple[list[tuple[str, list[str]]], int]:
+def _table(page: Page, labels: Sequence[Label], brief: bool) -> tuple[list[tuple[str, list[str]]], int]:
     """Rows of a call's index and a cell per side, and which row holds the divergent call."""
     index = _shared([label.index for label in labels])
     groups_differ = len({label.group for label in labels} - {None}) > 1
@@ -58,16 +60,16 @@ def _table(page: Page, labels: Sequence[Label]) -> tuple[list[tuple[str, list[st
     rows += [(index and _shared([at for at, _ in calls]), [text for _, text in calls]) for calls in earlier]
     rows.append((index, [label.text for label in labels]))
     below = [
-        filter(None, [position(label, index=not index, group=groups_differ), *_frames(page, label.stack)])
+        filter(None, [position(label, index=not index, group=groups_differ), *_frames(page, label.stack, brief)])
         for label in labels
     ]
     rows += [("", list(cells)) for cells in zip_longest(*below, fillvalue="")]
     return [(at, [one_line(cell) for cell in cells]) for at, cells in rows], len(earlier) + 1
 
 
-def _columns(page: Page, finding: Finding) -> bool:
-    """Draws the sides next to each other, unless that would cut something."""
-    rows, divergent = _table(page, finding.calls)
+def _columns(page: Page, finding: Finding, brief: bool) -> bool:
+    """Draws the sides next to each other, unless that would cut something. `brief` leaves out function names."""
+    rows, divergent = _table(page, finding.calls, brief)
     digits = max(len(at) + 2 * (number == divergent) for number, (at, _) in enumerate(rows))
     gutter = 2 + digits + (COLUMN_GAP if digits > 2 else 0)
     widths = [max(map(cell_len, column)) + COLUMN_GAP for column in zip(*(cells for _, cells in rows), strict=True)]

@@ -127,7 +127,8 @@ def who(label: Label) -> str:
 
 def position(label: Label, *, index: bool = True, group: bool = True) -> str:
     """`call 26 of the default group`, or the part of it that was asked for."""
-    call = f"call {label.index}" if index and label.index is not None else ""
+    noun = "message" if (label.op or "").removeprefix("i").startswith(("send", "recv")) else "call"
+    call = f"{noun} {label.index}" if index and label.index is not None else ""
     if group and label.group is not None:
         return f"{call} of {group_name(label.group)}" if call else f"on {group_name(label.group)}"
     return call
