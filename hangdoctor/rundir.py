@@ -117,10 +117,8 @@ def _create_in(folder: Path, *, ours: bool = False) -> Run:
 def _make_room(folder: Path) -> None:
     """Remove our own oldest runs. One that has not ended is left for a month: it may be running on another node."""
     total = 0
-    for age, path in enumerate(sorted(folder.glob("run-*"), reverse=True)):
+    for age, path in enumerate(sorted((marker.parent for marker in folder.glob(f"run-*/{MARKER}")), reverse=True)):
         try:
-            if not (path / MARKER).is_file():
-                continue
             if age < KEPT_RUNS - 1 and total <= KEPT_BYTES:
                 total += sum(file.stat().st_size for file in path.glob("logs/*/*"))
                 if total <= KEPT_BYTES or age == 0:

@@ -63,7 +63,7 @@ def message(scene: Scene, pairs: Sequence[tuple[Call, Call]]) -> Finding:
         send.group.world,
         f"rank {send.rank} sends {naming.tensors(send)} into a {naming.tensors(receive)} buffer of rank {receive.rank}",
         "allocate the buffer with the sender's dtype, or cast before the send" if wrong_dtype else advice,
-        calls=[labels.of_call(call) for pair in pairs[:2] for call in pair],
+        calls=[labels.of_call(call) for pair in pairs[:1] for call in pair],
         details=[
             f"the same happens between {naming.counted(len(pairs) - 1, 'more pair')} of ranks" if pairs[1:] else None,
             "the message arrived, so the job goes on with wrong values; NCCL may hang here" if passed else None,

@@ -10,7 +10,6 @@ from hangdoctor.model.evidence import Table
 
 MOST_SUSPECTS = 32
 MOST_POSITIONS = 1 << 19
-_SLOT = np.dtype([("key", "i8"), ("balance", "i8"), ("arrived", "i4")])
 
 
 class Channel:
@@ -22,21 +21,23 @@ class Channel:
         self.reached_at: dict[int, int] = {}  # by rank: the id of that call
         self.suspects: dict[object, int] = {}  # the first position at which each kind of call differed from another
         self._base = 0  # the position of the first slot
-        self._slots = np.zeros(0, _SLOT)
+        self._slots = np.zeros((0, 3), np.int64)  # per position: the first key, the balance, the ranks that came
 
     def add(self, rank: int, ids: Table, positions: Table, keys: Table, balances: Table, kinds: Table) -> int:
         """Take one rank's next calls. Returns how many new suspects they make."""
         self.reached[rank], self.reached_at[rank] = max(self.reached.get(rank, 0), int(positions.max())), int(ids[-1])
         self._cover(int(positions.min()), self.reached[rank])
-        inside = positions >= self._base
-        places, keys, kinds = positions[inside] - self._base, keys[inside], kinds[inside]
-        slots = self._slots[places]
-        differs = (slots["arrived"] > 0) & (slots["key"] != keys)
-        slots["key"] = np.where(slots["arrived"] > 0, slots["key"], keys)
-        slots["arrived"] += 1
-        slots["balance"] += balances[inside]
-        self._slots[places] = slots
-        differs |= (slots["arrived"] >= len(self.group.members)) & (slots["balance"] != 0)
+        places = positions - self._base
+        if places.min() < 0:  # too far behind the others to be compared
+            places, keys, balances, kinds = (column[places >= 0] for column in (places, keys, balances, kinds))
+        expected, balance, arrived = self._slots.T
+        first = arrived[places] == 0
+        expected[places[first]] = keys[first]
+        arrived[places] += 1
+        differs = expected[places] != keys
+        if balances.any() or balance[places].any():
+            balance[places] += balances
+            differs |= (arrived[places] >= len(self.group.members)) & (balance[places] != 0)
         before = len(self.suspects)
         if differs.any():
             unique, first = np.unique(kinds[differs], return_index=True)
@@ -86,7 +87,7 @@ class Channel:
         start = min(low, max(self._base, self.filled - 1))
         stop = max(end, high + 1 + min(high - start, MOST_POSITIONS) // 2) if high >= end else end
         start = max(start, stop - 2 * MOST_POSITIONS)
-        slots = np.zeros(stop - start, _SLOT)
+        slots = np.zeros((stop - start, 3), np.int64)
         first, last = max(start, self._base), min(stop, end)
         if first < last:
             slots[first - start : last - start] = self._slots[first - self._base : last - self._base]

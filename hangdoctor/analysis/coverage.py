@@ -22,7 +22,7 @@ ONLY_PRETENDED = Gap("no rank was recorded, apart from those of a test backend",
 
 def gaps(replay: Replay, worlds: list[World], job: Job | None, *, explained: bool) -> Iterator[Gap]:
     """`explained` says that there is a finding, next to which a job's failure needs no word."""
-    if not worlds and not replay.foreign:
+    if not worlds and not replay.foreign and not replay.unreadable:
         yield ONLY_PRETENDED if replay.roster.worlds else NOTHING_RECORDED
     yield from _blind(replay)
     for world in worlds:

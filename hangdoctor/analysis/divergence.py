@@ -24,6 +24,8 @@ HELP = {
     "continue": "skip on every rank or on none: all-reduce the flag, or go on with a zero contribution",
     "return": "return on every rank or on none, or make the call before the `return`",
     "except": "let the error end the job, or all-reduce a failure flag and skip the step on every rank",
+    "members": "make the call on every member of the group, or use a group of only the ranks that make it",
+    "modules": "run the same sharded modules in the same order on every rank: seed what chooses them alike",
     "order": "make the same calls in the same order on every rank",
 }
 PURPOSE_HELP = {
@@ -136,6 +138,11 @@ class Fork:
         rest = [rank for side in ranks[1:] for rank in side]
         absent = len(self.channel.group.members) - len(ranks[0]) - len(rest)
         made_elsewhere = self._made_by_most()
+        away = [stand.call for side in self.sides if not self._is_here(side) for stand in side if stand.call]
+        # In a circle of waits, those who are in the collective may be the only ones who did right.
+        in_doubt = self.branch is None or (not self.branch.singles_out and any(c.signature.is_p2p for c in away))
+        if away and in_doubt and not made_elsewhere:
+            return []
         if len(ranks[0]) > len(rest) + absent // 2 or (len(ranks) > 2 and len(ranks[0]) > len(ranks[1]) and not absent):
             # Where most of the job makes a call, making it is not the fault, whatever this group's members do.
             return [] if made_elsewhere and self.maker == 1 else rest
@@ -165,9 +172,7 @@ class Fork:
         making, skipping = [stand.rank for stand in makers], [stand.rank for stand in skippers]
         branch, call = self.branch, makers[0].call
         cause = "order" if branch is None else "rank" if branch.about_rank and branch.kind == "if" else branch.kind
-        advice = (
-            PURPOSE_HELP.get(naming.purpose(call) or "" if call else "") or HELP["rank" if cause == "order" else cause]
-        )
+        advice = self._advice(cause, call)
         if cause in ("loop", "break") and (counts := self._step_counts(makers[0], skippers[0])):
             verb = "left the loop after" if cause == "break" else "made"
             others = f"{doing(making, 'is')} in step {counts[0]}"
@@ -180,6 +185,18 @@ class Fork:
         else:
             message = f"only {doing(making, 'calls')} {_title(makers)} at {self.where}{self._step()}"
         return Kind.UNEVEN_INPUTS if cause == "loop" else Kind.MISSING_CALL, message, advice
+
+    def _advice(self, cause: str, call: Call | None) -> str:
+        purpose = (naming.purpose(call) if call else None) or ""
+        if purpose in PURPOSE_HELP:
+            return PURPOSE_HELP[purpose]
+        if purpose.startswith(("all-gather of", "gradients of")) and cause in ("order", "if"):
+            return HELP["modules"]
+        if cause in ("order", "if", "arms") and any(
+            stand.call for side in self.sides if not self._is_here(side) for stand in side
+        ):
+            return HELP["members"]
+        return HELP["rank" if cause == "order" else cause]
 
     def _step_counts(self, going_on: Stand, done: Stand) -> tuple[int, int] | None:
         mark = steps.anchor(going_on.process, going_on.at + 1)
@@ -194,11 +211,12 @@ class Fork:
 
     def _labels(self) -> list[Label]:
         found, seen = [], set()
+        several = any(s.call and s.call.group is not self.channel.group for side in self.sides for s in side)
         for stand in (stand for side in sorted(self.sides, key=len) for stand in side):
             if stand.call is None:
                 found.append(Label((stand.rank,), "has finished", stack=stand.stack))
                 continue
-            label = labels.of_call(stand.call, with_group=not self.all_here)
+            label = labels.of_call(stand.call, with_group=several)
             found.append(labels.with_past(label, stand.call) if self.all_here and label.stack not in seen else label)
             seen.add(label.stack)
         return found

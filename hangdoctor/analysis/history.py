@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from enum import IntFlag
+from typing import Any
 
 import numpy as np
 
@@ -11,8 +12,8 @@ from hangdoctor.model.evidence import Mark, Table, Track
 
 KEPT_CALLS = 40_000
 COLUMNS = {
-    "id": "i8",
     "site": "O",
+    "id": "i8",
     "index": "i8",
     "thread": "u2",
     "flags": "u1",
@@ -63,11 +64,12 @@ class History:
     def mark(self, marks: Table) -> None:
         if not self.size or not len(marks):
             return
-        rows = np.minimum(np.searchsorted(self["id"], marks["call"]), self.size - 1)
-        kinds = np.where(self["id"][rows] == marks["call"], marks["kind"], 0)
-        for kind in np.flatnonzero(np.bincount(kinds)[1:]) + 1:
-            chosen = np.flatnonzero(kinds == kind)
-            self["state"][rows[chosen]] |= np.uint16(1 << int(kind))
+        calls = marks["call"].copy()
+        rows = np.minimum(self["id"].searchsorted(calls), self.size - 1)
+        kinds = marks["kind"] * (self["id"][rows] == calls)
+        for kind in (np.flatnonzero(np.bincount(kinds)[1:]) + 1).tolist():
+            chosen = np.flatnonzero(kinds == kind)  # and a call that is waited for has returned
+            self["state"][rows[chosen]] |= np.uint16(1 << kind | (kind == Mark.WAITING) << Mark.RETURNED)
             if kind == Mark.WAITING:
                 first = chosen[self["wait_id"][rows[chosen]] == 0][::-1]
                 self["wait_id"][rows[first]] = marks["id"][first]
@@ -76,6 +78,10 @@ class History:
     def row(self, call: int) -> int | None:
         row = int(np.searchsorted(self["id"], call))
         return row if row < self.size and self["id"][row] == call else None
+
+    def values(self, row: int) -> list[Any]:
+        """One call, in the order of COLUMNS."""
+        return [column.item(row) for column in self._columns.values()]
 
     def having(self, state: int) -> Table:
         """A mask of the calls with any of those bits."""

@@ -41,7 +41,7 @@ def with_past(label: Label, call: Call) -> Label:
     history = call.process.history
     rows = history.on(call.channel) if call.channel >= 0 else np.zeros(0, int)
     earlier = call.process.calls(rows[history["id"][rows] < call.id][-CALLS_BEFORE:])
-    return replace(label, before=tuple((each.index, naming.describe(each)) for each in earlier))
+    return replace(label, before=tuple((each.index, naming.describe(each, with_purpose=False)) for each in earlier))
 
 
 def merged(labels: Iterable[Label], first: Iterable[int] = ()) -> tuple[Label, ...]:

@@ -90,13 +90,17 @@ class Meetings:
         certain = rules.needs(signature.op, call.seat.group_rank, signature.root, len(group.members))
         sources = None if certain is None else frozenset(group.members[member] for member in certain)
 
+        others = rule.BUFFERED_COLLECTIVE if rules.queued else rule.ANY_MEMBER
+
         def why(rank: int) -> Rule:
             if sources is None:
                 return graded(rule.COLLECTIVE, rules)
-            return graded(rule.ROOT if rank in sources else rule.BUFFERED_COLLECTIVE, rules)
+            return graded(rule.ROOT if rank in sources else others, rules)
 
         def make() -> Step:
-            ranks = group.members if sources is None or rules.queued else sorted(sources)
+            # A rank that is seen to wait may be held up by any member, whatever the least that it needs.
+            only_sources = sources is not None and self.replay.predicting and not rules.queued
+            ranks = sorted(sources or ()) if only_sources else group.members
             meeting = self.need(self.key(call), group.world, ranks, lambda r: reached(channel, r, position), why)
             if channel.suspects and position >= min(channel.suspects.values()):
                 calls = channel.calls(position)

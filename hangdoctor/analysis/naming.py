@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from functools import lru_cache
 
 from hangdoctor.analysis.process import Call
 from hangdoctor.analysis.worlds import Group, Seat
@@ -42,7 +43,12 @@ def purpose(call: Call) -> str | None:
     if label is not None:
         is_map = label.startswith("gradient bucket") and call.signature.dtype == "int32"
         return "DDP's map of used parameters" if is_map else label
-    return next((text for file, functions, text in PURPOSES if stack and stack.passes(file, *functions)), None)
+    return None if stack is None else _purpose_of(stack)
+
+
+@lru_cache(maxsize=1024)
+def _purpose_of(stack: Stack) -> str | None:
+    return next((text for file, functions, text in PURPOSES if stack.passes(file, *functions)), None)
 
 
 def title(call: Call) -> str:
@@ -64,7 +70,7 @@ def shape_text(shape: Shape) -> str:
     return "[" + ", ".join(map(str, shape)) + "]"
 
 
-def describe(call: Call, *, with_group: bool = False) -> str:
+def describe(call: Call, *, with_group: bool = False, with_purpose: bool = True) -> str:
     signature, root = call.signature, call.group.global_rank(call.signature.root)
     parts = [api(call), tensors(call)]
     if signature.reduce_op not in (None, "sum"):
@@ -78,7 +84,7 @@ def describe(call: Call, *, with_group: bool = False) -> str:
         parts.append("in a batch" if call.flags & CallFlag.BATCHED else "")
     if with_group:
         parts.append(f"on {group_text(call.group, brief=True)}")
-    if reason := purpose(call):
+    if with_purpose and (reason := purpose(call)):
         parts.append(f"({reason.replace('`', '')})")
     return " ".join(part for part in parts if part)
 

@@ -144,13 +144,11 @@ class Process:
 
     def call_at(self, row: int) -> Call | None:
         """None for a call on a group that is not known."""
-        history = self.history
-        site = history["site"][row]
+        site, *values = self.history.values(row)
         seat = self.seats.get(site.signature.group)
         if seat is None or seat.group is None:
             return None
-        names = ("index", "thread", "flags", "entered_ns", "state", "channel", "turn", "wait_id", "wait_thread")
-        return Call(self, seat, int(history["id"][row]), site, *(int(history[name][row]) for name in names))
+        return Call(self, seat, values[0], site, *values[1:])
 
     def calls(self, rows: Table | range) -> list[Call]:
         return [call for row in rows if (call := self.call_at(int(row))) and not call.state & State.REJECTED]
@@ -176,19 +174,22 @@ class Process:
         return rows
 
     def _follow_threads(self, track: Track) -> None:
-        marks = track.marks
-        kinds = marks["kind"]
-        for mark in marks[(kinds == Mark.POLLED) | (kinds == Mark.WAIT_FAILED)].tolist():
+        calls, marks = track.calls, track.marks
+        kinds = marks["kind"].copy()  # plain integers below: numpy is slow with enums and with strides
+        for mark in marks.compress((kinds == Mark.POLLED.value) | (kinds == Mark.WAIT_FAILED.value)).tolist():
             self._rare_mark(track, mark)
-        own = marks[(kinds != Mark.DROPPED) & (kinds != Mark.COMPLETED)]
-        for thread in np.flatnonzero(np.bincount(np.concatenate((track.calls["thread"], own["thread"])))).tolist():
-            calls, mine = track.calls["id"][track.calls["thread"] == thread], own[own["thread"] == thread]
-            self.newest[thread] = int(max([*calls[-1:], *mine["id"][-1:]]))
+        own = kinds < Mark.DROPPED.value
+        about_waits = (kinds >= Mark.WAITING.value) & (kinds <= Mark.WAIT_FAILED.value)
+        of_calls, of_marks = calls["thread"].copy(), marks["thread"].copy()
+        threads = np.concatenate((of_calls, of_marks[own]))
+        for thread in [int(threads[0])] if len(threads) and threads.min() == threads.max() else set(threads.tolist()):
+            mine = of_marks == thread
+            call, mark, wait = (_last(mask) for mask in (of_calls == thread, mine & own, mine & about_waits))
+            self.newest[thread] = int(max(calls["id"][call] if call >= 0 else 0, marks["id"][mark] if mark >= 0 else 0))
             self.last_id = max(self.last_id, self.newest[thread])
-            waits = mine[(mine["kind"] >= Mark.WAITING) & (mine["kind"] <= Mark.WAIT_FAILED)]
-            if len(waits) and waits["kind"][-1] == Mark.WAITING:
-                self.waits[thread] = _open_wait(track, waits[-1].tolist())
-            elif len(waits) or len(calls):
+            if wait >= 0 and kinds[wait] == Mark.WAITING.value:
+                self.waits[thread] = _open_wait(track, marks[wait].tolist())
+            elif wait >= 0 or call >= 0:
                 self.waits.pop(thread, None)
 
     def _rare_mark(self, track: Track, mark: tuple[int, ...]) -> None:
@@ -255,6 +256,10 @@ class Process:
 
 
 _OWN_DOINGS = (facts.GroupOpening, facts.GroupOpened, facts.GroupClosing, facts.GroupClosed, facts.StoreUsed)
+
+
+def _last(mask: Table) -> int:
+    return len(mask) - 1 - int(mask[::-1].argmax()) if mask.any() else -1
 
 
 def _open_wait(track: Track, mark: tuple[int, ...]) -> OpenWait:

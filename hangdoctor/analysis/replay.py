@@ -43,6 +43,7 @@ class Replay:
         self.sources: dict[str, str] = {}
         self.foreign: list[facts.Fact] = []  # facts that are not about a recorded process's calls
         self.gaps: list[Gap] = []
+        self.unreadable = False  # some log was passed over as a whole
         self.job: Job | None = None
         self.mismatches = 0  # rises whenever calls may have disagreed
         self.completions = 0  # rises whenever something is known to have completed
@@ -59,6 +60,7 @@ class Replay:
         for track in evidence.tracks:
             self._take_track(self._process(track.process), track)
         self.gaps += [gap for gap in evidence.gaps if gap not in self.gaps]
+        self.unreadable |= evidence.unreadable
         self.job = evidence.job or self.job
 
     def channel(self, group: Group, device_type: str | None) -> Channel:
@@ -98,13 +100,13 @@ class Replay:
             self.truncated = True
             process.take_fact(facts.Blind(process=process.name, reason="only its first calls are replayed"))
             return
-        kinds = track.marks["kind"]
-        for call in track.marks["call"][kinds == Mark.REJECTED].tolist():
+        kinds = track.marks["kind"].copy()
+        for call in track.marks["call"][kinds == Mark.REJECTED.value].tolist():
             self._withdraw(process.call(call))
         rows = process.take_track(track)
-        self.completions += int(np.count_nonzero(kinds == Mark.WAITED))
+        self.completions += int(np.count_nonzero(kinds == Mark.WAITED.value))
         self._pair(process, track, rows)
-        for call in track.marks["call"][kinds == Mark.DROPPED].tolist():
+        for call in track.marks["call"][kinds == Mark.DROPPED.value].tolist():
             self._drop(process, call)
         if process.history.overfull and not self.predicting:
             process.history.trim(self._pinned(process))
@@ -140,7 +142,7 @@ class Replay:
                 by_channel[self.channel(seat.group, signature.device_type).number] = seat
                 seat.process.used.add((seat.group, signature.device_type))
         for number, seat in by_channel.items():
-            calls = track.calls[channels == number]
+            calls = track.calls.compress(channels == number)
             if len(calls):
                 keys, balances, kinds = values[calls["site"]].T
                 self.mismatches += self.channels[number].add(
@@ -148,13 +150,15 @@ class Replay:
                 )
 
     def _pair_messages(self, process: Process, track: Track, seats: list[Seat | None], rows: Table, base: int) -> None:
+        if not len(rows) and not self.any_source:
+            return
         marks = track.marks
-        answers = marks[(marks["kind"] == Mark.WAITED) & (marks["value"] > 0)]
+        answers = marks.compress((marks["value"] > 0) & (marks["kind"] == Mark.WAITED.value))
         senders = list(zip(answers["id"].tolist(), answers["call"].tolist(), answers["value"].tolist(), strict=True))[
             ::-1
         ]
         routes: dict[tuple[int, int], tuple[Link | None, int, object, int, int | None, bool]] = {}
-        calls = track.calls[rows]
+        calls = track.calls.take(rows)
         columns = (calls["id"], calls["site"], calls["index"], calls["flags"] & CallFlag.BATCHED.value)
         for row, call, site, index, batched in zip(
             rows.tolist(), *(column.tolist() for column in columns), strict=True
@@ -186,7 +190,14 @@ class Replay:
             communicator = (seat.group, signature.device_type, *(sorted(link.ends) if on_pair else ()))
             seat.process.used.update({communicator, (*communicator, link.ends)})
         key, side = hash(agreement.terms(signature, 0)), SENDS if signature.op == SEND else RECEIVES
-        return link, side, signature.tag if rules.tags else on_pair, key, signature.tag, self.predicting or not rules.tags
+        return (
+            link,
+            side,
+            signature.tag if rules.tags else on_pair,
+            key,
+            signature.tag,
+            self.predicting or not rules.tags,
+        )
 
     def _resolve(self, process: Process, call_id: int, sender: int) -> None:
         """A receive from any source pairs once its wait has said who sent."""

@@ -17,6 +17,7 @@ from hangdoctor.analysis.worlds import World
 from hangdoctor.model.diagnosis import Certainty, Edge, Excerpt, Finding, Job, Kind, Label, Place
 
 MOST_EDGES = 24
+_NOT_ABOUT_WAITS = (Kind.ARGUMENT_MISMATCH, Kind.UNSUPPORTED_CALL, Kind.DEVICE_CONFLICT, Kind.DDP_MODEL_MISMATCH)
 SIGNAL_SLACK_NS = 300_000_000  # a signal to a whole process group can reach a rank before it reaches us
 
 
@@ -33,6 +34,7 @@ class Scene:
         self.replay, self.worlds, self.job = replay, worlds, job or Job()
         self.processes = list(dict.fromkeys(seat.process for world in worlds for seat in world.seats))
         self.sources = replay.sources
+        self.explained: dict[Disagreement, Finding] = {}  # two checks need each
 
     @cached_property
     def standstill(self) -> Standstill:
@@ -117,7 +119,7 @@ class Scene:
             calls=sides,
             details=tuple(detail for detail in details if detail),
             excerpts=excerpts or labels.excerpts_of(self.sources, sides),
-            edges=_edges([wait for wait in waits if wait.world is world]),
+            edges=_edges([wait for wait in waits if wait.world is world and kind not in _NOT_ABOUT_WAITS]),
         )
 
 

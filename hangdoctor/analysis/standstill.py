@@ -98,6 +98,10 @@ class Standstill:
         return waits
 
     @cached_property
+    def needed(self) -> set[Process | None]:
+        return {absent.process for lack in {wait.lack for wait in self.waits} for absent in lack.on}
+
+    @cached_property
     def by_process(self) -> dict[Process, list[Wait]]:
         """Oldest first. A process whose main thread is busy outside communication does not count as waiting."""
         grouped: dict[Process, list[Wait]] = defaultdict(list)

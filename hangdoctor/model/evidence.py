@@ -19,10 +19,12 @@ Table = NDArray[Any]
 # `id` rises through a process's calls and marks. `index` counts from 1: a collective's position in its group
 # (per device type), or a message's position among those of that group, peer and direction.
 CALL = np.dtype(
-    [("id", "i8"), ("site", "i4"), ("index", "i8"), ("thread", "u2"), ("flags", "u1"), ("entered_ns", "i8")]
+    [("id", "i8"), ("site", "i4"), ("index", "i8"), ("thread", "u2"), ("flags", "u1"), ("entered_ns", "i8")], align=True
 )
 # `stack` is -1 where the mark has none.
-MARK = np.dtype([("id", "i8"), ("kind", "u1"), ("call", "i8"), ("thread", "u2"), ("stack", "i4"), ("value", "i8")])
+MARK = np.dtype(
+    [("id", "i8"), ("kind", "u1"), ("call", "i8"), ("thread", "u2"), ("stack", "i4"), ("value", "i8")], align=True
+)
 
 
 class CallFlag(IntFlag):
@@ -72,3 +74,4 @@ class Evidence:
     tracks: tuple[Track, ...] = ()
     gaps: tuple[Gap, ...] = ()
     job: Job | None = None
+    unreadable: bool = False  # one of the gaps stands for a whole log

@@ -96,7 +96,7 @@ class Operator:
 def _reduce_op(boxed: Any, options: Any) -> Optional[int]:
     # Asking the boxed object takes ten times as long, and torch 2.4 cannot.
     if hasattr(type(options), "reduceOp"):
-        return int(options.reduceOp.op)
+        return int(options.reduceOp.op.value)
     try:
         return int(boxed.op())
     except (AttributeError, RuntimeError):

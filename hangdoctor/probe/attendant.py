@@ -12,6 +12,7 @@ from typing import Any, Dict, Optional
 
 from . import copier, frames, groups, models, progress, spool, torch_compat
 from .recorder import Recorder, thread_name, warn
+from .requests import Requests
 from .spool import Spool
 
 TICK_S = 0.2
@@ -35,6 +36,7 @@ class Attendant:
         self.folder = os.path.dirname(target.path)
         self.reporter = progress.Reporter(recorder, target)
         self.copier: Optional[copier.Copier] = None
+        self.requests = Requests(recorder.run, target, self._answer)
         self.copying = _thread.allocate_lock()
         self.answered = 0
         self.quiet_at, self.quiet_since, self.patience_s = 0, time.monotonic(), FIRST_OWN_SAMPLE_S
@@ -103,6 +105,7 @@ class Attendant:
         if self.copier is None:
             return
         self.recorder.attempt(self._sample_if_quiet)
+        self.recorder.attempt(self.requests.serve, self.copier)
         self.copier.copy()
         if self.copier.error and not self.warned:
             self.warned = True

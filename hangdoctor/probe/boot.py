@@ -8,8 +8,8 @@ import os
 from types import ModuleType
 from typing import Optional
 
-from . import attendant, exits, groups, handles, kernels, models, progress, stores, torch_compat
-from .recorder import Recorder
+from . import attendant, exits, fallback, groups, handles, kernels, models, progress, selftest, stores, torch_compat
+from .recorder import Recorder, warn
 
 SETTINGS_NAME = "settings.json"
 _recorder: Optional[Recorder] = None
@@ -54,11 +54,17 @@ def _install(recorder: Recorder) -> None:
     """The hooks that need all of torch, and that a process with no group is spared."""
     exits.install(recorder)
     recorder.observes += ["groups", "exit"]
-    if not torch_compat.has_dispatcher_hook():
-        recorder.blind_to = "torch %s has no hook on its dispatcher, so no call is recorded" % torch_compat.version()
-        return
+    problem = selftest.problem()
+    if problem:
+        warn(
+            "torch %s fails our self-test (%s); only calls from Python are recorded" % (torch_compat.version(), problem)
+        )
+    if problem or not torch_compat.has_dispatcher_hook():
+        fallback.install(recorder)
+        recorder.observes.append("python-only")
+    else:
+        kernels.install(recorder)
     handles.install(recorder)
-    kernels.install(recorder)
     stores.install(recorder)
     models.watch_ddp(recorder)
     progress.watch_captures()

@@ -135,7 +135,7 @@ class _Hooks:
             spool.event(kind, 0, self.recorder.state().number, call & wire.LOW_BITS, stack, value)
 
     def calling(hooks, original: Any) -> Callable[..., Any]:
-        recorder = hooks.recorder
+        recorder, c10d_globals = hooks.recorder, hooks.c10d_globals
 
         def method(self: Any, *args: Any, **kwargs: Any) -> Any:
             state: Optional[ThreadState] = None
@@ -146,26 +146,31 @@ class _Hooks:
                     recorder.fail(error)
             if state is None:
                 return original(self, *args, **kwargs)
-            before, state.options = state.call, kwargs.get("opts", args[-1] if args else None)
-            if state.options is None:
-                state.options = True
+            before, state.direct = state.call, (self, kwargs.get("opts") if kwargs or not args else args[-1])
             try:
                 work = original(self, *args, **kwargs)
             finally:
-                state.options = None
-            try:
-                if state.call == before:
-                    hooks.unseen(self, args)
-                elif work is not None:
-                    # Some backends return one handle for a whole batch, and only dummies for its calls.
-                    hooks.track(work, state.call, state.coalescing)
-                    if state.any_source:
-                        _any_source.add(state.call)
-            except Exception as error:
-                recorder.fail(error)
+                state.direct = None
+            if state.brief and work is not None and state.call != before and sys._getframe(1).f_globals is c10d_globals:
+                state.brief_handle = id(work)
+            else:
+                recorder.attempt(hooks.called, state, before, work, self, args)
             return work
 
         return method
+
+    def called(self, state: ThreadState, before: int, work: Any, group: Any, args: Tuple[Any, ...]) -> None:
+        if state.call == before:
+            self.unseen(group, args)
+            return
+        if state.brief:
+            state.brief = False
+            self.mark(wire.RETURNED, state.call)
+        if work is not None:
+            # Some backends return one handle for a whole batch, and only dummies for its calls.
+            self.track(work, state.call, state.coalescing)
+            if state.any_source:
+                _any_source.add(state.call)
 
     def unseen(self, group: Any, args: Tuple[Any, ...]) -> None:
         """A call went past our kernel. Unless its tensors were fake, another library has replaced the kernel."""
@@ -213,7 +218,11 @@ class _Hooks:
         def method(self: Any, *args: Any, **kwargs: Any) -> Any:
             handle = _handles.get(id(self))
             if handle is None:
-                return original(self, *args, **kwargs)
+                state = getattr(recorder.local, "state", None)
+                if state is None or state.brief_handle != id(self):
+                    return original(self, *args, **kwargs)
+                state.brief_handle = 0
+                return waiting(recorder, state.call, None, 0, original, (self, *args), kwargs)
             handle.consumed = True
             timeout_ms = (recorder.attempt(_timeout_ms, args, kwargs) or 0) if args or kwargs else 0
             caller = sys._getframe().f_back

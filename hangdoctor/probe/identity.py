@@ -27,6 +27,8 @@ VARIABLES = (
     "SLURM_JOB_ID",
     "SLURM_RESTART_COUNT",
 )
+# These may be imported only after the first group has been made.
+FRAMEWORKS = ("accelerate", "colossalai", "deepspeed", "lightning", "megatron", "torchmetrics", "transformers")
 _SECRET = re.compile("TOKEN|SECRET|PASSW|CREDENTIAL|KEY")
 _LOADED_NS = time.time_ns()
 
@@ -45,6 +47,17 @@ def _addresses() -> List[str]:
     return sorted({address for address in found if not address.startswith("127.")})[:32]
 
 
+def _packages() -> Dict[str, str]:
+    """Versions of the packages in use, from the listings that Python's importer has already made."""
+    found = {}
+    for entry in reversed(sys.path):
+        for name in list(getattr(sys.path_importer_cache.get(entry), "_path_cache", ())):
+            package, _, version = name[: -len(".dist-info")].replace("_core-", "-").partition("-")
+            if name.endswith(".dist-info") and (package in sys.modules or package in FRAMEWORKS):
+                found[package] = version
+    return found
+
+
 def started() -> Dict[str, Any]:
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
     listed = {name: value for name, value in os.environ.items() if name in VARIABLES or name.startswith(PREFIXES)}
@@ -60,6 +73,7 @@ def started() -> Dict[str, Any]:
         "cwd": cwd,
         "python": "%d.%d.%d" % sys.version_info[:3],
         "executable": sys.executable,
+        "packages": _packages(),
         "addresses": _addresses(),
         "stdlib": os.path.dirname(os.__file__),
         "torch_path": os.path.dirname(torch_compat.torch().__file__),

@@ -11,6 +11,8 @@ from .recorder import Recorder, ThreadState
 from .spool import Spool
 
 MOST_STORAGES = 256
+# Whether its wait follows at once, spool, thread, id, its channel's count, index, group, counters before it.
+Entered = Tuple[bool, Spool, ThreadState, int, List[int], int, groups.Group, Optional[progress.Counts]]
 _libraries: List[Any] = []  # a kernel lives as long as its library
 
 
@@ -46,47 +48,46 @@ class Calls:
 
     def kernel(self, operator: Operator, overload: Any) -> Callable[..., Any]:
         redispatch, after, fake = torch_compat.redispatcher(overload)
-        recorder, enter, returned = self.recorder, self.enter, self.returned
+        recorder, enter = self.recorder, self.enter
+        onward: Dict[int, Tuple[Any, bool]] = {}  # by the keys' bits: those that come after ours, and if it is real
 
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-            entered = None
-            if (recorder.spool is not None or recorder.open()) and not keys.has(fake):
+            bits, entered = keys.raw_repr(), None
+            rest, real = onward.get(bits) or onward.setdefault(bits, (keys & after, not keys.has(fake)))
+            if real and (recorder.spool is not None or recorder.open()):
                 try:
                     entered = enter(operator, args, sys._getframe().f_back)
                 except BaseException as error:
                     recorder.fail(error)
             if entered is None:
-                return redispatch(keys & after, *args, **kwargs)
+                return redispatch(rest, *args, **kwargs)
             try:
-                result = redispatch(keys & after, *args, **kwargs)
+                result = redispatch(rest, *args, **kwargs)
             except BaseException as error:
                 recorder.attempt(self.rejected, operator, entered, error)
                 raise
-            try:
-                returned(entered)
-            except Exception as error:
-                recorder.fail(error)
+            if not entered[0]:
+                recorder.attempt(self.returned, entered)
             return result
 
         return kernel
 
-    def enter(self, operator: Operator, args: Tuple[Any, ...], caller: Any) -> Optional[Tuple[Any, ...]]:
+    def enter(self, operator: Operator, args: Tuple[Any, ...], caller: Any) -> Optional[Entered]:
+        """The hot path: every line here is paid for by every call."""
         recorder = self.recorder
         spool, state = recorder.spool, recorder.state()
         if spool is None:
             return None
-        process_group = self.unbox(args[operator.group])  # type: ignore[index]
+        direct, flags, label, stream, below = state.direct, state.batch_flags, state.label, None, None
+        state.direct, state.batch_flags = None, flags & wire.BATCHED
+        process_group, options = direct or (self.unbox(args[operator.group]), None)  # type: ignore[index]
         group = groups.live.get(id(process_group)) or groups.find(recorder, process_group)
-        flags, label, options, below = state.batch_flags, state.label, state.options, None
-        state.batch_flags &= wire.BATCHED
-        state.options = None
         with self.plainly():
             values, first = operator.read(args, options)
             device, dtype = (None, None) if first is None else (first.device, first.dtype)
-            if options is None:
-                flags |= wire.INTERNAL
-                label = label or _bucket(state, caller)
-        stream = None
+        if direct is None:
+            flags |= wire.INTERNAL
+            label = label or _bucket(state, caller)
         if device is not None and device.index is not None and device.type == "cuda":
             stream, capturing = torch_compat.stream_of(device)
             flags |= wire.CAPTURED if capturing else 0
@@ -98,27 +99,34 @@ class Calls:
             with self.plainly():
                 fields = {"group": group.number, "stream": stream, "label": label, **operator.describe(values, first)}
             known = recorder.signatures[key] = self._define(spool, group, fields, device)
-        signature, position, state.any_source = known
-        if not state.named:
-            recorder.name_thread(state)
+        signature, position, any_source, synchronous = known
         position[0] = index = position[0] + 1
-        state.call = call = spool.event(wire.CALL, flags, state.number, signature, stack, index & wire.LOW_BITS)
-        if options is None:
+        call = spool.event(wire.CALL, flags, state.number, signature, stack, index & 0xFFFFFFFF)
+        if direct is None:
             self._remember_storages(operator, args, call)
-        if self.order.only is not state and below is None:
-            self.order.called(state, group.number, call)
+        if self.order.only is not state:
+            self._another_thread(state, group, call, is_autograd=below is not None)
         learning = progress.before(group, flags) if group.returns_early and group.counter_key is None else None
-        return spool, state, call, position, index, group, learning
+        # torch waits for a synchronous call at once, and that wait also shows that the call has returned.
+        brief = synchronous and direct is not None and learning is None and not flags
+        state.call, state.any_source, state.brief = call, any_source, brief
+        return brief, spool, state, call, position, index, group, learning
 
-    def returned(self, entered: Tuple[Any, ...]) -> None:
-        entered[0].event(wire.RETURNED, 0, entered[1].number, entered[2] & wire.LOW_BITS)
-        if entered[6] is not None:
-            progress.after(entered[5], entered[6])
+    def _another_thread(self, state: ThreadState, group: groups.Group, call: int, *, is_autograd: bool) -> None:
+        if not state.named:
+            self.recorder.name_thread(state)
+        if not is_autograd:
+            self.order.called(state, group.number, call)
 
-    def rejected(self, operator: Operator, entered: Tuple[Any, ...], error: BaseException) -> None:
-        spool, state, call, position, index = entered[:5]
+    def returned(self, entered: Entered) -> None:
+        _, spool, state, call, _, _, group, learning = entered
+        spool.event(wire.RETURNED, 0, state.number, call & wire.LOW_BITS)
+        if learning is not None:
+            progress.after(group, learning)
+
+    def rejected(self, operator: Operator, entered: Entered, error: BaseException) -> None:
+        _, spool, state, call, position, index, _, _ = entered
         if operator.op == "monitored_barrier":  # it waits inside the call, so it has used its position
-            self.returned(entered)
             spool.event(wire.WAITING, 0, state.number, call & wire.LOW_BITS, 0, 1)
             handles.wait_failed(self.recorder, call, error)
             return
@@ -134,7 +142,8 @@ class Calls:
             self.recorder.fact("device", True, device=name, uuid=torch_compat.device_uuid(device))
         channel = (name.partition(":")[0], (op, fields.get("peer")) if op in ("send", "recv") else None)
         signature = self.recorder.define(spool, {key: value for key, value in fields.items() if value is not None})
-        return signature, group.positions.setdefault(channel, [0]), op == "recv" and "peer" not in fields
+        any_source = op == "recv" and "peer" not in fields
+        return signature, group.positions.setdefault(channel, [0]), any_source, fields.get("async") is False
 
     def _remember_storages(self, operator: Operator, args: Tuple[Any, ...], call: int) -> None:
         if len(self.by_storage) > MOST_STORAGES:

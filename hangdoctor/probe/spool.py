@@ -22,6 +22,7 @@ SLOT_BYTES = wire.EVENT.size
 HEADER_BYTES = 8192
 SUFFIX = ".spool"
 SUPERVISOR_LOCK = "supervisor.lock"
+REQUEST, STOP = "request", "stop"  # a file in the run folder, which holds a round or that word
 MAGIC = b"hdspool1"
 
 # The header. The writer sets IDENTITY and the log's path once; the copier sets the rest.

@@ -146,6 +146,25 @@ def unfinished_reduction(model: Any) -> Optional[str]:
     return None
 
 
+def destroy(library: Any) -> None:
+    library._destroy()
+
+
+def tensors_in(output: Any) -> Any:
+    return torch().nn.parallel.distributed._find_tensors(output)
+
+
+def backend_name(group: Any) -> Any:
+    return getattr(c10d(), "_pg_map", {}).get(group, ("",))[0]
+
+
+def reduce_op_named(reduce_op: Any) -> Dict[str, str]:
+    """By comparison, since the numbers and the type of ReduceOp differ between the releases before 2.0."""
+    kinds = native().ReduceOp
+    known = (name for name in REDUCE_OPS if hasattr(kinds, name.upper()) and reduce_op == getattr(kinds, name.upper()))
+    return {"reduce_op": name for name in known}
+
+
 def hide(function: Callable[..., Any]) -> Callable[..., Any]:
     """Keep Dynamo from compiling or inlining one of our functions."""
     frames = getattr(getattr(torch()._C, "_dynamo", None), "eval_frame", None)

@@ -57,7 +57,7 @@ class RunReader:
                 self._logs.remove(log)
                 gaps.append(_newer(newer.version))
         in_order = sorted(_timed(facts), key=lambda pair: pair[0])
-        return Evidence(facts=tuple(fact for _, fact in in_order), gaps=tuple(gaps))
+        return Evidence(facts=tuple(fact for _, fact in in_order), gaps=tuple(gaps), unreadable=bool(gaps))
 
     def _next_piece(self, log: LogReader) -> Evidence | None:
         try:

@@ -57,6 +57,7 @@ FIELDS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("inputs", "outputs", "split"), _lists),
     **dict.fromkeys(("observes", "keys", "addresses"), _texts),
     **dict.fromkeys(("executable", "torch_path"), str),
+    "packages": lambda values: tuple((str(name), str(version)) for name, version in values.items()),
     "env": lambda values: tuple(sorted((str(name), str(value)) for name, value in values.items())),
     "backends": lambda values: tuple((str(kind), str(name), _maybe(str, cls)) for kind, name, cls in values),
     "positions": lambda values: tuple(

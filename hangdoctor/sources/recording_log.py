@@ -6,6 +6,7 @@ import json
 import os
 import struct
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -121,7 +122,7 @@ class LogReader:
         facts = []
         for payload in payloads:
             try:
-                raw = json.loads(payload)
+                raw = json.loads(payload.decode())
                 if raw.get("again") and raw["at"] in self._seen:
                     continue
                 if permanent and "thread" in raw:
@@ -152,7 +153,8 @@ class LogReader:
         ids = base + ((events["id"].astype(np.int64) - base) & wire.LOW_BITS)
         self._last_event = int(ids[-1])
         if self._cut is not None:
-            events, ids = events[ids < self._cut], ids[ids < self._cut]
+            end = int(ids.searchsorted(self._cut))
+            events, ids = events[:end], ids[:end]
         is_call = events["kind"] == wire.CALL
         unknown = is_call & ~np.isin(events["a"], list(self._defined)) if self._lost else is_call[:0]
         if unknown.any():  # calls whose definitions were lost with an overrun
@@ -161,8 +163,8 @@ class LogReader:
         if not len(events):
             return []
         is_mark = ~is_call & (events["kind"] > wire.CALL) & (events["kind"] <= wire.DROPPED)
-        sites, calls = self._calls(events[is_call], ids[is_call])
-        stacks, marks = self._marks(events[is_mark], ids[is_mark])
+        sites, calls = self._calls(events.compress(is_call), ids[is_call])
+        stacks, marks = self._marks(events.compress(is_mark), ids[is_mark])
         lost, self._lost = self._lost, False
         return [Track(self.process, sites, calls, marks, stacks, after_loss=lost)]
 
@@ -182,14 +184,22 @@ class LogReader:
         return tuple(self._stack(number) or Stack() for number in used.tolist()), marks
 
     def _site(self, signature_id: int, stack_id: int) -> Site:
-        signature, stack = definition(self._defined[signature_id]), self._stack(stack_id)
-        if not isinstance(signature, Signature):
-            raise ValueError("a call without a signature")
-        if signature.is_p2p and stack is not None:  # to the dispatcher, `send` is an `isend` that gets waited for
-            blocking = Stack(stack.frames[:4]).passes("distributed_c10d.py", *_BLOCKING_P2P)
-            signature = replace(signature, is_async=not blocking)
-        return Site(signature, stack)
+        return _site(self._defined[signature_id], self._stack(stack_id))
 
     def _stack(self, number: int) -> Stack | None:
-        value = definition(self._defined[number]) if number in self._defined else None
-        return self._decoder.stack(*value) if isinstance(value, tuple) else None
+        return self._decoder.stack(self._defined[number]) if number in self._defined else None
+
+
+def _site(payload: bytes, stack: Stack | None) -> Site:
+    return _shared_site(payload, stack, stack and stack.handling)  # equal stacks may handle different exceptions
+
+
+@lru_cache(maxsize=8192)
+def _shared_site(payload: bytes, stack: Stack | None, _: object) -> Site:
+    signature = definition(payload)
+    if not isinstance(signature, Signature):
+        raise ValueError("a call without a signature")
+    if signature.is_p2p and stack is not None:  # to the dispatcher, `send` is an `isend` that gets waited for
+        blocking = Stack(stack.frames[:4]).passes("distributed_c10d.py", *_BLOCKING_P2P)
+        signature = replace(signature, is_async=not blocking)
+    return Site(signature, stack)

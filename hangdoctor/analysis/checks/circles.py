@@ -120,7 +120,9 @@ def _was_skipped(scene: Scene, call: Call, other: Stand, by_few: bool) -> bool:
     if branch is not None and branch.kind == "arms" and not other.call.signature.is_p2p:
         return False
     never_made = token(call.site) not in other.process.counts
-    return by_few and never_made and call.signature.op not in BARRIERS
+    # A helper thread's call that the other side has not made by the time it reaches a barrier will not come.
+    too_late = other.call.signature.op in BARRIERS and call.thread != other.call.thread
+    return (by_few or too_late) and never_made and call.signature.op not in BARRIERS
 
 
 def _count(scene: Scene, circle: list[Wait]) -> Finding | None:

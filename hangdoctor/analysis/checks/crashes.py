@@ -56,7 +56,7 @@ def _matters(scene: Scene, process: Process) -> bool:
         return False
     error, ended, exiting = _error(process), process.ended, process.exiting
     homes = [seat for seat in process.seats.values() if seat.home is None and seat.world in scene.worlds]
-    needed = any(absent.process is process for wait in scene.standstill.waits for absent in wait.lack.on)
+    needed = process in scene.standstill.needed
     if error is not None and error.ends == "thread":
         return needed
     if not needed and all(seat.closing and not (seat.closing.stack and seat.closing.stack.handling) for seat in homes):

@@ -93,11 +93,21 @@ def _different(scene: Scene, world: World, sides: Sides) -> Finding:
         Kind.GROUP_CREATION_MISMATCH,
         Certainty.PROVEN if None not in sides else scene.certainty,
         world,
-        f"ranks differ on group {number}: {', '.join(texts[:3])}",
+        f"ranks differ on the groups that they make, from number {number} on: {', '.join(texts[:3])}",
         "build the same device meshes in the same order on every rank" if is_mesh else HELP,
         culprits=rest if len(ordered[-1]) > world.size / 2 else (),
         calls=shown,
+        details=[_skipped(world, ordered, number)],
     )
+
+
+def _skipped(world: World, sides: list[list[tuple[int, Seat | None]]], number: int) -> str | None:
+    """One side's call here is the other's next one."""
+    for (rank, seat), behind in ((sides[-1][0], sides[0]), (sides[0][0], sides[-1])):
+        following, theirs = _creations(world)[rank][number : number + 1], behind[0][1]
+        if seat and theirs and following and following[0].opening.stack == theirs.opening.stack != seat.opening.stack:
+            return f"{doing((each for each, _ in behind), 'skips')} the call at {naming.place(seat.opening.stack)}"
+    return None
 
 
 def _elsewhere(scene: Scene, world: World, rank: int) -> Label:

@@ -85,6 +85,7 @@ def find_unused(scene: Scene) -> Iterator[Finding]:
             *(_where(scene, each, world.ranks[each]) for each in affected),
             *(labels.of_subject(w.subject) for w in reducing),
         ],
+        excerpts=labels.excerpts_of(scene.sources, [labels.of_subject(wait.subject) for wait in reducing[:1]]),
         details=[
             f"{doing([rank], 'lacks')} {naming.listed(own)}" for rank, own in list(names.items())[:4] if own != unused
         ],
@@ -95,9 +96,10 @@ def _is_unfinished(scene: Scene, process: Process) -> bool:
     if process.crash is not None:
         return _UNFINISHED in process.crash.message or (process.unfinished is not None and bool(process.failed_waits))
     # A reduction that an exception cut short, or that the job abandoned at its end, holds nobody up.
-    fresh = process.unfinished is not None and process.unfinished.at > process.last_id
+    if process.unfinished is None or process.unfinished.at <= process.last_id:
+        return False
     others_wait = any(wait.step.hidden and wait.process is not process for wait in scene.standstill.waits)
-    return fresh and others_wait and (process in scene.standstill.by_process or process.exiting is not None)
+    return others_wait and (process in scene.standstill.by_process or process.exiting is not None)
 
 
 def _where(scene: Scene, process: Process, rank: int) -> Label:

@@ -16,7 +16,7 @@ def find(scene: Scene) -> Iterator[Finding]:
     firsts = [call for process in scene.processes for call in _first_of_each_kind(process)]
     yield from _unsupported(scene, firsts)
     yield from _shared(scene, [call for call in firsts if not call.rules.shares_gpus and len(call.group.members) > 1])
-    if scene.standstill.waits or any(process.crash for process in scene.processes):
+    if any(process.crash or not process.exiting for process in scene.processes):
         yield from _changed(scene, [call for call in firsts if call.rules.one_kernel and call.channel >= 0])
 
 

@@ -53,7 +53,9 @@ def _collectives(scene: Scene) -> Iterator[tuple[Finding, bool]]:
     for each in _earliest_first(scene.disagreements)[:MOST_EXPLAINED]:
         if each.channel in out_of_step:  # what follows a divergence is its symptom
             continue
-        finding = divergence.explain(scene, each.channel, each.position, (), Certainty.PROVEN)
+        if each not in scene.explained:
+            scene.explained[each] = divergence.explain(scene, each.channel, each.position, (), Certainty.PROVEN)
+        finding = scene.explained[each]
         stopping = finding.kind != Kind.ARGUMENT_MISMATCH or not all(map(_got_past, each.calls))
         if stopping:
             out_of_step.add(each.channel)

@@ -29,7 +29,7 @@ def find(scene: Scene) -> Iterator[Finding]:
     outside = {
         absent.process: waits[0]
         for absent, waits in scene.standstill.outside.items()
-        if absent.certain and absent.process and is_alive(absent.process) and not _inside_unseen(absent.process)
+        if absent.certain and absent.process and _is_outside(scene, absent.process)
         if not (waits[0].lack.any_of and scene.standstill.circles)
     }
     if not outside:
@@ -62,8 +62,16 @@ def find(scene: Scene) -> Iterator[Finding]:
     )
 
 
-def is_alive(process: Process) -> bool:
-    return process.current and not process.gone and process.crash is None
+def _is_outside(scene: Scene, process: Process) -> bool:
+    """Alive, and known not to be in a call: not even one that its log has lost, or that we cannot see."""
+    if not process.current or process.gone or process.crash is not None or unseen_library(process):
+        return False
+    main = threads.main_thread(process)
+    waiting = {*process.waits, *(wait.thread for wait in scene.standstill.host_waits[process])}
+    if main is None or main.thread is None:
+        return not waiting and not process.lost_before and process.observes("waits")
+    in_torch = main.stack.passes(naming.C10D) or main.stack.passes("autograd/graph.py")
+    return main.thread not in waiting and not (process.lost_before and in_torch)
 
 
 def unseen_library(process: Process) -> str | None:
@@ -71,10 +79,6 @@ def unseen_library(process: Process) -> str | None:
         frame for thread in (process.sample.threads if process.sample else ()) for frame in thread.stack.frames[:4]
     )
     return next((found[0] for frame in frames if (found := UNSEEN.search(frame.file))), None)
-
-
-def _inside_unseen(process: Process) -> bool:
-    return unseen_library(process) is not None
 
 
 def activity(scene: Scene, process: Process) -> Activity:

@@ -12,6 +12,9 @@ from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Label
 from hangdoctor.model.evidence import CallFlag
 from hangdoctor.model.ops import SEND
 
+HELP = "give every send one receive: check the peer's rank, and that both sides count their messages alike"
+SCHEDULE_HELP = "run as many schedule steps on every stage: give all stages equally many batches"
+
 
 def near_misses(scene: Scene, call: Call) -> Iterator[Call]:
     """The peer's unanswered messages that would have been this one's partner, but for their tag, group or batch."""
@@ -53,7 +56,7 @@ def finding(scene: Scene, call: Call, certainty: Certainty) -> Finding:
         certainty,
         world,
         message,
-        "give every send one receive: check the peer's rank, and that both sides count their messages alike",
+        SCHEDULE_HELP if call.stack and call.stack.passes("distributed/pipelining/schedules.py") else HELP,
         calls=[labels.of_call(call), *elsewhere],
     )
 

@@ -1,0 +1,186 @@
+"""Records calls where the dispatcher cannot be hooked: at the methods of ProcessGroup, and at DDP's steps.
+
+Calls that torch's C++ makes are not seen. Each backward pass of DDP stands for all of its reductions, as one call.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, Callable, Dict, List, Optional, Tuple
+
+from . import groups, handles, ordering, torch_compat, wire
+from .arguments import FAMILIES
+from .recorder import Recorder
+
+Fields = Dict[str, Any]
+NO_JOIN = "DDP's `Join` answers calls of torch's C++, which this torch does not let us see"
+_ONE_TENSOR_LIST = ("broadcast", "all_reduce", "reduce", "send", "recv")
+
+
+def install(recorder: Recorder) -> None:
+    """Call this before `handles.install`, whose wrappers must lie outside these."""
+    torch, calls = torch_compat.torch(), _Calls(recorder)
+    for name in (*handles.METHODS, "monitored_barrier"):
+        torch_compat.replace(torch_compat.native().ProcessGroup, name, calls.method(name))
+    for name, op in (("_broadcast_coalesced", "broadcast"), ("_verify_params_across_processes", "all_gather")):
+        torch_compat.replace(torch.distributed, name, calls.step(op))
+    torch_compat.replace(torch.nn.parallel.DistributedDataParallel, "forward", calls.forward)
+    join = getattr(sys.modules.get("torch.distributed.algorithms.join"), "Join", None)
+    torch_compat.replace(join, "__enter__", calls.joining)
+
+
+class _Calls:
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+
+    def enter(self, process_group: Any, fields: Fields, caller: Any, flags: int = 0) -> Tuple[int, List[int]]:
+        recorder = self.recorder
+        spool, state = recorder.spool, recorder.state()
+        assert spool is not None
+        group = groups.live.get(id(process_group)) or groups.find(recorder, process_group)
+        stack = recorder.stack(spool, caller)
+        op, device_type = fields["op"], fields.setdefault("device", _device_of(process_group)).partition(":")[0]
+        key = (group, *fields.items())
+        if key not in recorder.signatures:
+            recorder.signatures[key] = recorder.define(spool, {"group": group.number, **fields})
+        position = group.positions.setdefault(
+            (device_type, (op, fields.get("peer")) if op in ("send", "recv") else None), [0]
+        )
+        if not state.named:
+            recorder.name_thread(state)
+        flags, state.batch_flags = flags | state.batch_flags, state.batch_flags & wire.BATCHED
+        position[0] += 1
+        state.any_source = op == "recv" and "peer" not in fields
+        signature = recorder.signatures[key]
+        state.call = spool.event(wire.CALL, flags, state.number, signature, stack, position[0] & wire.LOW_BITS)
+        return state.call, position
+
+    def mark(self, kind: int, call: int) -> None:
+        if self.recorder.spool is not None:
+            self.recorder.spool.event(kind, 0, self.recorder.state().number, call & wire.LOW_BITS)
+
+    def blocking(self, call: int, timeout_ms: int, original: Any, args: Any, kwargs: Any) -> Any:
+        self.recorder.attempt(self.mark, wire.RETURNED, call)
+        return handles.waiting(self.recorder, call, None, timeout_ms, original, args, kwargs)
+
+    def method(calls, name: str) -> Callable[[Any], Callable[..., Any]]:
+        recorder = calls.recorder
+        op = next(op for start, op in FAMILIES if name.lstrip("_").startswith(start))
+
+        def enter(group: Any, args: Any, kwargs: Any, caller: Any) -> Optional[Tuple[int, List[int]]]:
+            try:
+                with torch_compat.without_torch_function()():
+                    fields = _describe(op, name, [*args, *kwargs.values()])
+            except (AttributeError, IndexError, TypeError):  # torch is about to reject these arguments itself
+                return None
+            return calls.enter(group, fields, caller)
+
+        def rejected(call: int, position: List[int], error: BaseException) -> None:
+            position[0] -= 1
+            calls.mark(wire.REJECTED, call)
+            handles.note_error(recorder, call, error)
+
+        def make(original: Any) -> Callable[..., Any]:
+            def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+                entered = recorder.attempt(enter, self, args, kwargs, sys._getframe().f_back)
+                if entered is None:
+                    return original(self, *args, **kwargs)
+                if op == "monitored_barrier":
+                    return calls.blocking(entered[0], 0, original, (self, *args), kwargs)
+                try:
+                    work = original(self, *args, **kwargs)
+                except BaseException as error:
+                    recorder.attempt(rejected, *entered, error)
+                    raise
+                recorder.attempt(calls.mark, wire.RETURNED, entered[0])
+                return work
+
+            return method
+
+        return make
+
+    def step(self, op: str) -> Callable[[Any], Callable[..., Any]]:
+        """For a function of C++ that takes a group and tensors, and returns when it has communicated."""
+
+        def enter(args: Any, caller: Any) -> Optional[Tuple[int, List[int]]]:
+            if len(args) < 2 or not isinstance(args[0], torch_compat.native().ProcessGroup) or not args[1]:
+                return None
+            root = {"root": args[3] if len(args) > 3 else 0} if op == "broadcast" else {}
+            return self.enter(args[0], {"op": op, "device": str(args[1][0].device), **root}, caller, wire.INTERNAL)
+
+        def make(original: Any) -> Callable[..., Any]:
+            def step(*args: Any, **kwargs: Any) -> Any:
+                entered = self.recorder.attempt(enter, args, sys._getframe().f_back)
+                return self.blocking(entered[0], 0, original, args, kwargs) if entered else original(*args, **kwargs)
+
+            return step
+
+        return make
+
+    def forward(calls, original: Any) -> Callable[..., Any]:
+        def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+            output = original(self, *args, **kwargs)
+            calls.recorder.attempt(calls.await_backward, self, output)
+            return output
+
+        return forward
+
+    def await_backward(self, model: Any, output: Any) -> None:
+        """The reduction is due once a backward pass reaches the model's output. Nothing here holds a tensor."""
+        torch = torch_compat.torch()
+        if not torch.is_grad_enabled() or not model.require_backward_grad_sync:
+            return
+        fields = {"op": "all_reduce", "label": "gradient bucket 0", "device": str(model.device)}
+        due = [model.process_group]
+
+        def reduce(caller: Any) -> None:
+            caller = caller or ordering.backward_caller(self.recorder)
+            if due and (caller is None or torch_compat.is_backward(caller)):
+                self.mark(wire.RETURNED, self.enter(due.pop(), fields, caller, wire.INTERNAL)[0])
+
+        def reached(*_: Any) -> None:
+            self.recorder.attempt(reduce, sys._getframe().f_back)
+
+        for tensor in torch_compat.tensors_in(output):
+            if tensor.grad_fn is not None:
+                tensor.grad_fn.register_hook(reached)
+
+    def joining(calls, original: Any) -> Callable[..., Any]:
+        def enter(self: Any) -> Any:
+            calls.recorder.attempt(lambda: calls.recorder.fact("blind", True, reason=NO_JOIN))
+            calls.recorder.spool = None
+            return original(self)
+
+        return enter
+
+
+def _device_of(process_group: Any) -> str:
+    """For a barrier, which has no tensor."""
+    return "cuda" if "nccl" in str(torch_compat.backend_name(process_group)) else "cpu"
+
+
+def _flat(tensors: Any) -> List[Any]:
+    return [each for part in tensors for each in _flat(part)] if isinstance(tensors, (list, tuple)) else [tensors]
+
+
+def _describe(op: str, name: str, args: List[Any]) -> Fields:
+    fields: Fields = {"op": op, "operator": name}
+    if op.endswith("barrier"):
+        return fields
+    sides = ("inputs",) if op in _ONE_TENSOR_LIST else ("outputs", "inputs")
+    for number, side in enumerate(sides):
+        tensors = _flat(args[number])
+        fields[side] = tuple(tuple(tensor.shape) for tensor in tensors)
+        for tensor in tensors[:1]:
+            fields.update(device=str(tensor.device), dtype=str(tensor.dtype).rpartition(".")[2])
+    rest = args[len(sides) :]
+    if op in ("send", "recv"):
+        fields.update(zip(("tag", "peer"), map(int, reversed(rest))))
+    elif op == "all_to_all" and len(rest) >= 2:
+        fields.update(output_splits=tuple(rest[0]), input_splits=tuple(rest[1]))
+    for options in rest[-1:]:
+        if hasattr(options, "rootRank"):
+            fields["root"] = options.rootRank
+        if hasattr(options, "reduceOp"):
+            fields.update(torch_compat.reduce_op_named(options.reduceOp))
+    return fields
