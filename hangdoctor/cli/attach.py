@@ -18,10 +18,10 @@ def attach(
     junit: options.Junit = None,
 ) -> None:
     """Diagnose a running job from its stacks, and leave it untouched: 1 a fault, 3 inconclusive."""
-    from hangdoctor import api
+    from hangdoctor import api, config
     from hangdoctor.cli.output import Output, verdict_code
 
-    output = Output(around_job=False, json=json, html=html, junit=junit)
+    output = Output(around_job=False, **config.load("analyze", json=json, html=html, junit=junit).reports)
     output.check_files()
     saved, diagnosis = api.attach(pid, seconds=seconds, folder=dir)
     output.report(diagnosis)

@@ -29,7 +29,7 @@ class DumpedGroup:
     ranks: tuple[int, ...]
     reached: int | None  # the position of its newest collective
     finished: int | None  # all collectives up to this position are
-    counted: int | None  # the backend's last number, which may be a message's
+    counted: int | None  # the backend's own count of its collectives; None where messages move that too
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

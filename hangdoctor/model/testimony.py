@@ -58,6 +58,7 @@ class Topic(Enum):
     CANCELLED = "cancelled"  # Slurm's job id, reason
     CONNECT_FAILED = "connect failed"  # host, port
     CONNECT_RETRIED = "connect retried"  # host, port
+    DAMAGED = "damaged"  # what the line was: timeout, call or frame
     DDP_COUNT = "ddp count"  # group rank, its parameters, other group rank, its parameters
     DDP_SHAPE = "ddp shape"  # group rank, parameter index, sizes, `sizes` or `strides`
     DDP_UNFINISHED = "ddp unfinished"
@@ -78,6 +79,7 @@ class Topic(Enum):
     NAME_UNRESOLVED = "name unresolved"  # host, port
     PEER_LOST = "peer lost"  # address
     PORT_TAKEN = "port taken"  # port
+    REMOTE_ERROR = "remote error"  # a peer's exit or the network
     RENDEZVOUS_FAILED = "rendezvous failed"
     RESTARTING = "restarting"
     SIZE_MISMATCH = "size mismatch"  # bytes that came, bytes expected

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Hashable
 
 from hangdoctor.analysis.testimony.hearing import Hearing
-from hangdoctor.model.testimony import Communicator
+from hangdoctor.model.testimony import Communicator, Topic
 
 
 def joined(hearing: Hearing) -> list[list[Communicator]]:
@@ -29,6 +29,13 @@ def joined(hearing: Hearing) -> list[list[Communicator]]:
 def _fit(members: list[Communicator]) -> bool:
     group_ranks = [comm.group_rank for comm in members if comm.group_rank is not None]
     return 1 < len(members) <= (members[0].size or 0) and len(set(group_ranks)) == len(group_ranks)
+
+
+def lines_lost(hearing: Hearing) -> bool:
+    """Whether counting COLL lines can mislead."""
+    return any(
+        said.topic is Topic.FOLDED or said.values == ("call",) for said in hearing.remarks(Topic.FOLDED, Topic.DAMAGED)
+    )
 
 
 def ranks_of(members: list[Communicator]) -> tuple[int, ...]:

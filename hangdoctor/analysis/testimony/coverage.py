@@ -19,6 +19,9 @@ def covered(hearing: Hearing) -> set[int]:
         if said.rank is not None and said.local_rank is not None and said.rank >= said.local_rank:
             nodes.setdefault((said.file, said.process), set()).add(said.rank - said.local_rank)
             ranks.update(range(said.rank - said.local_rank, said.rank))
+    failed = {(said.file, said.process) for said in hearing.of(Reaped) if said.launcher == "torchrun"}
+    if not nodes and len(failed) == 1 and hearing.size == len(pids[min(failed)] - {None}):
+        nodes[min(failed)] = {0}  # its summary is cut off, but it had the whole world
     for launcher, bases in nodes.items():
         if len(bases) == 1:
             ranks.update(range(min(bases), min(bases) + len(pids[launcher] - {None})))

@@ -34,6 +34,7 @@ SYMPTOMS = (
     Topic.ID_AWAITED,
     Topic.MESH_FAILED,
     Topic.PEER_LOST,
+    Topic.REMOTE_ERROR,
     Topic.STORE_BARRIER_FAILED,
     Topic.STORE_KEY_AWAITED,
 )

@@ -85,7 +85,7 @@ def _by_task(facts: list[Said]) -> RankOf:
         and (said.rank is not None or isinstance(said, TimedOut) and said.group_rank is not None)
     }
     launchers = {said.launcher for said in facts if isinstance(said, Reaped)}
-    by_mpirun = "mpirun" in launchers or any(said.process.startswith("mpi ") for said in facts)
+    by_mpirun = "mpirun" in launchers or len({said.task for said in facts if said.process.startswith("mpi ")}) > 1
     confirmed = len(pairs) > 1 or by_mpirun
     nested = launchers - {"mpirun", "srun"} or any(said.local_rank is not None for said in facts)
     if confirmed and not nested and all(task == rank for task, rank in pairs):

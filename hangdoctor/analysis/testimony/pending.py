@@ -119,18 +119,8 @@ class Pending:
         seq, views, filled = each.call.seq, self.views[key(each.group)], self._filled[key(each.group)]
         if seq is None or (filled is not None and seq > filled):
             return []
-        return [rank for rank, view in views.items() if self._finished_up_to(view) >= seq]
-
-    def _finished_up_to(self, view: DumpedGroup) -> int:
-        """With no collective of the group in the dump, the backend's counter is all there is. Messages move it too."""
-        if view.finished is not None:
-            return view.finished
-        return 0 if key(view) in self._with_messages else view.counted or 0
-
-    @cached_property
-    def _with_messages(self) -> set[GroupKey]:
-        names = {call.group for dump in self.dumps.values() for call in dump.calls if call.op in (SEND, RECV)}
-        return {name for name in self.views if name[0] in names}
+        ends = {rank: view.counted if view.finished is None else view.finished for rank, view in views.items()}
+        return [rank for rank, end in ends.items() if end is not None and end >= seq]
 
     def absent(self, meeting: list[Open]) -> list[int]:
         """The members that this meeting still needs, and that have not enqueued their part."""

@@ -35,6 +35,8 @@ _REMARKS = {
         "a monitored barrier failed, and only its first rank logs who was missing",
         "add that rank's log",
     ),
+    Topic.REMOTE_ERROR: ("NCCL lost a peer, through its exit or through the network", "add the logs of every node"),
+    Topic.DAMAGED: ("some lines are cut, wrapped or mixed beyond repair", "pass the file as the job wrote it"),
     Topic.ABORTING: ("a communicator was aborted, but the error before it is not in the log", "pass the whole log"),
 }
 
@@ -145,4 +147,4 @@ def _failures(hearing: Hearing) -> Iterator[Gap]:
         how = f"died of {said.signal}" if said.signal else f"exited with code {said.code}"
         yield Gap(f"the launcher saw a worker that {how} {_at(said)}, but not why", "pass the workers' own output too")
     for threw in [threw for threw in hearing.of(Threw) if not threw.type.endswith("ChildFailedError")][-1:]:
-        yield Gap(f"`{threw.type}` was printed {_at(threw)}, but nothing shows that it ended a rank by itself")
+        yield Gap(f"`{threw.text[:120]}` was printed {_at(threw)}, but nothing shows that it ended a rank by itself")

@@ -174,15 +174,16 @@ def _tar(stream: Stream, file: IO[bytes] | None, damaged: Callable[[str, str], N
             archive.members.clear()
             content = archive.extractfile(member) if member.isreg() and not member.issparse() else None
             yield f"{stream.name}/{member.name}", content.read1 if content else lambda size: b""
-            if member.size and not file and (stream.damage or _is_cut(content)):
-                return
+            if member.size and not file:
+                _read_past(content)
 
 
-def _is_cut(content: IO[bytes] | None) -> bool:
-    """Reads past a member. Left to itself, tarfile steps through all of a claimed size, even after the data ends."""
-    while content and content.read(_PIECE_BYTES):
+def _read_past(content: IO[bytes] | None) -> None:
+    """Left to itself, tarfile steps through all of a claimed size, even after the data has ended."""
+    if content is None:
+        raise tarfile.ReadError("it holds a sparse file, or one of an unknown type")
+    while content.read(_PIECE_BYTES):
         pass
-    return content is None
 
 
 def _zip(stream: Stream, file: IO[bytes] | None, damaged: Callable[[str, str], None]) -> Members:

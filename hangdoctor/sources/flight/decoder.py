@@ -15,13 +15,13 @@ from hangdoctor.sources.flight import worker
 
 MOST_WORKERS = 4
 Decoded = tuple[str, dict[str, Any] | str]  # the file's name, and its content or why there is none
-_KEYS = (b"pg_config", b"profiling_name", b"seq_id", b"pg_status")
+_KEYS = (b"pg_config", b"pg_status", b"profiling_name", b"collective_seq_id")
 
 
 def is_dump(head: bytes) -> bool:
-    pickled = head[:1] == b"\x80" and b"\x02" <= head[1:2] <= b"\x05"
-    keys = _KEYS if pickled else tuple(b'"%s":' % key for key in (*_KEYS, b"collective_seq_id"))
-    return (pickled or head.lstrip()[:1] in (b"{", b"[")) and any(key in head for key in keys)
+    if head[:1] == b"\x80" and b"\x02" <= head[1:2] <= b"\x05":
+        return any(key in head for key in _KEYS) or (b"seq_id" in head and b"input_sizes" in head)
+    return head.lstrip()[:1] in (b"{", b"[") and any(b'"%s":' % key in head for key in _KEYS)
 
 
 class Decoder:

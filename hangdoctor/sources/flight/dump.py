@@ -53,6 +53,7 @@ class Dump:
     entries: tuple[Entry, ...]
     rows: Table  # of KEPT; `seq` is 0 where it cannot be compared between ranks
     counted: dict[str, int]  # by group, the backend's last number, which may be a message's
+    with_messages: set[str]  # groups on which it has sent or received
     wrapped: bool
     whole: bool  # finished calls are in it too
     sends: bool  # messages were made that it does not hold
@@ -101,6 +102,7 @@ def read_dump(file: str, decoded: dict[str, Any]) -> Dump:
         entries=tuple(entries),
         rows=kept if backend == "gloo" else kept[keep],
         counted={name: max(enqueued, 0) for name, (enqueued, _) in status.items()},
+        with_messages={entries[site].group for site in np.unique(rows["site"][rows["p2p_seq"] > 0]).tolist()},
         wrapped=bool(len(rows) and records[0] > 0),
         whole=bool(rows["retired"].any() and records[-1] - records[0] + 1 == len(rows)),
         sends=backend == "gloo" and bool((rows["op_id"] != rows["seq"]).any()),

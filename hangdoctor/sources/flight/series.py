@@ -21,10 +21,13 @@ Members = dict[str, tuple[int, ...]]
 def evidence(dumps: Sequence[Dump]) -> Iterator[Evidence]:
     for number, job in enumerate(_jobs(dumps)):
         members = _members(job)
+        mixed = {group for dump in job for group in dump.with_messages}
         store = f"dumps {number}"
         yield Evidence(facts=tuple(fact for dump in job for fact in _facts(dump, store, members)))
         for dump in job:
-            yield Evidence(facts=(_statement(dump, store, members),), tracks=tuple(_tracks(dump, store, members)))
+            yield Evidence(
+                facts=(_statement(dump, store, members, mixed),), tracks=tuple(_tracks(dump, store, members))
+            )
 
 
 def _jobs(dumps: Sequence[Dump]) -> list[list[Dump]]:
@@ -127,7 +130,7 @@ def _tracks(dump: Dump, store: str, members: Members) -> Iterator[Track]:
     yield Track(f"{store} {dump.file}", sites, calls, marks[stated], after_loss=dump.wrapped)
 
 
-def _statement(dump: Dump, store: str, members: Members) -> Dumped:
+def _statement(dump: Dump, store: str, members: Members, mixed: set[str]) -> Dumped:
     rows = dump.rows
     wanted = np.union1d(np.flatnonzero(~rows["finished"])[:_PENDING], np.arange(max(0, len(rows) - _RECENT), len(rows)))
     calls = []
@@ -150,7 +153,7 @@ def _statement(dump: Dump, store: str, members: Members) -> Dumped:
                 dump.members.get(name) or members[name],
                 reached,
                 int(pending.min()) - 1 if len(pending) else reached,
-                dump.counted.get(name),
+                None if name in mixed else dump.counted.get(name),
             )
         )
     return Dumped(

@@ -34,15 +34,17 @@ _SUMMARY_RANK = re.compile(r"\s*rank +: (\d{1,6}) \(local_rank")
 @cache
 def _sieve() -> Sieve:
     cues = [wording.cue for wording in WORDINGS] + ["world_size=", "world_size:", "WORLD_SIZE=", "world size:"]
+    cues += ["ProcessGroupNCCL.cpp", "distributed/elastic/", "distributed.elastic."]
     cues += [*nccl.CUES, *ras.CUES, *stackdumps.CUES, *tracebacks.CUES]
-    return Sieve(cues, (*ras.OPENINGS, *stackdumps.OPENINGS, *tracebacks.OPENINGS))
+    return Sieve(cues, (*ras.OPENINGS, *stackdumps.OPENINGS))
 
 
 def read_text(name: str, chunks: Iterable[bytes], room: int = limits.STATEMENTS) -> Evidence:
     """The statements in UTF-8 text, at most `room` of them."""
     reader, sifting, unwrapper = _Reader(Record(name, room)), Sifting(_sieve()), Unwrapper()
     for numbers, texts in sifting.runs(chunks):
-        reader.feed(unwrapper.feed(numbers, texts))
+        unwrapper.measure(texts)
+        reader.feed(unwrapper.feed(reader.nccl.without_calls(zip(numbers, texts, strict=True))))
     reader.feed(unwrapper.flush())
     reader.finish()
     read = TextRead(
@@ -65,7 +67,7 @@ def read_text(name: str, chunks: Iterable[bytes], room: int = limits.STATEMENTS)
 class _Reader:
     def __init__(self, record: Record) -> None:
         self.record = record
-        self._nccl = nccl.NcclLog(record)
+        self.nccl = nccl.NcclLog(record)
         self._ras = ras.RasText(record)
         self._dumps = stackdumps.StackDumps(record)
         self._tracebacks = tracebacks.Tracebacks()
@@ -77,11 +79,9 @@ class _Reader:
         self.calm_lines = 0
 
     def feed(self, lines: Iterable[tuple[int, str]]) -> None:
-        take_call = self._nccl.feed_call
         for number, text in lines:
-            if not take_call(number, text):
-                for line in spoken(number, text):
-                    self._line(line, text)
+            for line in spoken(number, text):
+                self._line(line, text)
 
     def _line(self, line: Line, raw: str) -> None:
         if not line.body:
@@ -91,20 +91,27 @@ class _Reader:
             self.calm_lines += self._calm
         if nccl.MARK in line.body:
             self._end_passage()
-            self._nccl.feed(line, raw)
+            self.nccl.feed(line, raw)
+            if line.body.endswith("x across cluster]"):
+                self.record.state(Remark, line, topic=Topic.FOLDED)
             return
         line = self._attributed(line)
         if self._dumps.feed(line) or self._ras.feed(line) or self._tracebacks.feed(line):
             self._end_passage()
             return
+        if line.body.lstrip().startswith('File "') and ", line" not in line.body:
+            self._damaged(line, "frame")
         raised = self._tracebacks.raised(line)
         if raised or not self._continues(line):
             self._end_passage()
         if raised:
             self._raised, self._quoting = (raised, self._tracebacks.close(line)), False
-        if size := _WORLD_SIZE.search(line.body):
+        if "size" in line.body.lower() and (size := _WORLD_SIZE.search(line.body)):
             self.record.state(Remark, line, topic=Topic.WORLD_SIZE, values=(size[1],))
         self._passage.append(line)
+
+    def _damaged(self, line: Line, what: str) -> None:
+        self.record.state(Remark, line, topic=Topic.DAMAGED, values=(what,))
 
     def _attributed(self, line: Line) -> Line:
         """Under `@record`, torchrun's summary quotes a worker's traceback."""
@@ -119,7 +126,8 @@ class _Reader:
     def _continues(self, line: Line) -> bool:
         if not 0 < len(self._passage) < _PASSAGE_LINES or line.number - self._passage[-1].number > 2:
             return False
-        return line.voice in (NOBODY, self._passage[0].voice) and not _NEW_MESSAGE.match(line.body)
+        voice = self._passage[0].voice
+        return line.voice in (NOBODY, voice, voice._replace(rank=None)) and not _NEW_MESSAGE.match(line.body)
 
     def _end_passage(self) -> None:
         if not self._passage:
@@ -134,11 +142,13 @@ class _Reader:
                 for match in wording.matches(passage):
                     wording.read(passage, match)
                     known = True
+        if not known and "WorkNCCL(Seq" in passage.squeezed and "aughtcollective" in passage.squeezed:
+            self._damaged(passage.lines[0], "timeout")
         if raised:
             tracebacks.state_exception(passage, *raised, known=known)
 
     def finish(self) -> None:
         self._end_passage()
-        self._nccl.finish()
+        self.nccl.finish()
         self._ras.finish()
         self._dumps.finish()

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import islice
 from typing import NamedTuple
@@ -46,6 +46,7 @@ _SURE_START = re.compile(
 _SEAM = re.compile(
     rf"\[rank\d+\]:|(?<!\]:)(?<!\]: ){C10_HEADER}|(?<=\S)Traceback \(most|(?<=[A-Z\d.)\]])(?:Runtime|Value)Error: "
 )
+_MAYBE_SEAM = re.compile(r"\[[rIWEF]|Traceback|Error: ")
 _BOX = re.compile(r"^ ?│ ?| ?│ *$")
 
 
@@ -75,21 +76,23 @@ class Unwrapper:
         self._held: list[str] = []
         self._first = self._last = 0
 
-    def feed(self, numbers: Sequence[int], texts: list[str]) -> Iterator[tuple[int, str]]:
-        width = max(self._width, *map(len, texts))
+    def measure(self, texts: list[str]) -> None:
+        """Looks at the lines that are about to be fed."""
+        width = max(self._width, max(map(len, texts)))
         if width > self._width:
             self._width, self._full = width, set()
         if len(self._full) < 2 and width <= _WIDEST:
-            self._full.update(islice((text.translate(_NO_DIGITS) for text in texts if len(text) == width), 64))
-        if self._held and numbers[0] > self._last + 1:
-            yield from self.flush()
+            full = islice((text for text in texts if len(text) == width), 64)
+            self._full.update(text.translate(_NO_DIGITS) for text in full)
+
+    def feed(self, lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str]]:
+        held, width = self._held, self._width
         if not _NARROWEST <= width <= _WIDEST or len(self._full) < 2:
             yield from self.flush()
-            yield from zip(numbers, texts, strict=True)
+            yield from lines
             return
-        held = self._held
-        for number, text in zip(numbers, texts, strict=True):
-            if held and (len(held) * width > LINE_BYTES or _starts_anew(held[0], text)):
+        for number, text in lines:
+            if held and (number > self._last + 1 or len(held) * width > LINE_BYTES or _starts_anew(held[0], text)):
                 yield from self.flush()
             if not held:
                 self._first = number
@@ -135,11 +138,16 @@ def _logged(text: str) -> str | None:
 def _parts(number: int, text: str) -> Iterator[Line]:
     voice, start = split_prefix(text)
     outer = voice._replace(rank=None) if voice.rank is not None else voice
-    while seam := _SEAM.search(text, start + 1):
+    while seam := _seam(text, start + 1):
         yield Line(number, voice, _body(text[start : seam.start()]))
         inner, start = split_prefix(text, seam.start())
         voice = outer._replace(rank=inner.rank)
     yield Line(number, voice, _body(text[start:]))
+
+
+def _seam(text: str, start: int) -> re.Match[str] | None:
+    """A plain search first, since one with look-behinds is ten times as slow."""
+    return _SEAM.search(text, start) if _MAYBE_SEAM.search(text, start) else None
 
 
 def _body(text: str) -> str:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from array import array
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 
-from hangdoctor.model.ops import RECV, SEND
-from hangdoctor.model.testimony import Communicator, NcclCall, NcclCalls, Splits
+from hangdoctor.model.testimony import Communicator, NcclCall, NcclCalls, Remark, Splits, Topic
 from hangdoctor.sources.limits import RANKS
 from hangdoctor.sources.names import op_family
 from hangdoctor.sources.text.lines import Line
@@ -17,11 +18,13 @@ MARK = " NCCL INFO "
 CUES = ("] NCCL INFO ", " NCCL WARN ")
 KEPT_CALLS = 1024  # at least this many of a communicator's last calls; the host runs ahead by fewer
 _MOST_COMMUNICATORS = 50_000
-_MOST_CALLS = 500_000  # of all communicators together
+_OP_COUNT = ": opCount "
+_LONGEST_CALL = 500
+_MOST_CALLS = 200_000  # of all communicators together
 
 _SPEAKER = re.compile(r"([\w.-]{1,100}):(\d{1,9}):\d{1,9} \[-?\d{1,3}\]$")
 _CALL = re.compile(
-    r"(\w{1,20}): opCount ([0-9a-f]{1,15}) sendbuff \S+ recvbuff \S+ (?:acc \S+ )?"
+    r"\b(\w{1,20}): opCount ([0-9a-f]{1,15}) sendbuff \S+ recvbuff \S+ (?:acc \S+ )?"
     r"(count \d{1,19} datatype \d{1,3} op \d{1,9} root -?\d{1,9}) comm (0x[0-9a-f]{1,16}) \[nranks=(\d{1,6})\]"
 )
 _LIFE = re.compile(
@@ -35,22 +38,39 @@ _REDUCE_OPS = "sum product max min avg".split()
 
 
 class _Tail:
-    __slots__ = ("calls", "dropped", "numbers")
+    """Lines are parsed only at the end, and only if they are still among the last."""
+
+    __slots__ = ("dropped", "numbers", "texts")
 
     def __init__(self) -> None:
         self.dropped = 0
-        self.calls: list[NcclCall] = []
-        self.numbers = array("q")  # opCount and line of each call
+        self.texts: list[str] = []
+        self.numbers: list[int] = []
 
     def trim(self, keep: int) -> int:
-        extra = max(0, len(self.calls) - keep)
-        del self.calls[:extra], self.numbers[: 2 * extra]
+        extra = max(0, len(self.texts) - keep)
+        del self.texts[:extra], self.numbers[:extra]
         self.dropped += extra
-        return len(self.calls)
+        return len(self.texts)
 
     def frozen(self) -> NcclCalls:
         self.trim(KEPT_CALLS)
-        return NcclCalls(self.dropped + len(self.calls), tuple(self.calls), self.numbers[::2], self.numbers[1::2])
+        parsed = [(_CALL.search(text), number) for number, text in sorted(zip(self.numbers, self.texts, strict=True))]
+        whole = [(found, number) for found, number in parsed if found]
+        total = self.dropped + len(parsed)
+        self.trim(0)
+        return NcclCalls(
+            total,
+            tuple(_call(found[1], found[3]) for found, _ in whole),
+            array("q", (int(found[2], 16) for found, _ in whole)),
+            array("q", (number for _, number in whole)),
+        )
+
+
+@lru_cache(maxsize=4096)
+def _call(name: str, arguments: str) -> NcclCall:
+    count, dtype, reduce_op, root = map(int, arguments.split()[1::2])
+    return NcclCall(op_family(name), count, _named(_DTYPES, dtype), _named(_REDUCE_OPS, reduce_op), root)
 
 
 @dataclass
@@ -83,42 +103,38 @@ class NcclLog:
     def __init__(self, record: Record) -> None:
         self._record = record
         self._processes: dict[tuple[str, ...], _Process] = {}
-        self._speakers: dict[str, _Process] = {}
         self._comms: list[tuple[_Process, _Comm]] = []
-        self._calls: dict[tuple[str, str], tuple[NcclCall, bool]] = {}
+        self._known: dict[tuple[str, str], _Tail] = {}  # by the start and the end of a COLL line
         self._room = _MOST_CALLS
 
-    def feed_call(self, number: int, text: str) -> bool:
-        """Takes a whole COLL line of a known communicator, which is nearly every line of a huge log."""
-        speaker, _, message = text.partition(MARK)
-        process = self._speakers.get(speaker)
-        if process is None or not (found := _CALL.match(message)) or len(message) - found.end() > 60:
-            return False
-        name, op_count, arguments, pointer, _ = found.groups()
-        if (comm := process.live.get(pointer)) is None:
-            return False
-        call, is_message = self._calls.get((name, arguments)) or self._intern(name, arguments)
-        tail = comm.messages if is_message else comm.collectives
-        tail.calls.append(call)
-        tail.numbers.extend((int(op_count, 16), number))
-        process.last_word = False
-        self._room -= 1
-        if not self._room:
-            self._make_room()
-        return True
+    def without_calls(self, lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str]]:
+        """Takes the COLL lines that look like an earlier one, which is nearly every line of a huge log."""
+        known, taken = self._known, 0
+        for line in lines:
+            number, text = line
+            start, _, rest = text.partition(_OP_COUNT)
+            if rest and len(text) < _LONGEST_CALL:
+                end = rest.rpartition(" comm ")[2]
+                if tail := known.get((start, end)) or known.get((_unstamped(start), end)):
+                    tail.texts.append(text)
+                    tail.numbers.append(number)
+                    taken += 1
+                    continue
+            yield line
+        self._spend(taken)
 
     def feed(self, line: Line, raw: str) -> None:
         """Takes any line that holds `MARK`, also several that ran into each other."""
         pieces = line.body.split(MARK)
         for before, message in zip(pieces, pieces[1:], strict=False):
             speaker = _SPEAKER.search(before[-130:])
-            if speaker and (process := self._process(speaker)):
-                if len(self._speakers) >= _MOST_COMMUNICATORS:
-                    self._speakers.clear()
-                self._speakers[speaker[0]] = process
-                if len(pieces) == 2 and len(start := raw.partition(MARK)[0]) < 200:
-                    self._speakers[start] = process
-                self._message(line, process, speaker[0], message)
+            tail = self._message(line, process, message) if speaker and (process := self._process(speaker)) else None
+            if tail and len(pieces) == 2 and raw.count(_OP_COUNT) == 1 and len(raw) < _LONGEST_CALL:
+                if len(self._known) >= _MOST_COMMUNICATORS:
+                    self._known.clear()
+                start, _, rest = raw.partition(_OP_COUNT)
+                end = rest.rpartition(" comm ")[2]
+                self._known[start, end] = self._known[_unstamped(start), end] = tail
 
     def _process(self, speaker: re.Match[str]) -> _Process | None:
         key = speaker.groups()
@@ -126,17 +142,26 @@ class NcclLog:
             self._processes[key] = _Process(speaker[1], int(speaker[2]))
         return self._processes.get(key)
 
-    def _message(self, line: Line, process: _Process, speaker: str, message: str) -> None:
+    def _message(self, line: Line, process: _Process, message: str) -> _Tail | None:
+        """Returns where a call was put."""
         process.last_word = False
         if found := _CALL.match(message):
-            if found[4] not in process.live:
-                self._open(process, found[4], _Comm(line, self._record.tick(), int(found[5])))
-            self.feed_call(line.number, speaker + MARK + found[0])
+            comm = process.live.get(found[4]) or self._open(
+                process, found[4], _Comm(line, self._record.tick(), int(found[5]))
+            )
+            tail = comm.messages if found[1] in ("Send", "Recv") else comm.collectives
+            tail.texts.append(found[0])
+            tail.numbers.append(line.number)
+            self._spend(1)
+            return None if self._record.full else tail
+        if _OP_COUNT in message[:40] and "sendbuff" in message:
+            self._record.state(Remark, line, topic=Topic.DAMAGED, values=("call",))
         elif "NCCL_SPLIT_NOCOLOR" in message:
             process.without_color += 1
             process.last_split, process.last_word = line, True
         elif (found := _LIFE.search(message, 0, 400)) and int(found["rank"]) < int(found["size"]) <= RANKS:
             self._life(line, process, found)
+        return None
 
     def _life(self, line: Line, process: _Process, found: re.Match[str]) -> None:
         comm = process.live.get(found["comm"])
@@ -158,26 +183,30 @@ class NcclLog:
 
     def _open(self, process: _Process, pointer: str, comm: _Comm) -> _Comm:
         if len(self._comms) < _MOST_COMMUNICATORS:
+            if pointer in process.live:
+                self._known.clear()
             process.live[pointer] = comm
             self._comms.append((process, comm))
         else:
             self._record.full = True
         return comm
 
-    def _intern(self, name: str, arguments: str) -> tuple[NcclCall, bool]:
-        if len(self._calls) > 20_000:
-            self._calls.clear()
-        count, dtype, reduce_op, root = map(int, arguments.split()[1::2])
-        call = NcclCall(op_family(name), count, _named(_DTYPES, dtype), _named(_REDUCE_OPS, reduce_op), root)
-        return self._calls.setdefault((name, arguments), (call, call.op in (SEND, RECV)))
-
-    def _make_room(self) -> None:
-        tails = [tail for _, comm in self._comms for tail in (comm.collectives, comm.messages) if tail.calls]
-        keep = min(KEPT_CALLS, _MOST_CALLS // 2 // len(tails))
+    def _spend(self, calls: int) -> None:
+        self._room -= calls
+        if self._room > 0:
+            return
+        tails = [tail for _, comm in self._comms for tail in (comm.collectives, comm.messages) if tail.texts]
+        keep = min(KEPT_CALLS, _MOST_CALLS // 2 // max(len(tails), 1))
         self._room = _MOST_CALLS - sum(tail.trim(keep) for tail in tails)
 
     def finish(self) -> None:
         for process, comm in self._comms:
+            if (
+                process.last_split
+                and max(comm.collectives.numbers[-1:] + comm.messages.numbers[-1:], default=0)
+                > process.last_split.number
+            ):
+                process.last_word = False
             known = {name: getattr(comm, name) for name in ("at", "size", "group_rank", "comm_id", "parent", "bus_id")}
             self._record.state(
                 Communicator,
@@ -194,6 +223,11 @@ class NcclLog:
             if process.last_split:
                 counts = {name: getattr(process, name) for name in ("as_member", "without_color", "last_word")}
                 self._record.state(Splits, process.last_split, host=process.host, pid=process.pid, **counts)
+
+
+def _unstamped(start: str) -> str:
+    """`host:pid:tid [0] NCCL INFO AllReduce`, without the time that may come before it."""
+    return " ".join(start.rsplit(" ", 5)[-5:])
 
 
 def _named(names: list[str], code: int) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from hangdoctor.model.testimony import Remark, Topic
+from hangdoctor.sources.names import op_family
 from hangdoctor.sources.text.passage import Passage, Wording, wording
 
 _RANKS = r"(\d{1,6}(?:,\d{1,6}){0,20000})"
@@ -29,6 +30,10 @@ def _unused(passage: Passage, match: re.Match[str]) -> None:
     passage.state(Remark, match, topic=Topic.DDP_UNUSED, values=(match[1], *names))
 
 
+def _started(passage: Passage, match: re.Match[str]) -> None:
+    passage.state(Remark, match, topic=Topic.DESYNC_STARTED, values=(match[1], op_family(match[2])))
+
+
 def _link(passage: Passage, match: re.Match[str]) -> None:
     passage.state(Remark, match, topic=Topic.LINK_FAILED, values=(match[1], f"InfiniBand status {match[2]}"))
 
@@ -43,6 +48,7 @@ WORDINGS = (
     _remark(Topic.ABORTING, "the entire process down"),
     _remark(Topic.ABORTING, "operations have failed or timed out"),
     _remark(Topic.ABORTING, "communicator was aborted"),
+    _remark(Topic.ABORTING, "caused pair closure"),
     _remark(Topic.ABORTING, "Aborting process due to"),
     _remark(
         Topic.BARRIER_MISSED, "failed to pass monitoredBarrier", f"Ranks? {_RANKS} failed to pass monitoredBarrier"
@@ -78,7 +84,7 @@ WORDINGS = (
     ),
     _remark(Topic.DESYNC_ABSENT, "are the lagging ranks", rf"ranks \[{_RANKS}\] are the lagging ranks()"),
     _remark(Topic.DESYNC_JOINED, "t finish collective", rf"\[{_RANKS}\] joined but didn.t finish collective \x23(#)"),
-    _remark(Topic.DESYNC_STARTED, "started ranks:", rf"\[{_RANKS}\] started ([A-Z_]{{1,40}}|[a-z_]{{1,40}})"),
+    wording("started ranks:", rf"\[{_RANKS}\] started ([A-Z_]{{1,40}}|[a-z_]{{1,40}})", _started),
     _remark(
         Topic.DUPLICATE_GPU,
         "Duplicate GPU detected",
@@ -118,8 +124,8 @@ WORDINGS = (
     _remark(
         Topic.PEER_LOST, "reset by peer", r"(?:Read|Write) error (\[[\w.:%]{1,80}\]:\d{1,5}): Connection reset by peer"
     ),
-    _remark(Topic.PEER_LOST, "closed by remote peer", r"Connection closed by remote peer ([\w.-]{1,253}(?=<))?"),
-    _remark(Topic.PEER_LOST, "remote process exit", "remote process exit()"),
+    _remark(Topic.REMOTE_ERROR, "closed by remote peer"),
+    _remark(Topic.REMOTE_ERROR, "remote process exit"),
     _remark(
         Topic.PORT_TAKEN,
         "failed to listen on any",
@@ -148,6 +154,8 @@ WORDINGS = (
     ),
     _remark(Topic.STORE_LOST, "ailed to recv, got 0 bytes"),
     _remark(Topic.STORE_LOST, "Value failed on Socket"),
+    _remark(Topic.STORE_LOST, "got error: Connection reset"),
+    _remark(Topic.STORE_LOST, "got error: Broken pipe"),
     _remark(Topic.STORE_LOST, "sendBytes failed on"),
     _remark(Topic.STORE_LOST, 'the "should dump" flag'),
     _remark(Topic.THREADS_RACED, "threads racing to launch"),

@@ -1,7 +1,8 @@
 """Finds the few lines of a huge log that are worth parsing, at numpy's speed and in bounded memory.
 
 A cue is a phrase of at least 11 bytes. Wherever it lies, it covers 8 bytes that start at a multiple of 4, so only
-those windows are looked up. Any part of a cue counts, which also finds one that a line break or a colour cuts in two.
+those windows are looked up. A longer cue covers two in a row and needs both, or `iteration` would pass for `operation`.
+Any part of a cue counts, which also finds most that a line break or a colour cuts in two.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from numpy.typing import NDArray
 from hangdoctor.sources.limits import LINE_BYTES
 
 SHORTEST_CUE = 11
+_TWO_WINDOWS = 15
 LINES_BEFORE = 4
 LINES_AFTER = 12
 LINES_AFTER_OPENING = 400  # of a block whose lines hold no cue
@@ -25,7 +27,7 @@ _SHIFT = np.uint64(64 - 18)
 _ESCAPES = re.compile(
     r"(?:\x1b|\^\[|#033|\\(?:x1b|u001b|033))\[[0-9;?]{0,40}[A-Za-z]|\x1b\][^\x07\x1b\n]{0,2000}(?:\x07|\x1b\\)"
 )
-_ESCAPE_STARTS = ("\x1b", "^[[", "#033[", "1b[", "\\033[")
+_ESCAPE_STARTS = ("\x1b", "^[[", "#033[", "\\x1b[", "\\u001b[", "\\033[")
 _STRAYS = bytes(set(range(32)) - set(b"\t\n\r\x1b")) + b"\x7f"
 _INVISIBLE = {"\x1b": "", "\ufeff": "", "\u200b": "", "\ufffd": "", "\xa0": " "}
 
@@ -35,11 +37,13 @@ Run = tuple[Sequence[int], list[str]]  # line numbers, and the lines
 class Sieve:
     """`cues` mark a line and its neighbours. `openings` also mark the many lines that follow."""
 
-    def __init__(self, cues: Iterable[str], openings: Iterable[str]) -> None:
+    def __init__(self, cues: Sequence[str], openings: Sequence[str]) -> None:
         reaches = {window: LINES_AFTER for cue in cues for window in _windows(cue)}
         reaches |= {window: LINES_AFTER_OPENING for cue in openings for window in _windows(cue)}
         self._windows = np.array(sorted(reaches), np.uint64)
         self._reaches = np.array([reaches[window] for window in sorted(reaches)])
+        short = [window for cue in (*cues, *openings) if len(cue.encode()) < _TWO_WINDOWS for window in _windows(cue)]
+        self._alone = np.isin(self._windows, np.array(short, np.uint64))
         self._table = np.zeros(1 << 18, bool)
         self._table[(self._windows * _MULTIPLIER) >> _SHIFT] = True
 
@@ -53,7 +57,9 @@ class Sieve:
         found = windows[maybe]
         nearest = np.searchsorted(self._windows, found).clip(max=len(self._windows) - 1)
         real = self._windows[nearest] == found
-        return maybe[real] * 4, self._reaches[nearest[real]]
+        places, nearest = maybe[real], nearest[real]
+        counts = self._alone[nearest] | (np.diff(places, append=-1) == 1)
+        return places[counts] * 4, self._reaches[nearest[counts]]
 
 
 class Sifting:
@@ -115,7 +121,7 @@ def _windows(cue: str) -> list[int]:
 
 def _clean(data: bytes) -> list[str]:
     text = data.decode(errors="ignore")
-    if any(start in text for start in _ESCAPE_STARTS):
+    if any(start[0] in text and start in text for start in _ESCAPE_STARTS):  # one character is found much faster
         text = _ESCAPES.sub("", text)
     for invisible, plain in _INVISIBLE.items():
         text = text.replace(invisible, plain)

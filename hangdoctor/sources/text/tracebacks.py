@@ -24,8 +24,8 @@ CUES = (
     "CUDA error: ",
     "KeyboardInterrupt",
     "throwing an instance",
+    "─" * 6,
 )
-OPENINGS = ("─ Traceback",)
 
 _FRAME = re.compile(r'\s*File "([^"]{1,1000})", line (\d{1,9})(?:, in ?(\S*))?\s*$')
 _RICH_FRAME = re.compile(r"(\S{1,1000}\.py):(\d{1,9}) in (\S+)$")
@@ -114,7 +114,7 @@ class Tracebacks:
 
     def raised(self, line: Line) -> tuple[str, str] | None:
         """Type and message, if the line ends a traceback or states a fatal error."""
-        if fatal := _FATAL.match(line.body):
+        if " error: " in line.body and (fatal := _FATAL.match(line.body)):
             return fatal[1] or fatal[3], fatal[2] or fatal[4] or ""
         found = _RAISED.match(line.body)
         if not found and (state := self._open.get(line.voice)) and state.frames and state.source and not state.tangled:
@@ -134,6 +134,12 @@ class Tracebacks:
         return state
 
 
+def _is_top(frame: Frame) -> bool:
+    return frame.function in _PROGRAM_TOPS or frame.file.endswith(
+        "elastic/multiprocessing/errors/__init__.py"
+    )  # `@record`
+
+
 def state_exception(passage: Passage, raised: tuple[str, str], state: Traceback, known: bool) -> None:
     kind, message = raised
     if not message and len(passage.lines) > 1:
@@ -145,7 +151,7 @@ def state_exception(passage: Passage, raised: tuple[str, str], state: Traceback,
         message=message[:QUOTED_CHARS],
         stack=passage.stack,
         source=None if state.tangled else state.source,
-        outermost=state.frames[0].function in _PROGRAM_TOPS if state.frames and state.depth else None,
+        outermost=_is_top(state.frames[0]) if state.frames and state.depth else None,
         thread_name=state.thread_name,
         ignored=state.ignored,
         chained=state.chained,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from hangdoctor.model.ops import COLLECTIVES
 from hangdoctor.model.testimony import Fingerprint, GroupProgress, TimedOut
 from hangdoctor.sources.limits import RANKS
 from hangdoctor.sources.names import dtype_name, op_family
@@ -55,7 +56,7 @@ def _progress(passage: Passage, match: re.Match[str]) -> None:
 
 def _fingerprint(passage: Passage, match: re.Match[str]) -> None:
     tensors = _SHAPES.match(passage.squeezed, match.end())
-    if int(match[1]) < RANKS:
+    if int(match[1]) < RANKS and op_family(match[3]) in COLLECTIVES:  # not if it is cut short
         passage.state(
             Fingerprint,
             match,
@@ -93,5 +94,5 @@ WORDINGS = (
         _progress,
     ),
     wording("timeout signal", r"Received a (?:global)? timeout signal from .{0,160}?" + _COUNTERS, _progress),
-    wording("CollectiveFingerPrint", _FINGERPRINT + r"OpType=([A-Z_]{1,40})(?=[,).]|$)", _fingerprint),
+    wording("CollectiveFingerPrint", _FINGERPRINT + r"OpType=([A-Z_]{1,40})", _fingerprint),
 )

@@ -10,17 +10,19 @@ from hangdoctor.analysis.testimony.hearing import Hearing
 from hangdoctor.analysis.testimony.inside import call_in
 from hangdoctor.model.diagnosis import Finding, Kind, Label
 from hangdoctor.model.ranks import doing
-from hangdoctor.model.testimony import Reaped, Said, Signalled, Threw, TimedOut, Topic
+from hangdoctor.model.testimony import Reaped, Said, Signalled, TextRead, Threw, TimedOut, Topic
 
 _AFTERMATH_TYPES = re.compile(
     r"KeyboardInterrupt|SystemExit|SignalException|ChildFailedError|Process(Raised|Exited)Exception|BrokenPipeError"
-    r"|EOFError|Connection\w*Error|Dist\w*Error|Rendezvous\w*Error|Ray\w*Error|Actor\w*Error|WorkerCrashedError"
+    r"|Dist[A-Z]\w*Error|Rendezvous\w*Error|Ray\w*Error|Actor\w*Error|WorkerCrashedError"
 )
 _AFTERMATH = re.compile(
-    r"more than 1EB|NCCL|nccl|[Gg]loo|Socket Timeout|[Ss]tore|Connection (reset|closed|refused)|Broken pipe|peer GPU"
-    r"|signal: Terminated|^Aborted|[Tt]imed out (waiting|after)|got signal"
+    r"\bNCCL\b|\bnccl[A-Z]|\b[Gg]loo\b|Socket Timeout|TCPStore|signal: Terminated|^Aborted|got signal"
     r"|Detected mismatch|DDP expects|finished reduction"
 )
+_LOOKS_OWN = re.compile(r"more than 1EB|peer GPU")
+_IS_OWN = re.compile(r"out of memory|CUDA error: |unhandled cuda error")
+_LOST_CONTACT = re.compile(r"EOFError|Connection|Broken pipe|[Tt]imed out|already in use")
 _LAUNCHERS = (
     "distributed/run.py",
     "distributed/launch.py",
@@ -28,6 +30,7 @@ _LAUNCHERS = (
     "commands/launch.py",
     "launcher/launch.py",
 )
+_BACKEND_CALLERS = ("distributed_c10d.py", "nn/parallel/distributed.py", "torch/autograd/__init__.py")
 _CONTROL_FLOW = ("StopIteration", "KeyError", "AttributeError", "Empty", "ImportError", "ModuleNotFoundError")
 _FATAL_TYPES = ("Fatal Python error", "CUDA error", "HIP error")
 _OWN_SIGNALS = ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGKILL")
@@ -47,10 +50,25 @@ def find(hearing: Hearing) -> Iterator[Finding]:
 
 
 def _is_aftermath(threw: Threw) -> bool:
-    if threw.known or _AFTERMATH_TYPES.search(threw.type) or _AFTERMATH.search(threw.message):
-        return not re.search(r"out of memory\b(?!.*1EB)|CUDA error: (?!.*peer GPU)", threw.message) or threw.known
+    if threw.known or _LOOKS_OWN.search(threw.message):
+        return True
+    if _IS_OWN.search(threw.message):
+        return False
+    if _AFTERMATH_TYPES.search(threw.type) or _AFTERMATH.search(threw.message):
+        return True
+    if threw.type == "RuntimeError" and (".wait(" in (threw.source or "") or threw.message.startswith(("[/", "[../"))):
+        return True  # from a backend, whatever became of its words
+    if _LOST_CONTACT.search(f"{threw.type} {threw.message}"):  # with a data server it is the rank's own trouble
+        files = [frame.file for frame in threw.stack.frames[:4]] if threw.stack else []
+        return not files or any("multiprocessing/" in file or "torch/distributed/" in file for file in files)
     # Ranks that are out of step read each other's data as a size or a pickle.
     return (call_in(threw.stack) or "").endswith(("_object", "_object_list"))
+
+
+def _may_be_cut(threw: Threw) -> bool:
+    """At the end of a file, the words that mark a backend's error may be missing."""
+    by_backend = threw.stack is None or any(map(threw.stack.passes, _BACKEND_CALLERS))
+    return threw.type == "RuntimeError" and by_backend and not _IS_OWN.search(threw.message)
 
 
 def _own_errors(hearing: Hearing) -> list[Threw]:
@@ -62,10 +80,11 @@ def _own_errors(hearing: Hearing) -> list[Threw]:
             first_symptom[key] = min(first_symptom.get(key, said.at), said.at)
     ending = {said.file: said.at for said in sorted(endings, key=lambda said: -said.at)}
     failed = {said.rank for said in hearing.of(Reaped) if said.first or said.code == 1} - {None}
+    last_lines = {(read.file, read.line) for read in hearing.of(TextRead)}
     own: dict[Hashable, Threw] = {}
     for threw in hearing.of(Threw):
         speaker = threw.rank if threw.rank is not None else (threw.file, threw.process, threw.type, threw.message)
-        if _is_aftermath(threw):
+        if _is_aftermath(threw) or ((threw.file, threw.line) in last_lines and _may_be_cut(threw)):
             if threw.chained and speaker in own and own[speaker].type.endswith(_CONTROL_FLOW):
                 del own[speaker]
             continue

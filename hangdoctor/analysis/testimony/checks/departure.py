@@ -19,7 +19,9 @@ def find(hearing: Hearing) -> Iterator[Finding]:
     left = {said.rank for said in exits if said.rank is not None}
     # At the end of a healthy job, too, a rank's monitor can find the store gone just before its own exit.
     lost = hearing.remarks(Topic.PEER_LOST) or [
-        said for said in hearing.remarks(Topic.STORE_LOST) if said.stack or (exits and said.rank not in left)
+        said
+        for said in hearing.remarks(Topic.STORE_LOST)
+        if said.stack or "Error" in said.text or (exits and said.rank not in left)
     ]
     if not lost:
         return

@@ -8,6 +8,7 @@ from hangdoctor.analysis.testimony.advice import NETWORK, SAME_SIZES, WHERE_IT_I
 from hangdoctor.analysis.testimony.hearing import Hearing
 from hangdoctor.analysis.testimony.pending import ROOTED, Open, Pending, labels
 from hangdoctor.analysis.testimony.sides import disagreement
+from hangdoctor.analysis.testimony.stands import stands
 from hangdoctor.model.diagnosis import Citation, Edge, Finding, Gap, Kind, Label
 from hangdoctor.model.dumped import Dumped
 from hangdoctor.model.ops import COLLECTIVES, RECV, SEND, numel
@@ -18,7 +19,7 @@ _MOST_EDGES = 16
 
 def find(hearing: Hearing) -> Iterator[Finding]:
     pending = Pending(hearing.of(Dumped))
-    if pending.heads and not pending.skewed:
+    if pending.heads and not pending.skewed and not any(stand.moving for stand in stands(hearing)):
         if finding := _mismatch(hearing, pending) or _roots(hearing, pending) or _closed(hearing, pending):
             yield finding
 
@@ -91,6 +92,7 @@ def _stalled(pending: Pending) -> dict[int, Open]:
 def _roots(hearing: Hearing, pending: Pending) -> Finding | None:
     stalled = _stalled(pending)
     idle = {rank for rank, calls in pending.open.items() if not calls} - hearing.victims
+    idle -= {stand.said.rank for stand in stands(hearing) if stand.call}  # in a call that dumps do not show
     lacking = [
         (meeting, lacked)
         for meeting in pending.meetings.values()

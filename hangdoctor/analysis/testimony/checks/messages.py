@@ -6,19 +6,19 @@ from collections.abc import Iterator
 from itertools import zip_longest
 
 from hangdoctor.analysis.testimony.advice import SAME_SIZES
-from hangdoctor.analysis.testimony.communicators import joined, ranks_of
+from hangdoctor.analysis.testimony.communicators import joined, lines_lost, ranks_of
 from hangdoctor.analysis.testimony.hearing import Hearing
 from hangdoctor.model.diagnosis import Citation, Finding, Kind, Label
 from hangdoctor.model.ops import RECV, SEND
 from hangdoctor.model.ranks import named
-from hangdoctor.model.testimony import Communicator, NcclCall, Topic
+from hangdoctor.model.testimony import Communicator, NcclCall
 
 Message = tuple[Communicator, NcclCall, int]  # with its line
 CYCLE_HELP = "let one side receive first, or post both calls in one `batch_isend_irecv`"
 
 
 def find(hearing: Hearing) -> Iterator[Finding]:
-    if hearing.remarks(Topic.FOLDED):
+    if lines_lost(hearing):
         return
     for members in joined(hearing):
         whole = all(comm.group_rank is not None and comm.messages.total == len(comm.messages.calls) for comm in members)

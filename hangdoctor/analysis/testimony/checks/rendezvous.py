@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from hangdoctor.analysis.testimony.advice import WHERE_IT_IS
 from hangdoctor.analysis.testimony.hearing import Hearing
 from hangdoctor.analysis.testimony.inside import call_in
 from hangdoctor.model.diagnosis import Finding, Kind, Label
 from hangdoctor.model.ranks import doing, named
-from hangdoctor.model.testimony import Remark, TextRead, Topic
+from hangdoctor.model.testimony import Remark, Said, TextRead, Threw, Topic
 
 _START_ALL = "check that every node started, with the same MASTER_ADDR, MASTER_PORT and world size"
 _SAME_GROUPS = "call `new_group` on every rank, members or not, in the same order"
 _ENDLESS = 5  # times that a wait is logged before the log ends
 _LAST_LINES = 10
+_START_FAILED = re.compile(r"Timeout|[Tt]imed out|already in use|Connection refused")
 
 
 def find(hearing: Hearing) -> Iterator[Finding]:
@@ -28,7 +30,7 @@ def find(hearing: Hearing) -> Iterator[Finding]:
 
 
 def _finding(
-    hearing: Hearing, message: str, help: str, on: list[Remark], kind: Kind = Kind.RENDEZVOUS, detail: str = ""
+    hearing: Hearing, message: str, help: str, on: Sequence[Said], kind: Kind = Kind.RENDEZVOUS, detail: str = ""
 ) -> Finding:
     ranks = tuple(sorted({remark.rank for remark in on if remark.rank is not None}))
     stack = next((remark.stack for remark in on if remark.stack), None)
@@ -42,7 +44,10 @@ def _unended(hearing: Hearing, remarks: list[Remark]) -> list[Remark]:
         return []
     last = remarks[-1]
     ends = [*hearing.of(TextRead), *hearing.remarks(Topic.CANCELLED, Topic.INTERRUPTED)]
-    passed = any(said.file == last.file and said.at > last.at for said in hearing.remarks(Topic.STORE_BARRIER_PASSED))
+    passed = any(
+        said.file == last.file and (said.line or 0) > (last.line or 0)
+        for said in hearing.remarks(Topic.STORE_BARRIER_PASSED)
+    )
     at_end = any(end.file == last.file and 0 <= (end.line or 0) - (last.line or 0) <= _LAST_LINES for end in ends)
     return [last] if at_end and not passed else []
 
@@ -134,4 +139,8 @@ def _other(hearing: Hearing) -> Finding | None:
         return _finding(hearing, message, _START_ALL, remarks)
     if remarks := hearing.remarks(Topic.RENDEZVOUS_FAILED):
         return _finding(hearing, "too few nodes join the launcher's rendezvous", _START_ALL, remarks)
+    for threw in hearing.of(Threw):  # old releases say no more than `Socket Timeout`
+        starting = call_in(threw.stack) == "init_process_group" or (threw.stack and threw.stack.passes("rendezvous.py"))
+        if starting and threw.outermost is not False and _START_FAILED.search(threw.message):
+            return _finding(hearing, f"the job's start fails: {threw.message[:120]}", _START_ALL, [threw])
     return None

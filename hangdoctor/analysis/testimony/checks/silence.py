@@ -61,7 +61,7 @@ def _may_have_spoken(hearing: Hearing, rank: int) -> bool:
             return True
     if any(threw.rank is None and threw.known for threw in hearing.of(Threw)):
         return True
-    own = (*hearing.of(Threw), *hearing.of(StacksDumped), *hearing.of(Dumped))
+    own = (*hearing.of(Threw), *hearing.of(StacksDumped), *hearing.of(Dumped), *hearing.remarks(Topic.DAMAGED))
     pending = (said for said in hearing.of(GroupProgress) if said.enqueued != said.completed)
     died = (said for said in hearing.of(Reaped) if said.signal not in ("SIGTERM", "SIGKILL"))
     return any(said.rank == rank for said in (*own, *pending, *died))
@@ -78,4 +78,4 @@ def _had_its_chance(hearing: Hearing, rank: int) -> bool:
     if not whole:
         return had_time and len({said.pid for said in hearing.of(Signalled)}) == 1
     # Gloo closes its connections at a timeout, which wakes every rank that waits.
-    return had_time or hearing.waits[0].said.backend == "gloo" or (not ends and len(hearing.victims) > 1)
+    return had_time or hearing.waits[0].said.backend == "gloo" or (not (timeouts and ends) and len(hearing.victims) > 1)

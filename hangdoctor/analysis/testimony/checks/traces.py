@@ -6,31 +6,31 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from hangdoctor.analysis.testimony.advice import WHERE_IT_IS
-from hangdoctor.analysis.testimony.communicators import joined, ranks_of
+from hangdoctor.analysis.testimony.communicators import joined, lines_lost, ranks_of
 from hangdoctor.analysis.testimony.hearing import Hearing
 from hangdoctor.analysis.testimony.sides import disagreement
 from hangdoctor.model.diagnosis import Citation, Finding, Kind, Label
 from hangdoctor.model.ranks import doing
-from hangdoctor.model.testimony import Communicator, NcclCall, Topic
+from hangdoctor.model.testimony import Communicator, NcclCall
 
 Calls = dict[int, tuple[NcclCall, int]]  # by position: the call and its line
 
 
 def find(hearing: Hearing) -> Iterator[Finding]:
-    if hearing.remarks(Topic.FOLDED):
-        return
-    comms = [(members, calls) for members in joined(hearing) if (calls := _aligned(members))]
+    damaged = lines_lost(hearing)
+    comms = [(members, calls) for members in joined(hearing) if (calls := _aligned(members, damaged))]
     for members, calls in comms:
         for position in sorted({position for some in calls for position in some}):
             if len({some[position][0] for some in calls if position in some}) > 1:
                 yield _mismatch(hearing, members, calls, position)
                 return
-    yield from _behind(hearing, comms)
+    if not damaged:
+        yield from _behind(hearing, comms)
 
 
-def _aligned(members: list[Communicator]) -> list[Calls] | None:
+def _aligned(members: list[Communicator], damaged: bool) -> list[Calls] | None:
     """By `opCount` where it rises with every call, as a lost line then shifts nothing; else counted from creation."""
-    counted = all(comm.group_rank is not None for comm in members)
+    counted = not damaged and all(comm.group_rank is not None for comm in members)
     rising = all(len(set(comm.collectives.op_counts)) == len(comm.collectives.op_counts) for comm in members)
     by_op_count = rising and not any(comm.messages.total for comm in members)
     if not counted and not by_op_count:
