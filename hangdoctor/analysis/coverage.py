@@ -9,7 +9,7 @@ from hangdoctor.analysis.checks.stuck import unseen_library
 from hangdoctor.analysis.process import Process
 from hangdoctor.analysis.replay import Replay
 from hangdoctor.analysis.worlds import World
-from hangdoctor.model.diagnosis import Ending, Gap, Job
+from hangdoctor.model.diagnosis import Ending, Gap, Job, Note
 from hangdoctor.model.ranks import doing, named
 
 NOTHING_RECORDED = Gap(
@@ -32,6 +32,15 @@ def gaps(replay: Replay, worlds: list[World], job: Job | None, *, explained: boo
         yield Gap(f"{seen} of the {expected} expected ranks were recorded", "check the launcher's number of processes")
     if job is not None and not explained:
         yield from _of_job(replay, job)
+
+
+def notes(replay: Replay) -> Iterator[Note]:
+    started = [process.started for process in replay.processes.values() if process.started]
+    for each in [each for each in started if "python-only" in each.observes][:1]:
+        unseen = "DDP's single buckets, functional collectives and other calls from C++ were not seen"
+        yield Note(f"on torch {each.torch} only calls from Python and DDP's steps are recorded: {unseen}")
+    if any(process.observes("excerpt") and process.lost_before for process in replay.processes.values()):
+        yield Note("only the newest calls were compared between nodes; `analyze` on their run folders compares all")
 
 
 def _name(process: Process) -> int | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from hangdoctor.analysis import agreement, arguments, labels, naming, steps
+from hangdoctor.analysis import agreement, arguments, frameworks, labels, naming, steps
 from hangdoctor.analysis.align import Shift, find_shift
 from hangdoctor.analysis.branches import Branch, find_branch
 from hangdoctor.analysis.collectives import Channel
@@ -120,6 +120,8 @@ class Fork:
         if self.all_here and self._same_op() and self.maker is None and not late and len(purposes) == 1:
             return arguments.collective(self.scene, calls, self.where + self._step(), culprits)
         kind, message, advice = self._different_calls() if self.maker is None else self._extra_call(culprits)
+        if self.all_here and not late and all(frameworks.gathers_parameters(call.stack) for call in calls):
+            kind, message = Kind.ARGUMENT_MISMATCH, f"ranks gather different modules at {self.where}{self._step()}"
         branch, handling = self.branch, next((c.stack.handling for c in calls if c.stack and c.stack.handling), None)
         return self.scene.finding(
             kind,
@@ -144,8 +146,10 @@ class Fork:
         if away and in_doubt and not made_elsewhere:
             return []
         if len(ranks[0]) > len(rest) + absent // 2 or (len(ranks) > 2 and len(ranks[0]) > len(ranks[1]) and not absent):
-            # Where most of the job makes a call, making it is not the fault, whatever this group's members do.
-            return [] if made_elsewhere and self.maker == 1 else rest
+            # Making a call is no fault if most of the job makes it, or if the others were thrown off or merely left.
+            kind = self.branch.kind if self.branch else None
+            others_left = self.pair[0][0].call is None and kind != "if"
+            return [] if self.maker == 1 and (made_elsewhere or kind == "except" or others_left) else rest
         if self.maker is None or len(ranks) != 2:
             return []
         if made_elsewhere or (self.branch and self.branch.kind == "except"):

@@ -51,7 +51,7 @@ REMEDIES = (
     Remedy(
         ("deepspeed",),
         ("save_checkpoint", "load_checkpoint", "save_16bit_model"),
-        "call `save_checkpoint`, `load_checkpoint` and `save_16bit_model` on every rank: each holds a part of the state",
+        "call `save_checkpoint`, `load_checkpoint` and `save_16bit_model` on every rank: each holds a shard",
     ),
     Remedy(("deepspeed",), ("fetch_sub_module",), _SHARDED),
     Remedy(
@@ -108,7 +108,7 @@ def advised(finding: Finding, versions: Mapping[str, str]) -> Finding:
     stacks = [label.stack for label in finding.calls if label.stack]
     suspects = stacks[:1] if finding.culprits or finding.kind is Kind.MISSING_CALL else stacks
     remedy = next((each for each in REMEDIES for stack in suspects if each.fits(finding.kind, stack)), None)
-    packages = dict.fromkeys(frame.package for stack in stacks for frame in stack.frames)
+    packages = dict.fromkeys(frame.package or "" for stack in stacks for frame in stack.frames)
     known = [f"{name} {versions[name]}" for name in packages if name in versions and name not in (TORCH, PYTHON)]
     details = (*finding.details, f"versions: {', '.join(known[:4])}") if known else finding.details
     return replace(finding, help=remedy.help if remedy else finding.help, details=details)

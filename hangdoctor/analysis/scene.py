@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from hangdoctor.analysis import agreement, labels, naming
+from hangdoctor.analysis import agreement, frameworks, labels, naming
 from hangdoctor.analysis.collectives import Channel
 from hangdoctor.analysis.process import Call, Process
 from hangdoctor.analysis.proof import find_proof
@@ -107,7 +107,7 @@ class Scene:
         waits = (
             [w for ws in self.standstill.by_process.values() for w in ws if w.process in world.ranks] if hangs else []
         )
-        return Finding(
+        finding = Finding(
             kind=kind,
             certainty=Certainty.PREDICTED if self.replay.predicting else certainty,
             message=message,
@@ -121,6 +121,8 @@ class Scene:
             excerpts=excerpts or labels.excerpts_of(self.sources, sides),
             edges=_edges([wait for wait in waits if wait.world is world and kind not in _NOT_ABOUT_WAITS]),
         )
+        started = next((process.started for process in world.ranks if process.started), None)
+        return frameworks.advised(finding, dict(started.packages) if started else {})
 
 
 def place(world: World, rank: int) -> Place:

@@ -60,6 +60,7 @@ def diagnose(replay: Replay, job: Job | None = None) -> Diagnosis:
     found = [(scene, finding) for scene in scenes for finding in _findings(scene, sieve)]
     notes = [note for scene in scenes for check in NOTES for note in check(scene)]
     notes += [note for scene in scenes if not found for note in _given_up(scene)]
+    notes += coverage.notes(replay)
     if replay.prediction is not None and not found:
         found = [(s, each) for s in _scenes(replay.prediction, job) for each in sieve.sift(prediction.findings(s))]
         notes += prediction.notes(replay.prediction)

@@ -124,6 +124,7 @@ class Roster:
         self.judging = judging
         self.worlds: list[World] = []
         self._by_store: dict[tuple[int, str | None], list[World]] = defaultdict(list)
+        self._hosted: dict[tuple[int, str | None], list[World]] = {}  # by the other names of their store's host
 
     def take(self, process: Process, fact: facts.Fact) -> None:
         if isinstance(fact, facts.GroupOpening):
@@ -185,15 +186,30 @@ class Roster:
             return
         attempt = seat.process.started.attempt if seat.process.started else 0
         earlier = self._by_store[attempt, seat.opening.store]
-        world = next((world for world in earlier if _has_room(world, seat, rank, size)), None)
+        aliases = [(attempt, alias) for alias in _aliases(seat)]
+        elsewhere = [world for key in aliases for world in self._by_store.get(key, ())]
+        candidates = (*earlier, *self._hosted.get((attempt, seat.opening.store), ()), *elsewhere)
+        world = next((world for world in candidates if _has_room(world, seat, rank, size)), None)
         if world is None:
             index = sum(world.id.attempt == attempt for world in self.worlds)
             world = World(WorldId(attempt, index), size, seat.opening.store)
             self.worlds.append(world)
             earlier.append(world)
+            for key in aliases:
+                self._hosted.setdefault(key, []).append(world)
         world.claims.setdefault(rank, []).append(seat)
         world.ranks.setdefault(seat.process, rank)
         seat.world, seat.rank = world, rank
+
+
+def _aliases(seat: Seat) -> list[str]:
+    """What other nodes may call a store that this process finds on its own host, as at `localhost`."""
+    started, store = seat.process.started, seat.opening.store or ""
+    host = (started.host or "").lower() if started else ""
+    if started is None or not store.startswith(f"tcp:{host}:"):
+        return []
+    names = {*started.addresses, host.partition(".")[0]} - {host}
+    return [store.replace(f"tcp:{host}:", f"tcp:{name}:", 1) for name in sorted(names)]
 
 
 def _has_room(world: World, seat: Seat, rank: int, size: int) -> bool:

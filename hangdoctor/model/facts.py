@@ -30,6 +30,7 @@ class Started(Fact):
     hip: str | None = None
     executable: str | None = None
     torch_path: str | None = None
+    packages: tuple[tuple[str, str], ...] = ()  # name, version
     addresses: tuple[str, ...] = ()  # of its host
     env: tuple[tuple[str, str], ...] = ()
     # What the source can see: calls, p2p, waits, handles, groups, stores, threads, exit. The rest is unknown.

@@ -17,7 +17,7 @@ _GENERATED = re.compile(r"[/\\]torchinductor_[^/\\]*[/\\]|^<eval_with_key>")
 def package_of(file: str) -> str | None:
     """The installed package that a file belongs to, `PYTHON` for the standard library, None for the user's."""
     if installed := _INSTALLED.match(file):
-        return installed[1]
+        return PYTHON if installed[1] == "typing_extensions" else installed[1]  # its decorators wrap torch's functions
     if _GENERATED.search(file):
         return TORCH
     return PYTHON if _STANDARD.search(file) else None

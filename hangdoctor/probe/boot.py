@@ -21,6 +21,7 @@ def imported(module: ModuleType, folder: str) -> None:
         _recorder = Recorder(os.path.dirname(folder), _spool_folder(folder), _install, attendant.start)
         groups.install(_recorder, module)
         stores.watch_prefixes()
+        exits.watch_start(_recorder)
         torch_compat.replace(module, "batch_isend_irecv", functools.partial(handles.batching, _recorder))
     elif _recorder:
         models.label_fsdp(_recorder, module)

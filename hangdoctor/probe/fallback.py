@@ -182,5 +182,5 @@ def _describe(op: str, name: str, args: List[Any]) -> Fields:
         if hasattr(options, "rootRank"):
             fields["root"] = options.rootRank
         if hasattr(options, "reduceOp"):
-            fields.update(torch_compat.reduce_op_named(options.reduceOp))
+            fields["reduce_op"] = torch_compat.reduce_op_named(options.reduceOp)
     return fields

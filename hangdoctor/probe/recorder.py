@@ -48,7 +48,6 @@ class Recorder:
     ) -> None:
         self.run, self.spool_folder = run, spool_folder
         self.observes: List[str] = []
-        self.blind_to: Optional[str] = None
         self.on_fork: List[Callable[[], None]] = []
         self.on_open: List[Callable[[], None]] = []
         self.on_exit: List[Callable[[], None]] = []
@@ -116,9 +115,6 @@ class Recorder:
             self._attend(self, self.opened)
         for action in self.on_open:
             action()
-        if self.blind_to:
-            self.fact("blind", permanent=True, reason=self.blind_to, partly=True)
-            warn(self.blind_to)
 
     def fail(self, error: BaseException) -> None:
         """Call this from the `except` of every hook."""

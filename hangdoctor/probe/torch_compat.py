@@ -158,11 +158,11 @@ def backend_name(group: Any) -> Any:
     return getattr(c10d(), "_pg_map", {}).get(group, ("",))[0]
 
 
-def reduce_op_named(reduce_op: Any) -> Dict[str, str]:
+def reduce_op_named(reduce_op: Any) -> Optional[str]:
     """By comparison, since the numbers and the type of ReduceOp differ between the releases before 2.0."""
     kinds = native().ReduceOp
     known = (name for name in REDUCE_OPS if hasattr(kinds, name.upper()) and reduce_op == getattr(kinds, name.upper()))
-    return {"reduce_op": name for name in known}
+    return next(known, None)
 
 
 def hide(function: Callable[..., Any]) -> Callable[..., Any]:

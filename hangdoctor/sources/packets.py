@@ -13,6 +13,8 @@ from enum import Enum
 from functools import cache
 from typing import Any, TypeVar
 
+import numpy as np
+
 from hangdoctor.sources.recording_facts import MALFORMED
 
 T = TypeVar("T")
@@ -33,7 +35,9 @@ def unpack(kind: type[T], data: bytes | None) -> T | None:
         return None
 
 
-def _fields_of(value: Any) -> dict[str, Any]:
+def _fields_of(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
     return {field.name: getattr(value, field.name) for field in fields(value) if field.init}
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import shutil
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,17 +12,18 @@ from typing import Any
 from hangdoctor.analysis.replay import Replay
 from hangdoctor.model.diagnosis import Diagnosis, Gap
 from hangdoctor.model.evidence import Evidence
-from hangdoctor.model.nodes import Action, Excerpt, Member, Phase, Ruling, Status
+from hangdoctor.model.nodes import Action, Excerpt, Member, Phase, Ruling, Status, Vigour
 from hangdoctor.model.ranks import named
 from hangdoctor.settings import Judging
-from hangdoctor.sources import excerpt, packets
-from hangdoctor.sources.nodes import EXCERPTS
+from hangdoctor.sources import excerpt, nodes, packets
 from hangdoctor.watch.exchange import ALERT_S, Exchange, Peer
 from hangdoctor.watch.node import Node
+from hangdoctor.watch.watcher import STRAGGLERS_S
 
 FIRST_ROUND = 1 << 24  # above any that a node counts by itself
 ANSWER_S = 15.0
 OBEY_S = 4.0
+FIRST_QUIET_S, LONGEST_QUIET_S = 1.0, 20.0
 
 
 class Leader:
@@ -29,6 +31,25 @@ class Leader:
         self.node, self.exchange, self.judging = node, exchange, judging
         self.patience_s = ANSWER_S
         self.excerpts: list[Excerpt] = []
+        self.looked_at: list[int] = []  # the nodes' marks, when a look was last due
+        self._looked_s, self._quiet_enough_s = 0.0, FIRST_QUIET_S
+        self._calls_viewed: list[int] = []
+
+    @property
+    def is_current(self) -> bool:
+        """Whether no node has reported a call since the last view."""
+        return self._calls_viewed == self._calls()
+
+    def look_is_due(self, vigours: list[Vigour], stalled_s: float) -> bool:
+        """Excerpts cost the store something, so they are asked for only when all is quiet, and ever more rarely."""
+        marks = [each.mark for each in vigours]
+        quiet = all(each.all_waiting and each.quiet_s >= self._quiet_enough_s for each in vigours)
+        overdue = min(stalled_s, time.monotonic() - self._looked_s) > max(STRAGGLERS_S, stalled_s / 4)
+        if marks == self.looked_at or not (quiet or overdue):
+            return False
+        self.looked_at, self._looked_s = marks, time.monotonic()
+        self._quiet_enough_s = min(self._quiet_enough_s * 1.5, LONGEST_QUIET_S)
+        return True
 
     def order(self, **changes: Any) -> None:
         self.exchange.update(order=replace(self.exchange.status.order, **changes))
@@ -56,13 +77,24 @@ class Leader:
             if peer.excerpt is not None and peer.excerpt.serial == peer.status.excerpt:
                 if (asked and peer.excerpt.round == self.node.round) or peer.status.phase is not Phase.RUNNING:
                     self.excerpts.append(peer.excerpt)
-        replay = Replay(self.judging)
+        replay, self._calls_viewed = Replay(self.judging), self._calls()
         for evidence in excerpt.read(self.excerpts):
             replay.advance(evidence)
         heard = {self.exchange.name, *(each.member.name for each in self.excerpts)}
         silent = [member for member in self.exchange.members if member.name not in heard]
         replay.advance(Evidence(gaps=tuple(map(self._gap, silent))))
         return replay
+
+    def last_view(self, *, thorough: bool) -> Replay:
+        """Of ranks that have ended. A thorough one has all their calls, if the shared folder shows every log's end."""
+        view = self.view(asked=False)
+        if thorough and self.exchange.status.by_folder and any(each.lost_before for each in view.processes.values()):
+            whole = Replay(self.judging)
+            for evidence in nodes.read(nodes.of_one_job(self.node.run)):
+                whole.advance(replace(evidence, job=None))
+            if view.processes.keys() <= {name for name, each in whole.processes.items() if each.exiting or each.gone}:
+                return whole
+        return view
 
     def rule(self, action: Action, diagnosis: Diagnosis) -> None:
         """Returns when the others have taken it, or have had their time."""
@@ -73,7 +105,11 @@ class Leader:
         self.exchange.update(values={"ruling": packed}, order=order, obeyed=number)
         self._await(lambda peer: peer.status.obeyed == number, OBEY_S)
         self.order(go=number)
-        self._keep_excerpts()
+        if action in (Action.STOP, Action.END):  # beside logs that go on, an excerpt would soon be a stale view
+            self._keep_excerpts()
+
+    def _calls(self) -> list[int]:
+        return [status.vigour.calls for status in (self.exchange.status, *(p.status for p in self.exchange.peers))]
 
     def _await(self, done: Callable[[Peer], bool], patience_s: float) -> None:
         deadline = time.monotonic() + patience_s
@@ -93,6 +129,8 @@ class Leader:
     def _keep_excerpts(self) -> None:
         """With these, this node's folder alone covers the whole job."""
         with contextlib.suppress(OSError):
-            (self.node.run.path / EXCERPTS).mkdir(0o700, exist_ok=True)
+            folder = self.node.run.path / nodes.EXCERPTS
+            shutil.rmtree(folder, ignore_errors=True)  # those of an earlier round must not meet these
+            folder.mkdir(0o700)
             for number, each in enumerate(self.excerpts):
-                (self.node.run.path / EXCERPTS / str(number)).write_bytes(packets.pack(each))
+                (folder / str(number)).write_bytes(packets.pack(each))

@@ -70,7 +70,8 @@ class Node:
 
     @property
     def tripped(self) -> bool:
-        return any(map(nodes.has_failed, self.processes))
+        """Whether a rank has failed with no signal from outside to account for it."""
+        return self.job.signalled_ns is None and any(map(nodes.has_failed, self.processes))
 
     def excerpt(self, most_bytes: int = EXCERPT_BYTES, *, asked: bool = True) -> bytes:
         """Stacks say that a rank still stands where its log ends, so they go only into an excerpt that is used now."""

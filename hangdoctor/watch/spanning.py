@@ -18,9 +18,8 @@ from hangdoctor.watch.clock import Ages
 from hangdoctor.watch.exchange import ALERT_S, Exchange
 from hangdoctor.watch.leader import OBEY_S, Leader
 from hangdoctor.watch.node import Cuts, Node
-from hangdoctor.watch.watcher import STRAGGLERS_S, SUSPECT_AFTER_S, Listener, Watcher
+from hangdoctor.watch.watcher import SUSPECT_AFTER_S, Listener, Watcher
 
-FIRST_QUIET_S, LONGEST_QUIET_S = 1.0, 20.0
 LOST_AT_THE_END_S = 5.0
 LAST_WORDS_S = 15.0  # `run` waits this long for the verdict on the whole job, and `check` for as long as nodes work
 GATE_LAST_WORDS_S = 500.0
@@ -38,9 +37,8 @@ class JobWatcher(Watcher):
         self._ordered: Ruling | None = None  # to stop
         self._verdict: Diagnosis | None = None  # on the whole job, whose ranks have all ended
         self._quiet, self._own = Ages(self._clock), Vigour()
-        self._quiet_enough_s, self._looked_s = FIRST_QUIET_S, 0.0
-        self._looked_at: tuple[int, ...] = ()  # the nodes' marks, when their excerpts were last asked for
         self._cut_at = -1
+        self._scene: Replay | None = None  # the stall that a signal has ended, as it was last seen on all nodes
 
     @property
     def view(self) -> Replay:
@@ -60,7 +58,7 @@ class JobWatcher(Watcher):
     def poll(self, *, last: bool = False) -> None:
         super().poll(last=last)
         if self.node.cuts and self.replay.completions != self._cut_at:  # the job has outlived the signal
-            self.node.cuts = []
+            self.node.cuts, self._scene = [], None
         self.node.observe(self.replay)
         self._own = replace(self._own, stalled_s=self.stalled_s, collective_s=self._collectives.oldest_s)
         if exchange := self.node.exchange:
@@ -97,12 +95,14 @@ class JobWatcher(Watcher):
     def begin_attempt(self) -> None:
         """After a freeze: forget the ranks that were stopped."""
         self.replay, self._view, self._ordered = Replay(self.settings.judging), None, None
-        self.node.job, self.reporter, self._quiet_enough_s = Job(), None, FIRST_QUIET_S
+        self.node.job, self.reporter, self._leader = Job(), None, None
         self.restart_timeouts()
 
     def signalled(self, job: Job, cuts: Cuts) -> None:
         """A signal may be about to end the job, and us with it."""
         self.node.job, self.node.cuts, self._cut_at = job, cuts, self.replay.completions
+        if cuts and self._leader and self._leader.is_current:
+            self._scene = self._view
         self.node.observe(self.replay)
         self.node.offer()
         self.print_digest()
@@ -192,7 +192,8 @@ class JobWatcher(Watcher):
         done = [p for p in exchange.present if p.excerpt and p.excerpt.final and p.status.phase is Phase.FINISHED]
         own = [exchange.name] if node.phase is Phase.FINISHED and node.processes else []
         if own and len(done) == len(exchange.present) and self._verdict is None and not exchange.seeking:
-            self._view = leader.view(asked=False)
+            last = leader.last_view(thorough=self.settings.gate)
+            self._view = self._scene if self._scene and last.gaps else last
             signals = [each.job.signalled_ns for each in leader.excerpts if each.job.signalled_ns]
             self._verdict, self.reporter = self.diagnose(Job(signalled_ns=min(signals, default=None))), None
             leader.rule(Action.END, self._verdict)
@@ -250,23 +251,17 @@ class JobWatcher(Watcher):
         return max([super()._longest_collective_s(), *(each.collective_s for each in self._vigours())])
 
     def _suspect(self) -> bool:
-        """Excerpts cost the store something, so they are asked for only when all is quiet, and ever more rarely."""
         leader, exchange = self._leading(), self.node.exchange
         if exchange is not None and exchange.seeking:
             return False
-        if leader is None:
-            return super()._suspect()
-        vigours = [self._own, *self._vigours()]
-        marks = tuple(each.mark for each in vigours)
-        quiet = all(each.all_waiting and each.quiet_s >= self._quiet_enough_s for each in vigours)
-        overdue = min(self.stalled_s, self._clock.now_s - self._looked_s) > max(STRAGGLERS_S, self.stalled_s / 4)
-        if marks != self._looked_at and (quiet or overdue):
-            self._looked_at, self._looked_s = marks, self._clock.now_s
-            self._quiet_enough_s = min(self._quiet_enough_s * 1.5, LONGEST_QUIET_S)
-            leader.ask(self._take_round, sample=False, thorough=False, excerpts=True)
-            self._view = leader.view()
-            return super()._suspect()
-        return marks == self._looked_at and self._view is not None and super()._suspect()
+        if leader is not None:
+            vigours = [self._own, *self._vigours()]
+            if leader.look_is_due(vigours, self.stalled_s):
+                leader.ask(self._take_round, sample=False, thorough=False, excerpts=True)
+                self._view = leader.view()
+            if self._view is None or leader.looked_at != [each.mark for each in vigours]:
+                return False
+        return super()._suspect()
 
     def _sample_rounds(self, rounds: int, thorough: bool) -> None:
         leader = self._leading()
@@ -280,11 +275,9 @@ class JobWatcher(Watcher):
         self.poll()
         self._view = leader.view() if judged else self._view
 
-    def _take_round(self, number: int, thorough: bool) -> None:
-        own, self._sampler.round = self._sampler.round, number - 1
-        self._sampler.take(thorough=thorough)
-        self._sampler.round = own
-        self.poll()
+    def _warn(self) -> None:
+        if self.node.exchange is None or not self.node.exchange.seeking:
+            super()._warn()
 
     def _tell(self, diagnosis: Diagnosis) -> None:
         super()._tell(diagnosis)

@@ -19,6 +19,7 @@ from hangdoctor.sources.recording import RunReader
 from hangdoctor.supervisor.collector import Collector
 from hangdoctor.supervisor.sampler import Sampler
 from hangdoctor.watch.clock import Ages, Clock
+from hangdoctor.watch.distant import Distant
 
 TICK_S = 0.2
 SUSPECT_AFTER_S = 0.5
@@ -47,6 +48,7 @@ class Watcher:
         self._silence, self._no_world, self._pending, self._collectives, self._proofs = (
             Ages(self._clock) for _ in range(5)
         )
+        self._distant = Distant(run, collector, self.poll)
         self._told: set[object] = set()
         self._mismatches, self._tell_at_s = 0, float("inf")
         self._end_stall()
@@ -94,6 +96,7 @@ class Watcher:
     def freeze(self, ended: Ending) -> Diagnosis:
         """The last word on a job that is about to be stopped. What follows in the logs will not count."""
         self.collector.note_all({"type": "stopped"})
+        self._distant.stop(self.replay)
         self.poll(last=True)
         return self.diagnose(Job(ended))
 
@@ -125,10 +128,16 @@ class Watcher:
     def _tell(self, diagnosis: Diagnosis) -> None:
         self.listener.report(diagnosis, stall=True)
 
+    def _take_round(self, number: int, thorough: bool) -> None:
+        own, self._sampler.round = self._sampler.round, number - 1
+        with self._distant.round(self.replay, number, thorough):
+            self._sampler.take(thorough=thorough)
+        self._sampler.round = own + 1  # a leading node's numbers lie far above our own
+        self.poll()
+
     def _sample_rounds(self, rounds: int, thorough: bool) -> None:
         for remaining in reversed(range(rounds)):
-            self._sampler.take(thorough=thorough and not remaining)
-            self.poll()
+            self._take_round(self._sampler.round + 1, thorough and not remaining)
             time.sleep(BETWEEN_ROUNDS_S if remaining else 0)
 
     def _sample(self, rounds: int, *, thorough: bool = False) -> None:

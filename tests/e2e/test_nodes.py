@@ -101,7 +101,7 @@ def test_a_time_limit_leaves_the_culprit_in_the_output(tmp_path):
             supervisor.send_signal(signal.SIGTERM)
         results = [jobs.finish(*node) for node in both]
 
-    assert [result.code for result in results] == [143, 143]
+    assert results[0].first["culprits"] == [1], results[0].err
     report = analyzed(*(folder / "err.txt" for folder, _ in both))
     assert (report["findings"][0]["kind"], report["findings"][0]["culprits"]) == ("rank-stuck", [1])
     assert report["job"]["ended"] == "signal"
@@ -133,3 +133,16 @@ def test_a_launcher_with_restarts_left_gets_to_restart_a_deadlocked_job(tmp_path
     assert (result.code, result.report["verdict"]) == (0, "clean"), result.err
     kept = json.loads((result.run / "report-attempt-0.json").read_text())
     assert (kept["job"]["ended"], kept["findings"][0]["culprits"]) == ("deadlock", [0])
+
+
+def test_ranks_on_nodes_with_no_supervisor_are_sampled_through_the_run_folder(tmp_path):
+    """A rank takes itself to be on another node when it cannot find its supervisor's spool folder."""
+    body = """
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+        dist.barrier() if rank else model(torch.ones(2)).sum().backward()
+    """
+    elsewhere = 'echo "{}" > "${PYTHONPATH%%:*}/settings.json"; exec "$@"'
+    result = jobs.run(tmp_path, ["sh", "-c", elsewhere, "sh", *jobs.ranks(2, jobs.script(tmp_path, body))])
+
+    assert (result.code, result.first["certainty"]) == (86, "proven"), result.err
+    assert analyzed(result.run)["findings"] == result.report["findings"]

@@ -1,0 +1,124 @@
+"""What nodes hand each other is untrusted, and what they print must survive a log collector."""
+
+import json
+import random
+import zlib
+from dataclasses import replace
+
+import pytest
+
+from hangdoctor import api, rundir
+from hangdoctor.analysis import frameworks, triage
+from hangdoctor.analysis.replay import Replay
+from hangdoctor.model import facts
+from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Label
+from hangdoctor.model.evidence import Evidence
+from hangdoctor.model.nodes import Action, Excerpt, Member, Ruling, Status
+from hangdoctor.model.stacks import Frame, Stack
+from hangdoctor.sources import digest, excerpt, excerpt_cut, nodes, packets
+from tests.support.jobs import ROOT
+
+A, B = Member("0000000-aaaaaaaa", "node-a", (0,), "run-a"), Member("0000001-bbbbbbbb", "node-b", (1,), "run-b")
+RECORDED = rundir.runs_under(ROOT / "hangdoctor" / "demos" / "recorded" / "rank0-logs")[0]
+
+
+def judged(stream):
+    replay = Replay()
+    for evidence in stream:
+        replay.advance(evidence)
+    return triage.diagnose(replay)
+
+
+def cut(most_bytes=digest.MOST_BYTES, logs=slice(None), **more):
+    tails = [excerpt_cut.Tail(folder) for folder in sorted(RECORDED.logs.iterdir())[logs]]
+    return excerpt_cut.cut(Excerpt(**{"member": A, "serial": 1, **more}), tails, {}, most_bytes)
+
+
+def gathered(*texts, chunk=100):
+    digests = digest.Digests()
+    for text in texts:
+        data = text.encode()
+        assert b"".join(digests.sift(data[n : n + chunk] for n in range(0, len(data), chunk))) == data
+    return digests.newest()
+
+
+def test_a_ruling_arrives_as_it_was_sent():
+    ruling = Ruling(number=1, action=Action.STOP, round=2, diagnosis=api.analyze(RECORDED.path))
+    assert packets.unpack(Ruling, packets.pack(ruling)) == ruling
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"beat": "1"}, {"beat": True}, {"phase": "asleep"}, {"member": None}, {"vigour": {"stalled_s": float("inf")}}],
+)
+def test_a_status_with_a_wrong_value_is_no_status(change):
+    version, raw = json.loads(zlib.decompress(packets.pack(Status(member=A))))
+    assert packets.unpack(Status, zlib.compress(json.dumps([version, {**raw, "new": 1}]).encode())) == Status(member=A)
+    assert packets.unpack(Status, zlib.compress(json.dumps([version, {**raw, **change}]).encode())) is None
+
+
+@pytest.mark.parametrize("data", [None, b"", b"text", zlib.compress(b"[" * 10**5), zlib.compress(b"[2,{}]")])
+def test_other_bytes_are_no_status(data):
+    assert packets.unpack(Status, data) is None
+
+
+def test_an_excerpt_gives_the_calls_that_the_whole_logs_give():
+    whole, part = api.analyze(RECORDED.path), judged(excerpt.read([packets.unpack(Excerpt, cut())]))
+    assert part.findings[0].culprits == whole.findings[0].culprits == (0,)
+    assert part.findings[0].calls == whole.findings[0].calls
+
+
+def test_an_excerpt_that_must_be_small_loses_calls_and_then_ranks_but_blames_no_other():
+    size = len(cut())
+    for most_bytes in range(500, size, size // 12):
+        packed = cut(most_bytes)
+        assert len(packed) <= most_bytes
+        found = judged(excerpt.read([packets.unpack(Excerpt, packed)]))
+        assert found.verdict != "clean" and all(set(each.culprits) <= {0} for each in found.findings)
+
+
+def test_a_digest_survives_prefixes_shuffling_and_repeats():
+    packed = cut()
+    lines = [f'{{"log":"[pod-3] {line}\\n"}}' for line in digest.lines(packed)] * 2 + ["step 7 loss 0.3"] * 9
+    random.Random(0).shuffle(lines)
+    assert gathered("\n".join(lines)) == ([packets.unpack(Excerpt, packed)], [])
+
+
+def test_a_digest_with_a_damaged_line_is_a_gap():
+    first, *rest = digest.lines(cut())
+    excerpts, gaps = gathered("\n".join([first[:100] + first[104:], *rest]))
+    assert excerpts == [] and "lack lines" in gaps[0].message
+
+
+def test_a_node_that_missed_the_last_round_is_lost_and_its_old_digest_is_not_used():
+    old = cut(logs=slice(1, None), member=B, round=5, key="job")
+    new = cut(logs=slice(1), round=9, key="job", members=(A, B))
+    excerpts, _ = gathered("\n".join(digest.lines(old)), "\n".join(digest.lines(new)))
+    diagnosis = judged(nodes.read([], excerpts))
+    assert diagnosis.findings == () and B.lost in diagnosis.gaps
+
+
+def worlds(*claims):
+    replay = Replay()
+    for number, (host, address, store) in enumerate(claims):
+        started = facts.Started(process=host, host=host, addresses=(address, "172.17.0.1"))
+        opening = facts.GroupOpening(process=host, group=0, how="init_process_group", store=store, rank=number, size=2)
+        replay.advance(Evidence(facts=(started, opening)))
+    return len(replay.roster.worlds)
+
+
+def test_a_store_is_the_same_under_the_address_of_the_host_that_calls_it_local():
+    server, client = ("a", "10.0.0.1", "tcp:a:29500"), ("b", "10.0.0.2", "tcp:10.0.0.1:29500")
+    assert worlds(server, client) == worlds(client, server) == 1
+    assert worlds(server, ("b", "10.0.0.2", "tcp:b:29500")) == 2
+    assert worlds(server, ("b", "10.0.0.2", "tcp:10.0.0.3:29500")) == 2
+
+
+def test_a_frameworks_remedy_is_given_only_for_the_side_at_fault():
+    logs = Label((0,), "all_reduce", stack=Stack((Frame("module.py", 1, "log", "lightning"), Frame("t.py", 2, "f"))))
+    plain = Label((1,), "barrier", stack=Stack((Frame("t.py", 3, "f"),)))
+    finding = Finding(kind=Kind.MISSING_CALL, certainty=Certainty.PROVEN, message="", help="ours", calls=(logs, plain))
+
+    advised = frameworks.advised(finding, {"lightning": "2.6.6", "numpy": "2.0"})
+    assert "rank_zero_only" in advised.help and advised.details == ("versions: lightning 2.6.6",)
+    assert frameworks.advised(replace(finding, calls=(plain, logs)), {}).help == "ours"
