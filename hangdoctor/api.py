@@ -29,7 +29,7 @@ from hangdoctor.supervisor import inject
 from hangdoctor.supervisor.collector import salvage
 from hangdoctor.watch.attach import collect
 from hangdoctor.watch.exchange import key_of
-from hangdoctor.watch.job import Outcome, supervise
+from hangdoctor.watch.start import Outcome, supervise
 from hangdoctor.watch.watcher import Listener
 
 PathLike = str | os.PathLike[str]

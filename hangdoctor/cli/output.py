@@ -8,12 +8,9 @@ import sys
 from pathlib import Path
 from typing import TextIO
 
-from rich.console import Console
-
-from hangdoctor import api
 from hangdoctor.errors import HangdoctorError, UsageError
 from hangdoctor.model.diagnosis import Diagnosis, Ending, Verdict
-from hangdoctor.report import github, terminal
+from hangdoctor.report import FORMATS
 from hangdoctor.report.plain import one_line
 
 EXIT_CODES = {Verdict.CLEAN: 0, Verdict.FAULT: 1, Verdict.INCONCLUSIVE: 3}
@@ -43,6 +40,10 @@ class Output:
             print(f"hangdoctor: {one_line(line)}", file=sys.stderr, flush=True)
 
     def report(self, diagnosis: Diagnosis, *, stall: bool = False) -> None:
+        from rich.console import Console
+
+        from hangdoctor.report import terminal
+
         with contextlib.suppress(OSError, ValueError):
             console = Console(file=self.stream, highlight=False)
             with console.capture() as captured:
@@ -52,6 +53,8 @@ class Output:
             self.stream.flush()
 
     def annotate(self, diagnosis: Diagnosis) -> None:
+        from hangdoctor.report import github
+
         if github.running():
             with contextlib.suppress(OSError, ValueError):
                 github.publish(github.commands(diagnosis), github.summary(diagnosis), sys.stderr)
@@ -59,7 +62,7 @@ class Output:
     def write_files(self, diagnosis: Diagnosis) -> None:
         problems = []
         for format, target in self.files.items():
-            text = api.render(diagnosis, format)
+            text = FORMATS[format](diagnosis)
             try:
                 if target == "-":
                     print(text, end="", flush=True)

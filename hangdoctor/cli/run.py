@@ -14,7 +14,7 @@ from hangdoctor.model.diagnosis import Ending, Verdict
 
 if TYPE_CHECKING:
     from hangdoctor.cli.output import Output
-    from hangdoctor.watch.job import Outcome
+    from hangdoctor.watch.start import Outcome
 
 STOPPED_CODES = {Ending.DEADLOCK: 86, Ending.TIMEOUT: 124}
 
@@ -54,8 +54,9 @@ def run(
     The exit code is the job's own, or 86 after a proven deadlock and 124 after a timeout. By default there is no
     timeout, the first warning comes after 60 s, a deadlocked job is killed, and the grace is 30 s.
     """
-    from hangdoctor import api, config
+    from hangdoctor import config
     from hangdoctor.cli.output import Output
+    from hangdoctor.watch.start import supervise  # not through the API, whose imports the job would wait for
 
     chosen = config.load(
         "run",
@@ -77,7 +78,7 @@ def run(
         as_all_groups=as_all_groups,
     )
     output = Output(around_job=True, **chosen.reports)
-    outcome = api.run(command, chosen.settings, listener=output, own_process=True)
+    outcome = supervise(command, chosen.settings, output, own_process=True)
     job = outcome.diagnosis.job
     assert job is not None
     try:

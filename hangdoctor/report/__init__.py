@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from importlib import import_module
 
 from hangdoctor.model.diagnosis import Diagnosis
-from hangdoctor.report import html, json, junit, terminal
+
+
+def _format(module: str, function: str = "text") -> Callable[[Diagnosis], str]:
+    """Imported on first use: a job that is about to start must not wait for it."""
+    return lambda diagnosis: str(getattr(import_module(f"{__name__}.{module}"), function)(diagnosis))
+
 
 # What is written to a file. "text" leaves nothing out; `terminal.text` is the one screen.
 FORMATS: dict[str, Callable[[Diagnosis], str]] = {
-    "text": terminal.whole_text,
-    "json": json.text,
-    "junit": junit.text,
-    "html": html.text,
+    "text": _format("terminal", "whole_text"),
+    "json": _format("json"),
+    "junit": _format("junit"),
+    "html": _format("html"),
 }

@@ -172,5 +172,5 @@ class Collector:
 def salvage() -> None:
     """Finish the logs that were left in spools when a whole job, its supervisor included, was killed."""
     if os.name == "posix":
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, ImportError):
             copier.salvage(spool.root())

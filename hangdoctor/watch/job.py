@@ -1,33 +1,29 @@
-"""Launches one job and sees it to its end. The main thread only waits and forwards signals, so no disk can block it."""
+"""Sees one job to its end. The main thread only waits and forwards signals, so no disk can block it."""
 
 from __future__ import annotations
 
-import contextlib
-import os
 import signal
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import psutil
 
-from hangdoctor import rundir
 from hangdoctor.analysis import triage
 from hangdoctor.analysis.replay import Replay
-from hangdoctor.errors import HangdoctorError
-from hangdoctor.model.diagnosis import Diagnosis, Ending, Gap, Job, Note, Verdict
+from hangdoctor.model.diagnosis import Diagnosis, Ending, Gap, Job, Note
 from hangdoctor.rundir import Run
 from hangdoctor.settings import Settings
 from hangdoctor.sources import recording
-from hangdoctor.supervisor import inject, launch
+from hangdoctor.supervisor import launch
 from hangdoctor.supervisor.collector import Collector
 from hangdoctor.supervisor.signals import ENDING, Forwarder
 from hangdoctor.watch.outlet import Outlet
 from hangdoctor.watch.spanning import LAST_WORDS_S, JobWatcher
+from hangdoctor.watch.start import Outcome, unknown
 from hangdoctor.watch.watcher import FIRST_LOOK_S, TICK_S, Listener, place_of
 
 T = TypeVar("T")
@@ -35,56 +31,19 @@ DISK_PATIENCE_S = 10.0
 VERDICT_PATIENCE_S = 600.0
 
 
-@dataclass(frozen=True, slots=True)
-class Outcome:
-    diagnosis: Diagnosis
-    folder: Path | None  # of the recording
-    interrupted: bool = False  # by Ctrl-C
-    told: bool = False  # the listener has already had a report with each of the findings
-    reporter: str | None = None  # the other host that has printed this report, for the whole job
-
-
-def supervise(command: Sequence[str], settings: Settings, listener: Listener, *, own_process: bool) -> Outcome:
-    """`own_process` says that this process exists for the job alone, so all its children are the job's."""
-    with contextlib.ExitStack() as stack:
-        try:
-            run = rundir.create(settings.dir)
-            collector = stack.enter_context(Collector())
-            inject.install(run, collector.folder)
-        except (OSError, ImportError) as error:
-            problem = f"cannot record in {settings.dir or 'the default folder'}: {error}"
-            if settings.gate:
-                raise HangdoctorError(problem, help="pass a `--dir` that can be written") from None
-            listener.say(f"{problem}; the job runs unrecorded")
-            return _unrecorded(command, problem)
-        forwarder = stack.enter_context(Forwarder())
-        if own_process:
-            launch.adopt_orphans()
-        supervision = _Supervision(run, settings, collector, listener, forwarder, own_process)
-        stack.callback(supervision.watcher.node.close)
-        return supervision.run_job(command)
-
-
-def _unrecorded(command: Sequence[str], problem: str) -> Outcome:
-    with Forwarder() as forwarder:
-        child = launch.start(command, os.environ)
-        while child.poll() is None:
-            if received := forwarder.receive(0.05):
-                forwarder.forward(received, child)
-    job = Job(Ending.EXITED, launch.shell_code(child.returncode))
-    return Outcome(_unknown(job, Gap(problem, "pass a `--dir` that can be written")), None)
-
-
-def _unknown(job: Job, gap: Gap) -> Diagnosis:
-    return Diagnosis(verdict=Verdict.INCONCLUSIVE, job=job, gaps=(gap,))
-
-
-class _Supervision:
+class Supervision:
     def __init__(
-        self, run: Run, settings: Settings, collector: Collector, listener: Listener, signals: Forwarder, own: bool
+        self,
+        run: Run,
+        settings: Settings,
+        collector: Collector,
+        listener: Listener,
+        signals: Forwarder,
+        own: bool,
+        strangers: set[psutil.Process],
     ) -> None:
         self.run, self.settings, self.collector, self.listener = run, settings, collector, listener
-        self.signals, self.own_process = signals, own
+        self.signals, self.own_process, self.strangers = signals, own, strangers
         self.watcher = JobWatcher(run, settings, collector, self)
         self.outlet = Outlet(run, settings.on_hang, listener)
         self.restarted: list[Diagnosis] = []
@@ -98,15 +57,7 @@ class _Supervision:
         self.told: set[object] = set()
         self.seen: set[psutil.Process] = set()
 
-    def run_job(self, command: Sequence[str]) -> Outcome:
-        # Children that we were born with, from a shell that ran `exec`, are not ours to end.
-        self.strangers = set(psutil.Process().children())
-        self.listener.say(f"recording in {self.run.path}")
-        try:
-            child = launch.start(command, {**os.environ, **inject.variables(self.run, os.environ)})
-        except HangdoctorError:
-            rundir.discard(self.run)
-            raise
+    def see_through(self, child: subprocess.Popen[bytes]) -> Outcome:
         self.seen.add(psutil.Process(child.pid))
         watching = threading.Thread(target=self._watch, name="hangdoctor-watcher", daemon=True)
         watching.start()
@@ -168,7 +119,7 @@ class _Supervision:
             self.listener.say(self.failure.message)
             self.watcher.give_up()
             if self.settings.gate:  # a gate must still end
-                self.stopped = _unknown(Job(Ending.TIMEOUT), self.failure)
+                self.stopped = unknown(Job(Ending.TIMEOUT), self.failure)
 
     def _note_signal(self) -> None:
         """SIGKILL may follow at any moment, so all that is known is saved now."""
@@ -217,7 +168,7 @@ class _Supervision:
             return diagnosis
         why = repr(diagnosis) if diagnosis else "the disk is too slow"
         advice = f"run `hangdoctor analyze {self.run.path}`"
-        return _unknown(job, self.failure or Gap(f"the recording could not be judged: {why}", advice))
+        return unknown(job, self.failure or Gap(f"the recording could not be judged: {why}", advice))
 
     def _conclude(self, job: Job) -> Diagnosis:
         self._note_signal()

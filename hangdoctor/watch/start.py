@@ -1,0 +1,83 @@
+"""Starts a job before anything heavy is imported, so that it need not wait for us, and then hands it to the watch."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import psutil
+
+from hangdoctor import rundir
+from hangdoctor.errors import HangdoctorError
+from hangdoctor.model.diagnosis import Diagnosis, Ending, Gap, Job, Verdict
+from hangdoctor.settings import Settings
+from hangdoctor.supervisor import inject, launch
+from hangdoctor.supervisor.collector import Collector
+from hangdoctor.supervisor.signals import Forwarder
+
+if TYPE_CHECKING:
+    from hangdoctor.watch.watcher import Listener
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    diagnosis: Diagnosis
+    folder: Path | None  # of the recording
+    interrupted: bool = False  # by Ctrl-C
+    told: bool = False  # the listener has already had a report with each of the findings
+    reporter: str | None = None  # the other host that has printed this report, for the whole job
+
+
+def supervise(command: Sequence[str], settings: Settings, listener: Listener, *, own_process: bool) -> Outcome:
+    """`own_process` says that this process exists for the job alone, so all its children are the job's."""
+    with contextlib.ExitStack() as stack:
+        forwarder = stack.enter_context(Forwarder())
+        try:
+            run = rundir.create(settings.dir)
+            collector = stack.enter_context(Collector())
+            inject.install(run, collector.folder)
+        except (OSError, ImportError) as error:
+            gap = Gap(f"cannot record in {settings.dir or 'the default folder'}: {error}", "pass a writable `--dir`")
+            if settings.gate:
+                raise HangdoctorError(gap.message, help=gap.help) from None
+            listener.say(f"{gap.message}; the job runs unrecorded")
+            return _unwatched(launch.start(command, os.environ), forwarder, gap)
+        if own_process:
+            launch.adopt_orphans()
+        # Children that we were born with, from a shell that ran `exec`, are not ours to end.
+        strangers = set(psutil.Process().children())
+        listener.say(f"recording in {run.path}")
+        try:
+            child = launch.start(command, {**os.environ, **inject.variables(run, os.environ)})
+        except HangdoctorError:
+            rundir.discard(run)
+            raise
+        try:
+            from hangdoctor.watch.job import Supervision
+
+            supervision = Supervision(run, settings, collector, listener, forwarder, own_process, strangers)
+        except Exception as error:  # a broken numpy, say
+            gap = Gap(f"hangdoctor cannot watch the job: {error!r}", "reinstall it, best in an environment of its own")
+            if settings.gate:
+                launch.end(lambda: launch.family([psutil.Process(child.pid)]), settings.grace_s)
+                raise HangdoctorError(gap.message, help=gap.help) from None
+            listener.say(f"{gap.message}; it is only recorded")
+            return _unwatched(child, forwarder, gap)
+        stack.callback(supervision.watcher.node.close)
+        return supervision.see_through(child)
+
+
+def unknown(job: Job, gap: Gap) -> Diagnosis:
+    return Diagnosis(verdict=Verdict.INCONCLUSIVE, job=job, gaps=(gap,))
+
+
+def _unwatched(child: subprocess.Popen[bytes], forwarder: Forwarder, gap: Gap) -> Outcome:
+    while child.poll() is None:
+        if received := forwarder.receive(0.05):
+            forwarder.forward(received, child)
+    return Outcome(unknown(Job(Ending.EXITED, launch.shell_code(child.returncode)), gap), None)
