@@ -114,7 +114,7 @@ def _cannot_act(process: Process, steps: list[Step], rounds: list[int]) -> bool:
             hidden = any(step.hidden and step.thread == thread.thread for step in steps)
             if hidden and not threads.stays_asleep(process, thread):
                 return False
-        elif not threads.is_passive(thread):
+        elif not threads.is_passive(thread) or not threads.stays_asleep(process, thread):
             return False
         else:
             delicate |= bool(thread.stack.user)

@@ -65,9 +65,10 @@ def _unrecorded(process: Process, thread: int) -> list[HostWait]:
     last = process.calls_before(process.last_id + 1, 1, thread)
     if not last:
         return []
-    if not last[0].state & (State.RETURNED | State.COMPLETED):
-        return [HostWait(thread, last[0], last[0].stack)]
     stack, crash = _stack_of(process, thread), process.crash
+    if not last[0].state & (State.RETURNED | State.COMPLETED):
+        seen_elsewhere = stack is not None and last[0].stack is not None and stack.user[:1] != last[0].stack.user[:1]
+        return [] if seen_elsewhere else [HostWait(thread, last[0], last[0].stack)]
     if crash is not None and crash.thread == thread:
         stack = crash.stack
     elif stack is None and (process.sample or process.exiting or not _is_unwatched(last[0])):

@@ -130,13 +130,13 @@ class Attendant:
         asked = self.spool.word(spool.ASKED_AT)
         if asked != self.answered:
             self.answered = asked
-            self._sample(asked % spool.WITH_DUMPS)
             if asked & spool.WITH_DUMPS:
                 try:
                     rank = torch_compat.c10d().get_rank()
                     self.reporter.save_dumps(os.path.join(self.recorder.run, "flight-recorder"), rank)
                 except (OSError, RuntimeError, ValueError):
                     pass
+            self._sample(asked % spool.WITH_DUMPS)
 
     def _sample(self, round: int) -> None:
         self.reporter.report(everything=True)

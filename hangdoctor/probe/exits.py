@@ -23,6 +23,20 @@ def install(recorder: Recorder) -> None:
     os._exit = exits.exiting(os._exit, True)
 
 
+def watch_start(recorder: Recorder) -> None:
+    """A rank that dies on its way to `init_process_group` has no log yet, and its peers would only show a hole."""
+    original, pid = sys.excepthook, os.getpid()
+
+    def hook(kind: Any, error: BaseException, traceback: Any) -> Any:
+        unrecorded = recorder.opened is None and os.getpid() == pid and not hasattr(sys, "ps1")
+        if unrecorded and isinstance(error, Exception) and hasattr(sys.modules.get("torch"), "nn") and recorder.open():
+            recorder.attempt(_Exits(recorder).crash, error)
+        return original(kind, error, traceback)
+
+    if "RANK" in os.environ and "MASTER_PORT" in os.environ:
+        sys.excepthook = hook
+
+
 class _Exits:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder

@@ -79,6 +79,7 @@ def install(recorder: Recorder) -> None:
     torch_compat.replace(native.ProcessGroup, "_start_coalescing", hooks.starting_batch)
     torch_compat.replace(native.ProcessGroup, "_end_coalescing", hooks.ending_batch)
     torch_compat.replace(native.Work, "wait", hooks.waiting)
+    hooks.our_wait = native.Work.wait
     torch_compat.replace(native.Work, "is_completed", hooks.polling)
     for name in ("get_future", "get_future_result", "boxed", "block_current_stream", "synchronize"):
         torch_compat.replace(native.Work, name, hooks.handing_on)
@@ -114,6 +115,7 @@ class _Hooks:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
         self.c10d_globals = vars(torch_compat.c10d())
+        self.our_wait: Any = None
         self.plain_group = torch_compat.native().ProcessGroup
 
     def track(self, work: Any, call: int, consumed: bool = False) -> None:
@@ -151,7 +153,8 @@ class _Hooks:
                 work = original(self, *args, **kwargs)
             finally:
                 state.direct = None
-            if state.brief and work is not None and state.call != before and sys._getframe(1).f_globals is c10d_globals:
+            watched = state.brief and state.call != before and getattr(type(work), "wait", None) is hooks.our_wait
+            if watched and sys._getframe(1).f_globals is c10d_globals:
                 state.brief_handle = id(work)
             else:
                 recorder.attempt(hooks.called, state, before, work, self, args)
@@ -166,7 +169,9 @@ class _Hooks:
         if state.brief:
             state.brief = False
             self.mark(wire.RETURNED, state.call)
-        if work is not None:
+        if work is not None and getattr(type(work), "wait", None) is not self.our_wait:
+            self.mark(wire.FUTURE_TAKEN, state.call)  # a handle of another class, whose waits we cannot see
+        elif work is not None:
             # Some backends return one handle for a whole batch, and only dummies for its calls.
             self.track(work, state.call, state.coalescing)
             if state.any_source:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from typing import Any, Callable, Dict, List, Optional, Set, Tuple
 
-from . import groups, handles, ordering, progress, torch_compat, wire
+from . import frames, groups, handles, models, ordering, progress, torch_compat, wire
 from .arguments import Operator
 from .recorder import Recorder, ThreadState
 from .spool import Spool
@@ -13,6 +14,7 @@ from .spool import Spool
 MOST_STORAGES = 256
 # Whether its wait follows at once, spool, thread, id, its channel's count, index, group, counters before it.
 Entered = Tuple[bool, Spool, ThreadState, int, List[int], int, groups.Group, Optional[progress.Counts]]
+_WIRE = re.compile("Detected mismatch|monitoredBarrier|Timed out|Connection (closed|reset)|gloo/transport|ncclUniqueId")
 _libraries: List[Any] = []  # a kernel lives as long as its library
 
 
@@ -45,6 +47,7 @@ class Calls:
         self.by_storage: Dict[int, int] = {}  # the calls of C++ that `wait_tensor` may wait for
         self.devices: Set[str] = set()
         self.order = ordering.Order(self.recorder)
+        self.turns = models.Turns(self.recorder)
 
     def kernel(self, operator: Operator, overload: Any) -> Callable[..., Any]:
         redispatch, after, fake = torch_compat.redispatcher(overload)
@@ -93,6 +96,8 @@ class Calls:
             flags |= wire.CAPTURED if capturing else 0
             below = ordering.backward_caller(recorder)
         stack = recorder.stack(spool, caller, below)
+        if models.wrapped.data:
+            self.turns.took(stack, from_python=direct is not None)
         key = (operator, group, dtype, device, stream, label, *values)
         known = recorder.signatures.get(key)
         if known is None:
@@ -126,8 +131,8 @@ class Calls:
 
     def rejected(self, operator: Operator, entered: Entered, error: BaseException) -> None:
         _, spool, state, call, position, index, _, _ = entered
-        if operator.op == "monitored_barrier":  # it waits inside the call, so it has used its position
-            spool.event(wire.WAITING, 0, state.number, call & wire.LOW_BITS, 0, 1)
+        if operator.op == "monitored_barrier" or _failed_on_the_wire(error):  # it has used its position
+            spool.event(wire.WAITING, 0, state.number, call & wire.LOW_BITS, 0, operator.op == "monitored_barrier")
             handles.wait_failed(self.recorder, call, error)
             return
         if position[0] == index:
@@ -173,6 +178,13 @@ class Calls:
             return handles.waiting(recorder, call, sys._getframe().f_back, 0, redispatch, (keys & after, *args), kwargs)
 
         return kernel
+
+
+def _failed_on_the_wire(error: BaseException) -> bool:
+    """As against a call whose arguments were refused. Under TORCH_DISTRIBUTED_DEBUG=DETAIL every call waits inside."""
+    return type(error).__name__ in ("DistNetworkError", "DistStoreError") or bool(
+        _WIRE.search(frames.message_of(error))
+    )
 
 
 def _bucket(state: ThreadState, caller: Any) -> Optional[str]:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import re
+import sys
 import weakref
 from types import FrameType, ModuleType
-from typing import Any, Callable, Dict, Iterable, List
+from typing import Any, Callable, Dict, Iterable, List, Set, Tuple
 
 from . import frames, torch_compat
 from .recorder import Recorder
 
 MOST_PARAMETERS = 4000
+MOST_TURNS = 4096
 _INDICES = re.compile(r"did not receive grad for rank \d+: ([\d ]+)")
-_names: Any = weakref.WeakKeyDictionary()  # of each DDP wrapper's trainable parameters, in the reducer's order
+wrapped: Any = weakref.WeakKeyDictionary()  # of each DDP wrapper's trainable parameters, in the reducer's order
 
 
 def watch_ddp(recorder: Recorder) -> None:
@@ -26,7 +28,7 @@ def watch_ddp(recorder: Recorder) -> None:
                 listed = [[name, list(p.shape), str(p.dtype).rpartition(".")[2]] for name, p in trained]
         except RuntimeError:  # a lazy module has no shapes yet, which DDP is about to say
             return
-        _names[wrapper] = [name for name, _ in trained]
+        wrapped[wrapper] = [name for name, _ in trained]
         recorder.fact("model", parameters=listed[:MOST_PARAMETERS], stack=frames.here())
 
     def make(original: Any) -> Callable[..., Any]:
@@ -36,7 +38,7 @@ def watch_ddp(recorder: Recorder) -> None:
 
         return construct
 
-    recorder.on_fork.append(_names.clear)
+    recorder.on_fork.append(wrapped.clear)
     torch_compat.replace(torch_compat.torch().nn.parallel.DistributedDataParallel, "__init__", make)
 
 
@@ -45,12 +47,33 @@ def report_unfinished(recorder: Recorder, tops: Iterable[FrameType]) -> None:
     for frame in (each for top in tops for each in frames.walk(top)):
         if torch_compat.is_backward(frame) or frame.f_globals.get("__name__") == "torch.nn.parallel.distributed":
             return
-    for wrapper, names in list(_names.items()):
+    for wrapper, names in list(wrapped.items()):
         complaint = torch_compat.unfinished_reduction(wrapper)
         if complaint:
             found = _INDICES.search(complaint)
             indices: List[int] = [int(index) for index in found.group(1).split()] if found else []
             recorder.fact("unfinished", parameters=[names[index] for index in indices if index < len(names)])
+
+
+class Turns:
+    """Asks the reducers whenever a call follows another for the first time.
+
+    A rank that has skipped its gradient buckets shows it so, and its next call may well abort the process.
+    """
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self.previous = 0
+        self.seen: Set[Tuple[int, int]] = set()
+
+    def took(self, stack: int, *, from_python: bool) -> None:
+        turn, self.previous = (self.previous, stack), stack
+        if from_python and turn not in self.seen:
+            if len(self.seen) > MOST_TURNS:
+                self.seen.clear()
+            self.seen.add(turn)
+            if torch_compat.backward_pass() < 0:
+                report_unfinished(self.recorder, sys._current_frames().values())
 
 
 def label_fsdp(recorder: Recorder, module: ModuleType) -> None:

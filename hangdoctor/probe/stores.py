@@ -26,7 +26,7 @@ def watch_prefixes() -> None:
                 key = id(self)
                 reference = weakref.ref(self, lambda _, table=_prefixed: table.pop(key, None))  # type: ignore[misc]
                 _prefixed[key] = "%s/%s" % (identity(inner), prefix), reference
-            except (TypeError, ValueError):
+            except Exception:  # it is then known by the store beneath it
                 pass
 
         return construct

@@ -132,7 +132,7 @@ def flight_recorder_dumps() -> Iterator[bytes]:
     """Whole dumps. These query CUDA events, so they must never be taken while a graph is captured."""
     for name in ("_dump_nccl_trace", "_dump_fr_trace"):
         if hasattr(native(), name):
-            yield getattr(native(), name)()
+            yield getattr(native(), name)(True, False, False)  # with stacks, torch would import its compiler
 
 
 def unfinished_reduction(model: Any) -> Optional[str]:

@@ -15,7 +15,7 @@ from hangdoctor.model.stacks import Stack
 
 _OF_COMMUNICATION = re.compile(
     r"gloo/|Connection (closed|reset) by|Timed out waiting|Broken pipe|NCCL communicator was aborted|NCCL error"
-    r"|Application timeout caused pair closure|Socket Timeout|wait timeout after|Operation timed out|monitoredBarrier"
+    r"|Application timeout caused pair closure|Socket Timeout|wait timeout after|Operation timed out|Detected mismatch between|monitoredBarrier"
 )
 _TORCH_ERRORS = ("DistBackendError", "DistNetworkError", "DistStoreError")
 RECENT_CALLS = 4
@@ -146,6 +146,7 @@ def _finding(scene: Scene, processes: list[Process], cause: str, victims: list[P
         thread = processes[0].thread_names.get(error.thread, "?")
         who = f"thread `{thread}` of {named(ranks)}" if error.ends == "thread" else named(ranks)
         message, advice = f"{who} raised {cause}", "fix this exception; the other ranks' errors only follow from it"
+        advice = "remove the forgotten breakpoint, or run the job on a terminal" if error.type == "BdbQuit" else advice
     elif cause.startswith("exit code"):
         message, advice = f"{named(ranks)} left with {cause}", "see the job's output for why that rank gave up"
     else:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import zip_longest
 
+import numpy as np
+
 from hangdoctor.analysis import labels, naming, threads
 from hangdoctor.analysis.process import Call, Process
 from hangdoctor.analysis.scene import Scene
@@ -12,6 +14,7 @@ from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Label
 from hangdoctor.model.facts import ModelWrapped
 from hangdoctor.model.ranks import doing, named
 
+LATER_CALLS = 8
 _UNFINISHED = "Expected to have finished reduction"
 
 
@@ -69,9 +72,8 @@ def find_unused(scene: Scene) -> Iterator[Finding]:
     names = {world.ranks[each]: each.unfinished.parameters if each.unfinished else () for each in affected}
     unused = next(iter(names.values()))
     # A launcher may end a rank before it raises the same error, so only those that reduced are known to differ.
-    reducing = [wait for wait in scene.standstill.waits if wait.step.hidden and wait.process not in affected]
-    reducing = [wait for wait in reducing if wait.call and "bucket" in (wait.call.signature.label or "")]
-    differ = bool(reducing) or any(c.process not in affected for each in scene.disagreements for c in each.calls)
+    reducing = [call for call in _reducing(scene) if call.process not in affected and call.group.world is world]
+    differ = bool(reducing)
     subject = naming.listed(unused) if unused else "some parameters"
     where = f"on {named(names)}" if differ or len(names) == world.size else "on any rank that got that far"
     yield scene.finding(
@@ -83,9 +85,9 @@ def find_unused(scene: Scene) -> Iterator[Finding]:
         culprits=names if differ else (),
         calls=[
             *(_where(scene, each, world.ranks[each]) for each in affected),
-            *(labels.of_subject(w.subject) for w in reducing),
+            *(labels.of_call(call) for call in reducing),
         ],
-        excerpts=labels.excerpts_of(scene.sources, [labels.of_subject(wait.subject) for wait in reducing[:1]]),
+        excerpts=labels.excerpts_of(scene.sources, [labels.of_call(call) for call in reducing[:1]]),
         details=[
             f"{doing([rank], 'lacks')} {naming.listed(own)}" for rank, own in list(names.items())[:4] if own != unused
         ],
@@ -93,19 +95,32 @@ def find_unused(scene: Scene) -> Iterator[Finding]:
 
 
 def _is_unfinished(scene: Scene, process: Process) -> bool:
-    if process.crash is not None:
-        return _UNFINISHED in process.crash.message or (process.unfinished is not None and bool(process.failed_waits))
-    # A reduction that an exception cut short, or that the job abandoned at its end, holds nobody up.
-    if process.unfinished is None or process.unfinished.at <= process.last_id:
+    if process.crash is not None and _UNFINISHED in process.crash.message:
+        return True
+    if process.unfinished is None or (process.crash is not None and not process.failed_waits):
         return False
-    others_wait = any(wait.step.hidden and wait.process is not process for wait in scene.standstill.waits)
-    return others_wait and (process in scene.standstill.by_process or process.exiting is not None)
+    since = process.calls(np.flatnonzero(process.history["id"] > process.unfinished.at)[: LATER_CALLS + 1])
+    if len(since) > LATER_CALLS or any(map(_is_bucket, since)):
+        return False
+    # A reduction that the job abandoned at its end holds nobody up.
+    return any(call.process is not process for call in _reducing(scene))
+
+
+def _is_bucket(call: Call) -> bool:
+    in_backward = call.stack is not None and call.stack.passes("autograd/__init__.py", "backward")
+    return in_backward or (call.signature.label or "").startswith("gradient bucket")
+
+
+def _reducing(scene: Scene) -> list[Call]:
+    """The gradient buckets that found no partner, or the wrong one."""
+    waiting = [wait.call for wait in scene.standstill.waits if wait.call]
+    return [call for call in (*waiting, *(c for each in scene.disagreements for c in each.calls)) if _is_bucket(call)]
 
 
 def _where(scene: Scene, process: Process, rank: int) -> Label:
-    if process.crash is not None:
+    if process.crash is not None and not process.failed_waits:
         return Label((rank,), "raises at its next call", stack=process.crash.stack)
     waits, main = scene.standstill.by_process.get(process), threads.main_thread(process)
-    return (
-        labels.of_subject(waits[0].subject) if waits else Label((rank,), "went on", stack=main.stack if main else None)
-    )
+    if waits:
+        return labels.of_subject(waits[0].subject)
+    return Label((rank,), "went on", stack=main.stack if main else process.exiting and process.exiting.stack)

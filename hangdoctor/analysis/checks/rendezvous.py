@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterator
+from dataclasses import replace
 
 from hangdoctor.analysis import labels, naming, threads
 from hangdoctor.analysis.process import Process
 from hangdoctor.analysis.scene import Scene
 from hangdoctor.analysis.worlds import Seat, World
-from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Label
+from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Label, Place
 from hangdoctor.model.facts import StoreUsed
 from hangdoctor.model.ranks import doing, named
 from hangdoctor.model.stacks import Stack
@@ -37,7 +38,9 @@ def find_unfilled(scene: Scene) -> Iterator[Finding]:
         waiting = [seat for seat in world.seats if _never_started(scene, seat)]
         if not waiting or any(seat.ready for seat in world.seats):
             continue
-        if missing := _missing(world):
+        if early := _died_early(scene, world):
+            yield early
+        elif missing := _missing(world):
             message = f"the world of {world.size} never filled: {doing(missing, 'was')} not seen to join"
             advice = "start as many processes as `world_size` says, all with the same address and port"
             detail = "ranks on other nodes are seen only if they record into the same folder"
@@ -76,6 +79,36 @@ def find_store_wait(scene: Scene) -> Iterator[Finding]:
         ],
         details=[f"rank {everyone[close[0]]} has set `{close[0]}`" if close else None],
     )
+
+
+def _died_early(scene: Scene, world: World) -> Finding | None:
+    """Processes that the launcher meant to be missing ranks of this world, and that raised before they could join."""
+    dead: dict[int, Process] = {}
+    for process in scene.replay.processes.values():
+        started = process.started
+        if process.crash is None or process.seats or started is None or started.attempt != world.id.attempt:
+            continue
+        env = dict(started.env)
+        if env.get("RANK", "").isdigit() and (world.store or "").endswith(f":{env.get('MASTER_PORT')}"):
+            dead[int(env["RANK"])] = process
+    errors = {rank: each.crash for rank, each in dead.items() if each.crash and rank in _missing(world)}
+    if not errors:
+        return None
+    first = next(iter(errors.values()))
+    finding = scene.finding(
+        Kind.RANK_CRASHED,
+        Certainty.PROVEN,
+        world,
+        f"{named(errors)} raised {first.type} before `init_process_group`: {naming.first_line(first.message)}",
+        "fix this exception; the other ranks only wait for the world to fill",
+        culprits=errors,
+        calls=[
+            *(Label((rank,), error.type, stack=error.stack) for rank, error in errors.items()),
+            *(Label((s.rank,), s.opening.how, s.opening.how, stack=s.opening.stack) for s in world.seats),
+        ],
+    )
+    starts = ((rank, dead[rank].started) for rank in sorted(errors))
+    return replace(finding, places=tuple(Place(rank, each.host, each.pid) for rank, each in starts if each))
 
 
 def _store_waits(process: Process) -> Iterator[tuple[Process, StoreUsed, Stack | None]]:

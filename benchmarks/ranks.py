@@ -1,0 +1,112 @@
+"""The jobs that the benchmarks time, from inside the ranks: `ranks.py NAME [ARGUMENT]`. Rank 0 prints JSON."""
+
+import json
+import os
+import sys
+import threading
+import time
+
+import torch
+import torch.distributed as dist
+
+
+def pass_through():
+    """The least that any recorder at the dispatcher costs."""
+    library = torch.library.Library("c10d", "IMPL")
+    after = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+    redispatch = torch.ops.c10d.allreduce_.default._handle.redispatch_boxed
+    library.impl("allreduce_", lambda keys, *args: redispatch(keys & after, *args), "BackendSelect", with_keyset=True)
+    return library
+
+
+def timed(action, count):
+    wall, cpu = time.perf_counter(), time.process_time()
+    for _ in range(count):
+        action()
+    return {"wall_s": (time.perf_counter() - wall) / count, "cpu_s": (time.process_time() - cpu) / count}
+
+
+def nested(depth, action):
+    return nested(depth - 1, action) if depth else action()
+
+
+def hot_loop():
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    value = torch.ones(1)
+    rounds = [nested(10, lambda: timed(lambda: dist.all_reduce(value), 2000)) for _ in range(15)]
+    return min(rounds, key=lambda each: each["cpu_s"])
+
+
+def tiny():
+    dist.init_process_group("gloo")
+    value = torch.zeros(1)
+    timed(lambda: dist.all_reduce(value), 200)
+    return timed(lambda: dist.all_reduce(value), 20_000)
+
+
+def ddp():
+    dist.init_process_group("gloo")
+    model = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(8)))
+    model, batch = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=2), torch.ones(512, 512)
+    timed(lambda: model(batch).sum().backward(), 5)
+    return timed(lambda: model(batch).sum().backward(), 60)
+
+
+def paced():
+    """1,000 calls a second in a group of this rank alone, which leaves the cores to the supervisor."""
+    dist.init_process_group("gloo")
+    own = [dist.new_group([rank]) for rank in range(dist.get_world_size())][dist.get_rank()]
+    value, start = torch.zeros(1), time.monotonic()
+    open(f"ready{dist.get_rank()}", "w").close()
+    for number in range(int(os.environ["SECONDS_TO_RUN"]) * 50):
+        timed(lambda: dist.all_reduce(value, group=own), 20)
+        time.sleep(max(0, start + number / 50 - time.monotonic()))
+    dist.barrier()
+
+
+def shapes():
+    import psutil
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    calls, memory, zero = int(os.environ["CALLS"]), [], torch.zeros(1, 1)
+    for number in range(calls):
+        dist.all_reduce(zero.expand(1 + number % 1009, 1 + number % 1013))
+        if (number + 1) % (calls // 10) == 0:
+            memory.append(psutil.Process().memory_info().rss)
+    return {"memory": memory}
+
+
+def healthy():
+    """DDP, a ring of messages, a helper thread and one slow rank: all that could tempt a false alarm."""
+    dist.init_process_group("gloo")
+    rank, side = dist.get_rank(), dist.new_group()
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64))
+    helper = threading.Thread(target=lambda: [dist.barrier(side) for _ in range(20)])
+    helper.start()
+    for step in range(20):
+        model(torch.ones(8, 64)).sum().backward()
+        sending = dist.isend(torch.ones(8), 1 - rank)
+        dist.recv(torch.empty(8), 1 - rank)
+        sending.wait()
+        time.sleep(1.0 * (step == 10 and rank == 0))
+    helper.join()
+
+
+def blocks():
+    dist.init_process_group("gloo")
+    dist.barrier()
+    time.sleep(dist.get_rank() / 2)
+    with open(f"blocked{dist.get_rank()}", "w") as file:
+        file.write(str(time.time()))
+    dist.recv(torch.empty(1), (dist.get_rank() + 1) % dist.get_world_size())
+
+
+if __name__ == "__main__":
+    kernel = pass_through() if sys.argv[2:] == ["kernel"] else None
+    result = globals()[sys.argv[1]]()
+    if dist.get_rank() == 0:
+        print(json.dumps(result), flush=True)
+    dist.destroy_process_group()
