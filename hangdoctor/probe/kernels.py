@@ -51,11 +51,11 @@ class Calls:
 
     def kernel(self, operator: Operator, overload: Any) -> Callable[..., Any]:
         redispatch, after, fake = torch_compat.redispatcher(overload)
-        recorder, enter = self.recorder, self.enter
+        recorder, enter, bits_of = self.recorder, self.enter, torch_compat.key_reader()
         onward: Dict[int, Tuple[Any, bool]] = {}  # by the keys' bits: those that come after ours, and if it is real
 
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-            bits, entered = keys.raw_repr(), None
+            bits, entered = bits_of(keys), None
             rest, real = onward.get(bits) or onward.setdefault(bits, (keys & after, not keys.has(fake)))
             if real and (recorder.spool is not None or recorder.open()):
                 try:

@@ -32,13 +32,14 @@ def _trial_call() -> Dict[str, Any]:
     torch, native = torch_compat.torch(), torch_compat.native()
     overloads = dict(torch_compat.operators("c10d"))
     operator = Operator("allreduce_", torch_compat.parameters(overloads["allreduce_"]))
-    torch_compat.redispatcher(overloads["allreduce_"])
+    _, after, fake = torch_compat.redispatcher(overloads["allreduce_"])
     tensor = torch.empty(3, dtype=torch.float32, device="cpu")
     torch_compat.storage_of(tensor)
     torch_compat.backward_pass()
     seen: List[Dict[str, Any]] = [{}]
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> None:
+        torch_compat.key_reader()(keys & after), keys.has(fake)
         size = native.ProcessGroup.unbox(args[operator.group]).size()  # type: ignore[index]
         seen.append({"size": size, **operator.describe(*operator.read(args, None))})
         raise _Seen

@@ -60,6 +60,11 @@ def redispatcher(operator: Any) -> Tuple[Callable[..., Any], Any, Any]:
     return operator._handle.redispatch_boxed, torch()._C._dispatch_keyset_full_after(keys.BackendSelect), keys.Meta
 
 
+def key_reader() -> Callable[[Any], Any]:
+    """Gives a set of dispatch keys as something hashable. Torch 2.4 does not hand out its bits."""
+    return getattr(torch()._C.DispatchKeySet, "raw_repr", repr)
+
+
 def without_torch_function() -> Any:
     return torch()._C.DisableTorchFunction
 
