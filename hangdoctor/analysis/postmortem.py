@@ -50,7 +50,8 @@ def _with_matcher(testimony: Testimony, foreign: Replay) -> list[Finding]:
         store = stores[finding.world] or ""
         ranks = [label.ranks[0] for label in finding.calls if label.ranks]
         cited = tuple(Citation(files[store, rank]) for rank in ranks[:4] if (store, rank) in files)
-        matched.append(replace(finding, world=testimony.worlds[store], citations=cited))
+        if store in testimony.worlds:
+            matched.append(replace(finding, world=testimony.worlds[store], citations=cited))
     out_of_step = {
         finding.world for finding in matched if finding.kind is not Kind.ARGUMENT_MISMATCH or finding.waiting
     }

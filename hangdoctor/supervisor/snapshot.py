@@ -49,7 +49,7 @@ def _dump(found: Found) -> Threads | str:
         try:
             return pyspy.dump(found.process.pid, *options)
         except pyspy.NoStacks as error:
-            reason = str(error)
+            reason = str(error).partition(" Stack backtrace")[0]
     return reason
 
 

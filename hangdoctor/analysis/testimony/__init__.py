@@ -17,6 +17,7 @@ from hangdoctor.model.facts import Fact
 from hangdoctor.model.testimony import Said, Skipped, TextRead
 
 _MOST_NAMED = 4
+_MOST_JUDGED = 64
 
 
 @dataclass
@@ -36,6 +37,9 @@ def hear(facts: Iterable[Fact], expect_ranks: int | None = None) -> Testimony:
     facts = list(facts)
     testimony = Testimony()
     found = attempts(fact for fact in facts if isinstance(fact, Said))
+    if len(found) > _MOST_JUDGED:
+        testimony.notes.append(Note(f"only the last {_MOST_JUDGED} of {len(found)} jobs or attempts were judged"))
+        del found[:-_MOST_JUDGED]
     for attempt in found:
         _judge(Hearing(identified(attempt.facts), expect_ranks), attempt, len(found) > 1, testimony)
     testimony.attempts = len(found)

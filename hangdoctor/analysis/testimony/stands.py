@@ -28,7 +28,8 @@ class Stand:
         if self.call:
             return self.call + "".join(_argument(name, value) for name, value in self.thread.arguments)
         if self.hidden_wait:
-            return "in no call, but may wait for one"
+            in_backward = self.thread.stack.passes("torch/autograd/__init__.py", "backward")
+            return "backward, which may wait for gradients" if in_backward else "in no call, but may wait for one"
         return inside.activity(self.thread.stack) or self.thread.state or "in no call"
 
 

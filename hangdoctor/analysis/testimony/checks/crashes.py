@@ -33,6 +33,7 @@ _LAUNCHERS = (
 _BACKEND_CALLERS = ("distributed_c10d.py", "nn/parallel/distributed.py", "torch/autograd/__init__.py")
 _CONTROL_FLOW = ("StopIteration", "KeyError", "AttributeError", "Empty", "ImportError", "ModuleNotFoundError")
 _FATAL_TYPES = ("Fatal Python error", "CUDA error", "HIP error")
+_MOST_KINDS = 16  # of exception
 _OWN_SIGNALS = ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGKILL")
 
 
@@ -43,7 +44,7 @@ def find(hearing: Hearing) -> Iterator[Finding]:
     for threw in errors:
         if threw.rank is not None or not any(other.rank is not None for other in (*errors[:64], *deaths[:64])):
             alike.setdefault(threw.type, []).append(threw)
-    for same in alike.values():
+    for same in list(alike.values())[:_MOST_KINDS]:
         yield _raised(hearing, same)
     if deaths and (not errors or deaths[0].rank is not None):
         yield _killed(hearing, deaths)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from hangdoctor.analysis.testimony.advice import NETWORK, SAME_CALLS, WHERE_IT_IS
 from hangdoctor.analysis.testimony.hearing import Hearing
 from hangdoctor.model.diagnosis import Finding, Gap, Kind, Place
-from hangdoctor.model.ranks import doing, spans
+from hangdoctor.model.ranks import doing, named
 from hangdoctor.model.testimony import RasCommunicator, RasRank, RasReport
 
 Lag = tuple[RasCommunicator, str, int, int, list[RasRank]]  # op, fewest and most launches, and who has the fewest
@@ -24,7 +24,7 @@ def find(hearing: Hearing) -> Iterator[Finding]:
         verb = ("is dead", "are dead") if dead else ("does not answer", "do not answer")
         help = "read that process's log and its host's `dmesg`; if it still exists, run `hangdoctor attach PID` there"
         yield _finding(hearing, Kind.RANK_CRASHED if dead else Kind.RANK_STUCK, lost, verb, ", says NCCL's RAS", help)
-    elif failed := [_global(last, comm, rank) for comm in last.communicators for rank in comm.ranks if rank.error]:
+    elif failed := _globally(last, (member for member in _members(last) if member[1].error)):
         message = f"NCCL's RAS reports {failed[0].error} in {_processes(failed)}"
         yield hearing.finding(Kind.TRANSPORT, message, NETWORK, on=[last])
     elif len(reports) > 1 and _unchanged(reports[-2], last) and (lags := _lags(last)):
@@ -35,9 +35,9 @@ def gaps(hearing: Hearing) -> Iterator[Gap]:
     reports = hearing.of(RasReport)
     again = "ask again after a minute (`ncclras -v > second.txt`) and pass both answers"
     for comm, op, fewest, most, behind in _lags(reports[-1])[:2] if reports else ():
-        ranks = [_global(reports[-1], comm, rank) for rank in behind]
+        ranks = _globally(reports[-1], ((comm, rank) for rank in behind))
         known = [rank.group_rank for rank in ranks if rank.group_rank is not None]
-        who = (f"rank {spans(known)}, " if known else "") + _processes(ranks) if ranks else "some ranks"
+        who = (f"{named(known)}, " if known else "") + _processes(ranks) if ranks else "some ranks"
         why = "the counts still change" if len(reports) > 1 else "a running job looks the same in one answer"
         yield Gap(f"RAS shows {fewest} `{op}` launches on {who}, against {most} elsewhere, but {why}", again)
     if reports and not _lags(reports[-1]):
@@ -46,25 +46,26 @@ def gaps(hearing: Hearing) -> Iterator[Gap]:
         )
 
 
-def _global(report: RasReport, comm: RasCommunicator | None, rank: RasRank) -> RasRank:
-    """With its rank in the world, which is the only communicator of the job's size; else with none."""
-    worlds = [each for each in report.communicators if each.size == report.size is not None]
-    processes = {(other.host, other.pid) for each in report.communicators for other in each.ranks if other.pid}
-    if len(processes) > (report.size or 0):
-        worlds = []
-    if any(comm is world for world in worlds):
-        return rank
-    same = (
-        other
-        for world in worlds
-        for other in world.ranks
-        if rank.pid and (other.host, other.pid) == (rank.host, rank.pid)
-    )
-    return replace(rank, group_rank=next((other.group_rank for other in same), None))
+def _globally(report: RasReport, members: Iterable[tuple[RasCommunicator, RasRank]]) -> list[RasRank]:
+    """With their ranks in the world, which is a communicator of the job's size; else with none."""
+    processes = {(rank.host, rank.pid) for comm in report.communicators for rank in comm.ranks if rank.pid}
+    size = report.size if len(processes) <= (report.size or 0) else None
+    worlds = [comm for comm in report.communicators if comm.size == size is not None]
+    known: dict[object, int | None] = {
+        (rank.host, rank.pid): rank.group_rank for world in worlds for rank in world.ranks if rank.pid
+    }
+    return [
+        rank if comm.size == size is not None else replace(rank, group_rank=known.get((rank.host, rank.pid)))
+        for comm, rank in members
+    ]
+
+
+def _members(report: RasReport) -> Iterator[tuple[RasCommunicator, RasRank]]:
+    return ((comm, rank) for comm in report.communicators for rank in comm.ranks)
 
 
 def _lost(report: RasReport) -> list[RasRank]:
-    missing = {_global(report, comm, rank) for comm in report.communicators[:1000] for rank in comm.ranks if rank.lost}
+    missing = set(_globally(report, (member for member in _members(report) if member[1].lost)))
     ranked = {rank.group_rank: rank for rank in missing if rank.group_rank is not None}
     if len(report.lost) == len(ranked) == 1:  # the text form gives the process and the rank apart
         return [replace(report.lost[0], group_rank=next(iter(ranked)))]
@@ -101,9 +102,8 @@ def _stalled(hearing: Hearing, report: RasReport, lags: list[Lag]) -> Finding:
     }
     all_listed = len(lags) == 1 or all(len(comm.ranks) == comm.size for comm, *_ in lags)
     for comm, op, fewest, most, behind in lags:
-        if all_listed and (
-            late := [_global(report, comm, rank) for rank in behind if (rank.host, rank.pid) not in ahead]
-        ):
+        if all_listed and (free := [(comm, rank) for rank in behind if (rank.host, rank.pid) not in ahead]):
+            late = _globally(report, free)
             rest = f" at {fewest} `{op}` launches in two RAS answers, while others have made {most}"
             return _finding(hearing, Kind.MISSING_CALL, late, ("stays", "stay"), rest, WHERE_IT_IS)
     _, op, fewest, most, _ = lags[0]
