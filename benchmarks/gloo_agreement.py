@@ -43,7 +43,8 @@ def rank_main(made, rank, store, positions):
     dist.init_process_group("gloo", store=dist.FileStore(store, -1), rank=rank, world_size=len(made.ranks))
     groups = {"world": None, **{name: dist.new_group(members) for name, members in made.groups.items()}}
     handles = {}
-    for positions[rank], op in enumerate(made.ranks[rank]):
+    for position, op in enumerate(made.ranks[rank]):
+        positions[rank] = position
         if op.op != "wait":
             handles[op.handle] = perform(op, groups[op.group], made.members(op.group), rank)
         if op.op == "wait" or op.handle is None:

@@ -125,7 +125,8 @@ def analyzed(folder, size, calls):
 
 def analysis(folder, pairs, size=1024):
     total, wall_s, cpu_s, peak = analyzed(folder, size, 2000)
-    return f"{size:,} ranks, {total:,} calls: {wall_s:.1f} s ({cpu_s:.1f} s CPU), {total / wall_s:,.0f} calls/s, {peak:.0f} MB"
+    took = f"{wall_s:.1f} s ({cpu_s:.1f} s CPU)"
+    return f"{size:,} ranks, {total:,} calls: {took}, {total / wall_s:,.0f} calls/s, {peak:.0f} MB"
 
 
 def large(folder, pairs):
@@ -153,11 +154,13 @@ def dumps(folder, pairs, size=1024):
     frames = [{"name": f"level{n}", "filename": "/job/main.py", "line": n} for n in range(12)]
     common = {"pg_id": 0, "process_group": ("0", "default_pg"), "p2p_seq_id": 0, "is_p2p": False, "frames": frames,
               "profiling_name": "nccl:all_reduce", "input_dtypes": ["Float"], "output_dtypes": ["Float"],
-              "timeout_ms": 600000, "thread_id": "1", "thread_name": "python", "time_discovered_started_ns": None}  # fmt: skip
+              "timeout_ms": 600000, "thread_id": "1", "thread_name": "python",
+              "time_discovered_started_ns": None}  # fmt: skip
     entries = [
         {**common, "record_id": n, "collective_seq_id": n + 1, "op_id": n + 1, "time_created_ns": 10**18 + n,
          "input_sizes": [[4, 1024]], "output_sizes": [[4, 1024]], "retired": n < 1999,
-         "state": "completed" if n < 1999 else "scheduled", "time_discovered_completed_ns": 10**18 + n if n < 1999 else None}
+         "state": "completed" if n < 1999 else "scheduled",
+         "time_discovered_completed_ns": 10**18 + n if n < 1999 else None}
         for n in range(2000)
     ]  # fmt: skip
     config = {"0": {"name": "0", "desc": "default_pg", "ranks": str(list(range(size)))}}

@@ -96,7 +96,8 @@ class Lowering:
         if seat.opening.how == "split_group":
             self._split(seat, seat, thread, standing, seat.opening.parent)
         elif seat.group is None:
-            if world_rules.non_members_split and seat.name is not None:
+            splits = world_rules.non_members_split and (rules.queued or world_rules.splits_for_gloo)
+            if splits and seat.name is not None:
                 self._split(seat, seat, thread, standing)
         elif rules.members_split == "at creation":
             self._split(seat, seat, thread, standing)

@@ -116,6 +116,7 @@ class Process:
         self.lost_before = 0  # some calls below this id are missing
         self.counts: Counter[Token] = Counter()
         self.used: set[tuple[object, ...]] = set()  # communicators and connections
+        self.messaging: set[int] = set()  # the groups in which it sends or receives
         self.captures = False
 
     def observes(self, what: str) -> bool:

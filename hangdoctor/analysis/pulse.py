@@ -56,7 +56,9 @@ def _pending(replay: Replay, process: Process) -> Iterator[tuple[Hashable, bool]
                 yield (process.name, newest), lonely and bool(call.flags & CallFlag.INTERNAL)
     for number, counters in process.counters.items():
         if counters.completed != counters.enqueued:
-            yield (process.name, "group", number, counters.completed), True
+            # Messages finish out of order, which can leave the counters unequal with nothing pending.
+            exact = number not in process.messaging
+            yield (process.name, "group", number, counters.completed if exact else replay.completions), exact
     for seat in process.seats.values():
         if seat.opened is None:
             yield (process.name, seat.opening.at), False

@@ -186,6 +186,7 @@ class Replay:
         rules, peer = seat.rules(signature.device_type), seat.group.global_rank(signature.peer)
         link = None if peer is None else self.link(seat, signature, peer)
         on_pair = on_pair_communicator(rules, batched)
+        seat.process.messaging.add(signature.group)
         if link is not None:
             communicator = (seat.group, signature.device_type, *(sorted(link.ends) if on_pair else ()))
             seat.process.used.update({communicator, (*communicator, link.ends)})

@@ -57,6 +57,7 @@ class Rules:
     pair_communicators: bool = False  # unbatched messages run on one per pair, made at first use
     creation_waits: bool = True
     non_members_split: bool = False
+    splits_for_gloo: bool = True  # they do so even for a group of another backend
     members_split: str | None = None  # `at creation` or `at first use`
     wait_blocks_host: bool = True
     one_kernel: Rule | None = None
@@ -108,6 +109,7 @@ EAGER = replace(
 )
 EAGER_OLD = replace(EAGER, releases="torch 2.3 to 2.7 with `device_id`", pair_communicators=True)
 NCCL2 = replace(_NCCL, releases="torch 2.15 and later", creation_waits=True, inferred=True)
+NCCL2_BOUND = replace(NCCL2, non_members_split=True, splits_for_gloo=False, members_split="at creation")
 
 
 def release(version: str | None) -> tuple[int, int] | None:
@@ -126,7 +128,7 @@ def recorded(backend: str | None, cls: str | None, started: Started | None, *, b
     if backend == "nccl-lazy":
         rules = replace(NCCL2, pair_communicators=True, releases="the `nccl-lazy` backend")
     elif backend == "nccl2" or (cls or "").endswith("NCCL2"):
-        rules = NCCL2
+        rules = NCCL2_BOUND if bound else NCCL2
     elif backend == "nccl-legacy" or cls is not None or env.get("TORCH_DIST_USE_NCCL2") == "0":
         rules = _legacy(version, bound=bound, world=world)
     else:
@@ -137,7 +139,9 @@ def recorded(backend: str | None, cls: str | None, started: Started | None, *, b
 
 def profile(version: tuple[int, int] | None, *, bound: bool, world: bool) -> Rules:
     """What the backend `nccl` means in that release of torch."""
-    return NCCL2 if version is not None and version >= (2, 15) else _legacy(version, bound=bound, world=world)
+    if version is not None and version >= (2, 15):
+        return NCCL2_BOUND if bound else NCCL2
+    return _legacy(version, bound=bound, world=world)
 
 
 def _legacy(version: tuple[int, int] | None, *, bound: bool, world: bool) -> Rules:

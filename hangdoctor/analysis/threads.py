@@ -25,6 +25,7 @@ SERVICE_FUNCTIONS = (
     ("_inductor/compile_worker/subproc_pool.py", "_read_thread"),
     ("_inductor/compile_worker/timer.py", "check"),
     ("rich/live.py", "run"),
+    ("strategies/launchers/subprocess_script.py", "run"),
     ("testing/_internal/common_distributed.py", "_event_listener"),
 )
 _DEBUGGERS = ("/bdb.py", "/pdb.py", "/pydevd.py", "/pudb/debugger.py")

@@ -20,6 +20,7 @@ from hangdoctor.analysis.checks import (
     tags,
     transport,
     unwaited,
+    wrong_group,
 )
 from hangdoctor.analysis.replay import Replay
 from hangdoctor.analysis.scene import Scene
@@ -38,9 +39,11 @@ CAUSES: list[Check] = [
     rendezvous.find_unfilled,
     races.find_cause,
     tags.find,
+    wrong_group.find,
     disagreements.find,
     unwaited.find_cause,
     creation.find,
+    creation.find_passed,
     departures.find,
     rendezvous.find_store_wait,
     circles.find,

@@ -53,7 +53,7 @@ def after(group: groups.Group, earlier: Counts) -> None:
     taken = {other.counter_key for other in list(groups.live.values())}
     moved = [key for key in moved if key not in taken]
     group.counter_tries += 1
-    if len(moved) == 1:
+    if moved and len({key[1] for key in moved}) == 1:  # two names may lead to one recorder
         group.counter_key = moved[0]
     elif group.counter_tries >= 8:
         group.counter_key = False

@@ -123,21 +123,30 @@ def backends_of(group: Any) -> Tuple[List[List[Optional[str]]], Optional[float]]
     return found or [[device, name, None] for device, name in names.items()], timeout_s
 
 
+def _recorders() -> Iterator[Tuple[str, Callable[..., bytes]]]:
+    """From torch 2.15 each backend name has a Flight Recorder of its own."""
+    for name in ("_dump_nccl_trace", "_dump_fr_trace"):
+        if hasattr(native(), name):
+            yield name, getattr(native(), name)
+    if "backend" in (getattr(getattr(native(), "_dump_fr_trace", None), "__doc__", None) or ""):
+        configs = " ".join(map(str, list(c10d()._world.pg_backend_config.values())))
+        for name in sorted({part.rpartition(":")[2] for part in configs.replace(",", " ").split()} - {"gloo", "fake"}):
+            yield name, functools.partial(native()._dump_fr_trace, backend=name)
+
+
 def counters() -> Dict[Tuple[str, str], Tuple[int, int]]:
     """Enqueued and completed counts per backend object, from the Flight Recorder. No entry is read, so no event is."""
     found = {}
-    for name in ("_dump_nccl_trace", "_dump_fr_trace"):
-        dump = getattr(native(), name, None)
-        for key, status in (pickle.loads(dump(False, False, False)).get("pg_status", {}) if dump else {}).items():
+    for name, dump in _recorders():
+        for key, status in pickle.loads(dump(False, False, False)).get("pg_status", {}).items():
             found[name, key] = int(status["last_enqueued_collective"]), int(status["last_completed_collective"])
     return found
 
 
 def flight_recorder_dumps() -> Iterator[bytes]:
     """Whole dumps. These query CUDA events, so they must never be taken while a graph is captured."""
-    for name in ("_dump_nccl_trace", "_dump_fr_trace"):
-        if hasattr(native(), name):
-            yield getattr(native(), name)(True, False, False)  # with stacks, torch would import its compiler
+    for _, dump in _recorders():
+        yield dump(True, False, False)  # with stacks, torch would import its compiler
 
 
 def unfinished_reduction(model: Any) -> Optional[str]:

@@ -75,7 +75,9 @@ def attempt(scenario, backend, keep, limit_s):
     predicted = "passes"
     if scenario.script != TRAINING:
         options = ["--as", "nccl", *["--as-device-id"] * scenario.binds_device]
-        findings = jobs.check(folders["predicted"], jobs.ranks(scenario.ranks, scenario.script), *options).report["findings"]
+        findings = jobs.check(folders["predicted"], jobs.ranks(scenario.ranks, scenario.script), *options).report[
+            "findings"
+        ]
         predicted = " ".join([findings[0]["kind"], *findings[0]["details"][-1:]]) if findings else "passes"
     real = bare(folders["bare"], command, env, limit_s)
     result = jobs.check(folders["watched"], command, "--timeout", str(limit_s / 2), env=env)

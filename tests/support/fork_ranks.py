@@ -5,6 +5,7 @@ ranks when one fails. It is passed as text so that its frames count as Python's 
 """
 
 import os
+import re
 import runpy
 import signal
 import socket
@@ -17,8 +18,8 @@ import torch.distributed  # noqa: F401
 def main():
     size, script = int(sys.argv[1]), sys.argv[2]
     with open(script) as source:
-        if "optim" in source.read():
-            import torch._dynamo  # noqa: F401 (every optimizer imports it)
+        if re.search("optim|DistributedDataParallel|fsdp", source.read()):
+            import torch._dynamo  # noqa: F401 (each rank would import it otherwise)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]

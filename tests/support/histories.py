@@ -35,7 +35,8 @@ class Rank:
         for name, number in self.numbers.items():
             members = tuple(program.members(name))
             world = {"store": "tcp:node:1", "rank": rank, "size": len(members), "device_id": device_id}
-            how = {"how": "new_group", "world": 0, "ranks": members} if number else {"how": "init_process_group", **world}
+            subgroup = {"how": "new_group", "world": 0, "ranks": members}
+            how = subgroup if number else {"how": "init_process_group", **world}
             self.fact(facts.GroupOpening, group=number, stack=at_line(1 + number), **how)
             self.fact(facts.GroupNamed, group=number, name=str(number))
             self.fact(facts.GroupOpened, group=number, backends=backends if rank in members else ())
@@ -89,7 +90,7 @@ class History:
         self.program, self.blocking = program, backend == "gloo" if blocking is None else blocking
         self.ranks = [Rank(program, rank, backend, torch, device_id) for rank in range(len(program.ranks))]
         self.posted, self.turns = {}, Counter()
-        while any([self._step(rank) for rank in self.ranks]):
+        while sum(self._step(rank) for rank in self.ranks):
             pass
 
     @property

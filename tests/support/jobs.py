@@ -25,6 +25,7 @@ STARTED = 'dist.init_process_group("gloo")\nrank, size = dist.get_rank(), dist.g
 
 def environment(**more):
     quiet = {name: value for name, value in os.environ.items() if not name.startswith(("GITHUB_", "HANGDOCTOR_"))}
+    quiet["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{quiet['PATH']}"
     return {**quiet, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "COLUMNS": "200", **more}
 
 

@@ -13,11 +13,10 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def torchrun(node, port, script, *options, per_node=1):
+def torchrun(node, port, script):
     address = "localhost" if node == 0 else "127.0.0.1"
     return [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", f"--node-rank={node}",
-            f"--nproc-per-node={per_node}", f"--master-addr={address}", f"--master-port={port}", *options,
-            str(script)]  # fmt: skip
+            f"--master-addr={address}", f"--master-port={port}", str(script)]  # fmt: skip
 
 
 def by_hand(rank, port, script, size=2):

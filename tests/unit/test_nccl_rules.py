@@ -205,3 +205,13 @@ def test_a_mixed_group_has_rules_for_each_device():
     seat = replayed(history.evidence()).processes["rank0"].seats[0]
 
     assert (seat.rules("cpu"), seat.rules("cuda")) == (rules.GLOO, rules.LAZY)
+
+
+@pytest.mark.parametrize("torch, wanted", [("2.13", ["group-creation-mismatch"]), ("2.16", [])])
+def test_a_gloo_subgroup_unbalances_the_splits_only_before_nccl2(torch, wanted):
+    history = History(program([barrier()], [barrier()], saver=[0]))
+    for rank in history.ranks:
+        rank.facts[4] = replace(rank.facts[4], backend="gloo")
+    judging = Judging(as_nccl=True, as_torch=torch, as_device_id=True)
+
+    assert kinds(triage.diagnose(replayed(history.finished().evidence(), judging=judging))) == wanted

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from hangdoctor.analysis import agreement, divergence, labels, naming, threads
+from hangdoctor.analysis import divergence, labels, naming, threads
 from hangdoctor.analysis import rules as rule
 from hangdoctor.analysis.branches import find_branch
-from hangdoctor.analysis.checks import unmatched
+from hangdoctor.analysis.checks import unmatched, wrong_group
 from hangdoctor.analysis.divergence import Stand
 from hangdoctor.analysis.meetings import reached
 from hangdoctor.analysis.process import Call, token
@@ -24,7 +24,7 @@ MOST_CANDIDATES = 16
 def find(scene: Scene) -> Iterator[Finding]:
     for circle in scene.standstill.circles:
         if all(wait.process.current for wait in circle) and not all(scene.was_given_up(w.call) for w in circle):
-            explanations = (_near_miss, _other_group, _first_batch, _lonely_collective, _count, _circle)
+            explanations = (_near_miss, wrong_group.in_circle, _first_batch, _lonely_collective, _count, _circle)
             yield next(finding for explain in explanations if (finding := explain(scene, circle)))
             return
 
@@ -39,38 +39,6 @@ def _near_miss(scene: Scene, circle: list[Wait]) -> Finding | None:
         if _is_unpaired(scene, call) and next(unmatched.near_misses(scene, call), None):
             return unmatched.finding(scene, call, scene.certainty)
     return None
-
-
-def _other_group(scene: Scene, circle: list[Wait]) -> Finding | None:
-    """The same call on two groups, where opposite orders are the less likely story."""
-    calls = [wait.call for wait in circle if wait.call and wait.call.channel >= 0]
-    groups = list(dict.fromkeys(call.group for call in calls))
-    if len(calls) < len(circle) or len(groups) != 2 or len({agreement.terms_of(call)[::2] for call in calls}) > 1:
-        return None
-    few, many = sorted(([call for call in calls if call.group is group] for group in groups), key=len)
-    even = len(few) == len(many)
-    if groups[0].world is not groups[1].world or (even and not any(group.is_default for group in groups)):
-        return None
-    if not all(_is_unanswered(scene, side[0]) for side in (few, many)):
-        return None
-    if not all(call.rank in many[0].group.members for call in few):
-        return None
-    who = [doing((call.rank for call in side), "calls") for side in (few, many)]
-    where = [naming.group_text(side[0].group) for side in (few, many)]
-    return scene.finding(
-        Kind.GROUP_MISMATCH,
-        scene.certainty,
-        groups[0].world,
-        f"{who[0]} {naming.title(few[0])} on {where[0]}, and {who[1]} it on {where[1]}",
-        "pass the same `group=` on every rank, and use the groups in the same order",
-        culprits=[] if even else [call.rank for call in few],
-        calls=[labels.of_call(call, with_group=True) for call in (*few, *many)],
-    )
-
-
-def _is_unanswered(scene: Scene, call: Call) -> bool:
-    channel = scene.replay.channels[call.channel]
-    return any(reached(channel, rank, call.index) is False for rank in call.group.members)
 
 
 def _first_batch(scene: Scene, circle: list[Wait]) -> Finding | None:

@@ -15,7 +15,8 @@ from hangdoctor.model.stacks import Stack
 
 _OF_COMMUNICATION = re.compile(
     r"gloo/|Connection (closed|reset) by|Timed out waiting|Broken pipe|NCCL communicator was aborted|NCCL error"
-    r"|Application timeout caused pair closure|Socket Timeout|wait timeout after|Operation timed out|Detected mismatch between|monitoredBarrier"
+    r"|Application timeout caused pair closure|Socket Timeout|wait timeout after|Operation timed out"
+    r"|Detected mismatch between|monitoredBarrier"
 )
 _TORCH_ERRORS = ("DistBackendError", "DistNetworkError", "DistStoreError")
 RECENT_CALLS = 4

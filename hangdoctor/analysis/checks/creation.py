@@ -37,8 +37,20 @@ def find(scene: Scene) -> Iterator[Finding]:
             return
 
 
+def find_passed(scene: Scene) -> Iterator[Finding]:
+    """Groups of one name can meet although their members differ, and then the wrong ranks talk to each other."""
+    for world in scene.worlds:
+        used = [channel.group for channel in scene.channels if channel.reached and channel.group.world is world]
+        absent = (world.process(rank) for group in used for rank in group.members if rank not in group.seats)
+        if any(process and has_left(scene, process, world) for process in absent):
+            if sides := next((sides for sides in _differences(world) if not _is_harmless(sides)), None):
+                yield _different(scene, world, sides)
+
+
 def notes(scene: Scene) -> Iterator[Note]:
     for world in scene.worlds:
+        if not all(_is_harmless(sides) for sides in _differences(world) if None not in sides):
+            continue
         if sides := next((each for each in _differences(world) if _is_harmless(each) and None not in each), None):
             seat = next(seat for side in sides.values() for _, seat in side if seat)
             where = naming.place(seat.opening.stack)
@@ -158,7 +170,7 @@ def _splits(scene: Scene, wait: Wait) -> Finding:
         Kind.GROUP_CREATION_MISMATCH,
         scene.certainty,
         wait.world,
-        f"{doing(ahead, 'splits')} the world's communicator more often than {named(behind)}, though the calls are equal",
+        f"{doing(ahead, 'splits')} the world's communicator more often than {named(behind)}, despite equal calls",
         "do not pass `device_id` to `init_process_group`, or leave every rank out of equally many groups",
         calls=[labels.of_subject(each.subject) for each in (wait, *others)],
         details=["with `device_id`, `new_group` makes each non-member split, even for a Gloo group"],

@@ -95,7 +95,7 @@ def _changed(scene: Scene, calls: list[Call]) -> Iterator[Finding]:
                 Kind.DEVICE_CONFLICT,
                 Certainty.PROVEN,
                 call.group.world,
-                f"{doing((each.rank for each in changed), 'changes')} from {devices} in {naming.group_text(call.group)}",
+                f"{doing((c.rank for c in changed), 'changes')} from {devices} in {naming.group_text(call.group)}",
                 "keep each rank's tensors on its own device for every call",
                 culprits=[each.rank for each in changed],
                 calls=[labels.of_call(each) for each in changed],

@@ -29,7 +29,7 @@ def find(scene: Scene) -> Iterator[Finding]:
                 Certainty.LIKELY,
                 first.group.world,
                 f"{named(ranks)} agree on {naming.title(first)} and have all entered it, yet it does not complete",
-                f"look at the network and the devices, not the code: {backend}check `dmesg` and the links of these hosts",
+                f"look at the network and the devices, not the code: {backend}check these hosts' `dmesg` and links",
                 calls=[labels.of_call(call) for call in calls],
                 details=[
                     f"hosts: {naming.listed(hosts)}" if hosts else None,
