@@ -30,6 +30,7 @@ from hangdoctor.sources.text.console import read_text
 
 # No part can be `..`, so the path stays inside the folder that it is joined to.
 _IN_A_RUN = re.compile(r"/(run-\d{8}-\w[\w.-]{0,60}/(?:\w+\.json|(?:logs|sources|probe)(?:/\w[\w.@-]{0,200}){1,4}))\Z")
+_OUR_REPORT = re.compile(rb'\{\s*"schema": \d+,\s*"verdict"')  # it quotes the lines that it rests on
 _MOST_GAPS = 20
 _EXAMPLES = 2
 # Source code and notes quote error messages without being evidence of them.
@@ -108,7 +109,7 @@ class _Reading:
         elif is_dump(head):
             data = _whole(utf8_chunks(stream, encoding or "utf-8"), limits.DUMP_BYTES)
             self.take(self._decoder.submit(stream.name, data))
-        elif not stream.head or encoding is None or stream.name.endswith(_NOT_LOGS):
+        elif not stream.head or encoding is None or stream.name.endswith(_NOT_LOGS) or _OUR_REPORT.match(head):
             self._skip(stream)
         elif documents.is_document(head):
             text = _whole(utf8_chunks(stream, encoding), limits.DOCUMENT_BYTES).decode(errors="ignore")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bz2
 import gzip
+import io
 import lzma
 import re
 import shutil
@@ -148,7 +149,31 @@ def _compressed(reader: Callable[[Any], Callable[[int], bytes]]) -> Opener:
 
 
 def _zstd(stream: Stream) -> Callable[[int], bytes]:
-    return zstandard.ZstdDecompressor().stream_reader(cast("IO[bytes]", stream), read_across_frames=True).read1
+    pieces, held = _zstd_pieces(stream), io.BytesIO()
+
+    def read(size: int) -> bytes:
+        nonlocal held
+        if data := held.read(size):
+            return data
+        held = io.BytesIO(next(pieces, b""))
+        return held.read(size)
+
+    return read
+
+
+def _zstd_pieces(stream: Stream) -> Iterator[bytes]:
+    """zstandard's own reader ends silently where a file is cut. A KiB of input gives at most 32 MiB."""
+    decompressor, frame = zstandard.ZstdDecompressor(), None
+    while block := stream.read(_PIECE_BYTES):
+        for start in range(0, len(block), 1024):
+            data = block[start : start + 1024]
+            while data:
+                frame = frame or decompressor.decompressobj()
+                if piece := frame.decompress(data):
+                    yield piece
+                data, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
+    if frame:
+        raise EOFError("it is cut short")
 
 
 class _Header(tarfile.TarInfo):

@@ -7,8 +7,10 @@ import sys
 import tarfile
 
 import pytest
+import zstandard
 
 from hangdoctor import api
+from hangdoctor.cli import progress
 from hangdoctor.errors import EvidenceError
 from hangdoctor.sources import limits
 from tests.unit.foreign import damage, logs
@@ -58,6 +60,10 @@ def test_checkpoints_and_code_are_skipped_unread_and_counted(tmp_path):
     assert len(reports) < 20 and reports == sorted(reports) and reports[-1][0] == reports[-1][1]
 
 
+def test_an_earlier_report_in_the_folder_is_no_evidence():
+    assert "skipped 1 file" in beside_a_log(api.render(analyze_files({"job.log": LOG}), "json").encode())
+
+
 def test_pipes_loops_and_dangling_links_in_a_folder_do_no_harm(tmp_path):
     (tmp_path / "job.log").write_bytes(LOG)
     os.mkfifo(tmp_path / "dump_0.pipe")
@@ -68,9 +74,10 @@ def test_pipes_loops_and_dangling_links_in_a_folder_do_no_harm(tmp_path):
     assert [gap.message.rpartition("/")[2] for gap in diagnosis.gaps] == ["gone: No such file or directory"]
 
 
-def test_a_cut_archive_gives_what_it_holds_and_a_gap():
+@pytest.mark.parametrize("pack", [gzip.compress, zstandard.compress])
+def test_a_cut_archive_gives_what_it_holds_and_a_gap(pack):
     noise = "".join(f"step {step} loss {step * 7919 % 1009}\n" for step in range(9000)).encode()
-    diagnosis = analyze_files({"job.log.gz": gzip.compress(LOG + noise)[:-500]})
+    diagnosis = analyze_files({"job.log": (pack(LOG[:900]) + pack(LOG[900:] + noise))[:-500]})
     assert found(diagnosis) == CRASH
     assert "was not read to its end" in said(diagnosis)
 
@@ -125,3 +132,15 @@ def test_an_endless_line_does_not_hide_what_ends_it():
 
 def test_an_impossible_rank_is_no_rank():
     assert found(logs.analyze(logs.traceback(limits.RANKS + 5, "KeyError: 1"), logs.timeout(0))) == []
+
+
+def test_long_work_shows_a_bar_on_a_terminal_only(monkeypatch, capsys):
+    monkeypatch.setattr(progress, "QUIET_S", -1)
+    with progress.reading() as advance:
+        assert advance is None
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    with progress.reading() as advance:
+        advance(1_000_000, 4_000_000)
+    assert "1.0/4.0 MB" in capsys.readouterr().err
