@@ -1,4 +1,4 @@
-"""Programs that pip does not bring. A test that needs a missing one is skipped, except where `.ci/run` runs it."""
+"""Programs that pip does not bring. A test that needs a missing one is skipped, unless REQUIRE_PROGRAMS names it."""
 
 import os
 import shutil
@@ -9,5 +9,6 @@ import pytest
 def program(*names):
     found = next(filter(None, map(shutil.which, names)), None)
     if found is None:
-        (pytest.fail if os.environ.get("REQUIRE_PROGRAMS") else pytest.skip)(f"{names[0]} is not on PATH")
+        required = names[0] in os.environ.get("REQUIRE_PROGRAMS", "").split()
+        (pytest.fail if required else pytest.skip)(f"{names[0]} is not on PATH")
     return found
