@@ -15,7 +15,7 @@ _hook: Any = None  # the probe's start-up hook, if it was we who loaded it
 def join(folder: str) -> None:
     """A process that runs under `hangdoctor run` has a probe already, and keeps it."""
     global _hook
-    if _hook is None and not any(getattr(finder, "is_hangdoctor", False) is True for finder in sys.meta_path):
+    if _hook is None and not has_probe():
         spec = importlib.util.spec_from_file_location("_hangdoctor_hook", os.path.join(folder, "sitecustomize.py"))
         assert spec is not None and spec.loader is not None
         _hook = importlib.util.module_from_spec(spec)
@@ -32,6 +32,10 @@ def join(folder: str) -> None:
         if name in sys.modules:
             _hook._imported(sys.modules[name])
     _export_wrappers()
+
+
+def has_probe() -> bool:
+    return any(getattr(finder, "is_hangdoctor", False) is True for finder in sys.meta_path)
 
 
 def is_rank() -> bool:

@@ -14,7 +14,7 @@ from typing import Any, TypedDict
 
 from hangdoctor.errors import HangdoctorError
 
-INTERRUPT = "interrupt"  # sent unasked, just before the signal
+STOPPING = "stopping"  # sent unasked, before ranks are ended and before a test is interrupted
 EXIT_PATIENCE_S = 30
 
 
@@ -39,6 +39,7 @@ def interrupt_signal() -> signal.Signals:
 
 class Link:
     def __init__(self) -> None:
+        self._has_stopped = False
         self._line, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
@@ -53,8 +54,8 @@ class Link:
     def ask(self, *request: object) -> Any:
         try:
             self._line.send(request)
-            while (answer := self._line.recv()) == INTERRUPT:
-                pass
+            while (answer := self._line.recv()) == STOPPING:
+                self._has_stopped = True
         except (EOFError, OSError):
             raise HangdoctorError("the process that watches the ranks has died", help="please report this") from None
         if isinstance(answer, HangdoctorError):
@@ -63,6 +64,10 @@ class Link:
 
     def is_interrupted(self) -> bool:
         return not self._line.closed and self._line.poll() and self._process.poll() is None
+
+    def has_stopped_ranks(self) -> bool:
+        """In this test or an earlier one. Any thread may ask."""
+        return self.is_interrupted() or self._has_stopped
 
     def close(self) -> None:
         try:

@@ -16,8 +16,8 @@ import psutil
 from hangdoctor import rundir
 from hangdoctor.analysis import accepted
 from hangdoctor.errors import HangdoctorError
-from hangdoctor.model.diagnosis import Diagnosis, Verdict
-from hangdoctor.pytest_plugin.link import INTERRUPT, Result, interrupt_signal
+from hangdoctor.model.diagnosis import Diagnosis, Ending, Verdict
+from hangdoctor.pytest_plugin.link import STOPPING, Result, interrupt_signal
 from hangdoctor.report import github, terminal
 from hangdoctor.report.plain import one_line
 from hangdoctor.settings import Settings
@@ -37,6 +37,7 @@ class Sidecar:
         self.test_stopped = False
         self.interrupt_at_s: float | None = None
         self.interrupts = 0
+        suite.before_stop = lambda: line.send(STOPPING)
 
     def serve(self) -> None:
         tick_at_s = 0.0
@@ -80,7 +81,7 @@ class Sidecar:
             print(f"\n{terminal.text(self.suite.stopped)}", file=sys.stderr)
             _Console().say("pytest's own process cannot be interrupted where it waits; it goes on when torch times out")
         if self.interrupts == 1:
-            self.line.send(INTERRUPT)
+            self.line.send(STOPPING)
         with contextlib.suppress(psutil.Error):
             self.runner.send_signal(interrupt_signal())
 
@@ -130,7 +131,8 @@ def main(line: Connection, runner: psutil.Process) -> None:
     with contextlib.ExitStack() as stack:
         try:
             run = rundir.create(settings.dir)
-            stack.callback(rundir.discard, run)
+            discarding = stack.enter_context(contextlib.ExitStack())
+            discarding.callback(rundir.discard, run)
             collector = stack.enter_context(Collector())
             inject.install(run, collector.folder)
         except OSError as error:
@@ -145,6 +147,9 @@ def main(line: Connection, runner: psutil.Process) -> None:
         except Exception as error:
             suite.end_ranks()  # unwatched, they could hang the run for ever
             line.send(HangdoctorError(f"hangdoctor itself failed: {error!r}", help="please report this"))
+        if suite.others():  # they go on recording by themselves; marked as ended, the folder makes room in its turn
+            discarding.pop_all()
+            run.save_json(run.ending.name, {"ended": Ending.EXITED})
 
 
 if __name__ == "__main__":

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import signal
 import sys
 import threading
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import replace
 from typing import Any
 
@@ -21,11 +22,14 @@ from hangdoctor.pytest_plugin.tally import Tally
 from hangdoctor.settings import Settings
 
 Wrapper = Generator[None, Any, None]
+WATCHED_BY = "HANGDOCTOR_WATCHED_BY"  # the pid of the pytest whose tests started this process
 
 
 def register(config: pytest.Config) -> None:
     if os.name != "posix":
         raise pytest.UsageError(f"--hangdoctor cannot watch ranks on {sys.platform}; run it on Linux")
+    if os.environ.get(WATCHED_BY) and guest.has_probe():
+        return  # Lightning starts each further rank by running pytest's command line again
     flags = {name: config.getoption(f"hangdoctor_{name}") for name in ("as", "timeout", "dir")}
     try:
         settings = stored.load("pytest", config.rootpath, **flags).settings
@@ -61,8 +65,9 @@ class Watching:
         except HangdoctorError as error:
             raise _usage_error(error) from None
         patch = self._undo.enter_context(pytest.MonkeyPatch.context())
-        for name, value in variables.items():
+        for name, value in {**variables, WATCHED_BY: str(self._pid)}.items():
             patch.setenv(name, value)
+        patch.setattr(os, "kill", self._sparing_pytest(os.kill))
         guest.join(probe)
         self._undo.callback(guest.leave)
         if threading.current_thread() is threading.main_thread():
@@ -130,6 +135,19 @@ class Watching:
         except HangdoctorError as error:
             self._broken = f"{error.message}; {error.help}"
             return None
+
+    def _sparing_pytest(self, kill: Callable[[int, int], None]) -> Callable[[int, int], None]:
+        """Lightning has a thread that kills its own process once a peer has died. Our stop must not set that off."""
+
+        @functools.wraps(kill)
+        def guarded(pid: int, number: int, /) -> None:
+            suicide = pid == self._pid == os.getpid() and number == signal.SIGKILL
+            by_watchdog = threading.current_thread() is not threading.main_thread()
+            if not (suicide and by_watchdog and self._link and self._link.has_stopped_ranks()):
+                kill(pid, number)
+
+        guarded.__module__ = "os"  # so that it still pickles
+        return guarded
 
     def _interrupt(self, *_: object) -> None:
         if self._in_phase and self._link and os.getpid() == self._pid and self._link.is_interrupted():

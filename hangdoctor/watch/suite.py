@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import shutil
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -41,6 +42,7 @@ class Suite:
         self.run, self.settings, self.collector, self.listener, self.runner = run, settings, collector, listener, runner
         self.phase: Phase | None = None
         self.stopped: Diagnosis | None = None  # why this phase's ranks were stopped
+        self.before_stop: Callable[[], None] = lambda: None
         self._start_afresh()
         self._progress_before, self._children_before = 0, set(runner.children())
 
@@ -133,6 +135,7 @@ class Suite:
             diagnosis = self._watcher.freeze(ended)
             self.stopped = replace(diagnosis, findings=self._new(diagnosis.findings) or diagnosis.findings)
             self._frozen = True
+            self.before_stop()
             self.end_ranks()
 
     def _judge(self, passed: bool) -> Diagnosis:

@@ -175,6 +175,16 @@ def test_mistake_is_a_usage_error(plain_project, options, variables, advice):
     assert "Traceback" not in session.output
 
 
+def test_pytest_that_a_test_starts_again_leaves_the_watching_to_the_first(plain_project):
+    (plain_project / "test_again.py").write_text(
+        "import subprocess, sys\n"
+        "def test_again(): subprocess.run([sys.executable, '-m', 'pytest', '--hangdoctor', '-k', 'plain'], check=True)"
+    )
+    session = run_pytest(plain_project, "--hangdoctor", "test_again.py")
+
+    assert session.failures == {"test_again": None}, session.output
+
+
 def waiting_session(folder):
     """pytest, held in its one test until the file `go` appears, and its sidecar."""
     (folder / "test_wait.py").write_text(
