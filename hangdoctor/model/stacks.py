@@ -10,6 +10,7 @@ TORCH = "torch"
 PYTHON = "python"
 _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]([^/\\]+?)(?:\.py$|[/\\])")
 _STANDARD = re.compile(r"[/\\]lib(?:64)?[/\\]python\d\.\d+t?[/\\]|^<frozen |^<string>$")
+_PROBE = re.compile(r"run-\d{8}-[^/]*/probe/modules/")  # on the tracebacks that a recorded job prints
 _GENERATED = re.compile(r"[/\\]torchinductor_[^/\\]*[/\\]|^<eval_with_key>")
 
 
@@ -20,7 +21,7 @@ def package_of(file: str) -> str | None:
         return PYTHON if installed[1] == "typing_extensions" else installed[1]  # its decorators wrap torch's functions
     if _GENERATED.search(file):
         return TORCH
-    return PYTHON if _STANDARD.search(file) else None
+    return PYTHON if _STANDARD.search(file) or _PROBE.search(file) else None
 
 
 @dataclass(frozen=True, slots=True)

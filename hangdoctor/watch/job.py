@@ -159,7 +159,7 @@ class Supervision:
         diagnosis = None
         if not watching.is_alive() and not self.failure:
             patience_s = VERDICT_PATIENCE_S if self.settings.gate else DISK_PATIENCE_S
-            patience_s += LAST_WORDS_S if self.watcher.node.exchange else 0
+            patience_s += 2 * LAST_WORDS_S if self.watcher.node.exchange else 0
             diagnosis = _patiently(lambda: self._conclude(job), patience_s)
         if self.settings.gate:
             launch.end(self._processes, self.settings.grace_s)

@@ -41,6 +41,7 @@ class Node:
         self._member: Member | None = None
         self._store: str | None = None
         self._sought: set[str] = set()  # the processes for which a store has been tried
+        self._too_early = False
         self._lacking_s = 0.0
         self._serial = 0
         self._offered: object = None
@@ -55,13 +56,14 @@ class Node:
             return
         self.processes, self._sources = list(dict.fromkeys(seat.process for seat in seats)), replay.sources
         self.phase = Phase.FINISHED if self.cuts else nodes.phase(self.processes)
-        self.spans_nodes = len(world.claims) < world.size
+        local = nodes.variable(seats[0].process, "LOCAL_WORLD_SIZE")
+        self.spans_nodes = len(world.claims) < world.size != local
         self._lacking_s = (self._lacking_s or time.monotonic()) if self.spans_nodes else 0
         ranks, started = tuple(sorted(world.claims)), seats[0].process.started
         name = self.exchange.name if self.exchange else node_name(ranks[0])
         self._member = Member(name, (started and started.host) or socket.gethostname(), ranks, self.run.path.name)
         self._store = _address(world.store)
-        if self._has_peers(seats[0], world.size):
+        if self._should_seek(seats[0]):
             self._seek(seats[0], self._member)
         if self.exchange is not None:
             self.exchange.size = world.size
@@ -116,13 +118,13 @@ class Node:
         if self.exchange is not None:
             self.exchange.close()
 
-    def _has_peers(self, seat: Seat, size: int) -> bool:
-        if not self.spans_nodes or seat.process.name in self._sought:
+    def _should_seek(self, seat: Seat) -> bool:
+        if not self.spans_nodes or (not self.collector.processes() and self.run_id is None):
             return False
-        if not self.collector.processes() and self.run_id is None:
-            return False
-        local = nodes.variable(seat.process, "LOCAL_WORLD_SIZE")
-        if self.run_id is not None or (local is not None and local < size):
+        if self.exchange and not self._sought.isdisjoint(process.name for process in self.processes):
+            # A store that was not up at the first try is up once the world has started.
+            return self._too_early and seat.ready and self.exchange.client is None and not self.exchange.complete
+        if self.run_id is not None or nodes.variable(seat.process, "LOCAL_WORLD_SIZE") is not None:
             return True
         return time.monotonic() - self._lacking_s > (STARTED_S if seat.ready else STARTING_S)
 
@@ -133,7 +135,7 @@ class Node:
             prefix = key_of(self.run_id) if self.run_id else "job"
             with contextlib.suppress(OSError):
                 self.exchange.connect(StoreBoard(started.executable, started.torch_path or "", self._store, prefix))
-        self._sought.add(seat.process.name)
+        self._sought, self._too_early = {process.name for process in self.processes}, not seat.ready
 
     def _save_membership(self, exchange: Exchange) -> None:
         earlier = self._saved or Membership()

@@ -21,7 +21,7 @@ from hangdoctor.watch.node import Cuts, Node
 from hangdoctor.watch.watcher import SUSPECT_AFTER_S, Listener, Watcher
 
 LOST_AT_THE_END_S = 5.0
-LAST_WORDS_S = 15.0  # `run` waits this long for the verdict on the whole job, and `check` for as long as nodes work
+LAST_WORDS_S = 10.0  # `run` waits this long for the verdict on the whole job, and `check` for as long as nodes work
 GATE_LAST_WORDS_S = 500.0
 
 
@@ -67,8 +67,8 @@ class JobWatcher(Watcher):
             self.stalled_s = max([self.stalled_s, *others])
             exchange.update(calm=True, vigour=replace(self._own, job_stalled_s=self.stalled_s))
             self.node.offer()
-        if self.node.phase is Phase.RUNNING:
-            self._verdict = None
+        if self.node.phase is Phase.RUNNING and self._ordered is None:
+            self._verdict = self.reporter = None
 
     def diagnose(self, job: Job) -> Diagnosis:
         diagnosis, others = super().diagnose(job), self.node.exchange.peers if self.node.exchange else ()
