@@ -87,7 +87,9 @@ class Meetings:
         empty = signature.inputs is not None and not numel(signature.inputs) and not numel(signature.outputs)
         if rules.queued and empty and not signature.op.endswith("barrier") and signature.op != "all_to_all":
             return None  # NCCL drops a collective of no elements
-        certain = rules.needs(signature.op, call.seat.group_rank, signature.root, len(group.members))
+        certain = rules.needs(
+            signature.op, call.seat.group_rank, signature.root, len(group.members), numel(signature.inputs)
+        )
         sources = None if certain is None else frozenset(group.members[member] for member in certain)
 
         others = rule.BUFFERED_COLLECTIVE if rules.queued else rule.ANY_MEMBER

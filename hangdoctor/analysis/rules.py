@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from dataclasses import dataclass, replace
 from enum import IntEnum
@@ -65,7 +66,7 @@ class Rules:
     default_timeout_s: float = 1800
     inferred: bool = False  # true of every rule here
 
-    def needs(self, op: str, member: int, root: int | None, size: int) -> set[int] | None:
+    def needs(self, op: str, member: int, root: int | None, size: int, elements: int | None) -> set[int] | None:
         """The group ranks without which one member's collective cannot complete; None for all of them."""
         if self.queued and op == "all_to_all":
             return set()  # it is made of sends and receives, any of which may be empty
@@ -75,7 +76,18 @@ class Rules:
             return (None if member == root else set()) if op in ("reduce", "gather") else {root} - {member}
         if op == "broadcast":
             return {(each + root) % size for each in _binomial_neighbours((member - root) % size, size)}
-        return None if member == root or op == "reduce" else {root}
+        if member == root:
+            return None
+        return _ring_neighbours(member, size, elements) if op == "reduce" else {root}
+
+
+def _ring_neighbours(member: int, size: int, elements: int | None) -> set[int] | None:
+    """Gloo reduces round a ring, two segments to a member. One whose own are empty only passes the others' on."""
+    if not elements:
+        return set()
+    segments = math.ceil(elements / math.ceil(elements / (2 * size)))
+    owners = math.ceil(segments / 2)
+    return None if member < owners else {*range(owners - 1), member - 1, *range(member + 1, size)}
 
 
 def _binomial_neighbours(node: int, size: int) -> set[int]:

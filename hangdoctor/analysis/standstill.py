@@ -79,7 +79,8 @@ class Standstill:
 
     def _may_come(self, absent: Absent) -> bool:
         """A prediction rests only on calls that are known never to be made."""
-        return self._predicting and not (absent.certain and absent.process and absent.process.current)
+        never = absent.rank is None or bool(absent.certain and absent.process and absent.process.current)
+        return self._predicting and not never
 
     @cached_property
     def waits(self) -> list[Wait]:

@@ -98,3 +98,18 @@ def test_losing_a_log_or_its_beginning_never_creates_a_culprit(fault):
             assert set(blamed(diagnosis)) <= {culprit}, seed
             assert diagnosis.verdict != Verdict.CLEAN, seed
             assert fault or not diagnosis.findings, seed
+
+
+@pytest.mark.parametrize(
+    "seed, fault, hangs",
+    [
+        (1, "swap", True),  # a mismatch that no later call repairs
+        (5, "root", True),
+        (14, "op", True),
+        (171, "swap", False),  # a member finishes a small `reduce` before its root has entered
+    ],
+)
+def test_the_replay_agrees_with_what_real_gloo_did(seed, fault, hangs):
+    made, _, _ = programs.broken(programs.valid(seed, steps=2), seed, fault)
+
+    assert replay_says_it_hangs(made) == hangs
