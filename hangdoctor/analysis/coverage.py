@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from hangdoctor.analysis import naming
+from hangdoctor.analysis.checks.crashes import is_of_communication
 from hangdoctor.analysis.checks.stuck import unseen_library
 from hangdoctor.analysis.process import Process
 from hangdoctor.analysis.replay import Replay
@@ -101,4 +102,5 @@ def _of_job(replay: Replay, job: Job) -> Iterator[Gap]:
     elif job.exit_code or crash:
         why = f": {crash.type}: {naming.first_line(crash.message)}" if crash else ""
         code = f" with exit code {job.exit_code}" if job.exit_code else ""
-        yield Gap(f"the job failed{code} for reasons of its own{why}", "see the job's own output")
+        cause = "in communication" if crash and is_of_communication(crash) else "for reasons of its own"
+        yield Gap(f"the job failed{code} {cause}{why}", "see the job's own output")

@@ -125,7 +125,7 @@ def _findings(scene: Scene, sieve: Sieve) -> list[Finding]:
 
 
 def _given_up(scene: Scene) -> Iterator[Note]:
-    for process in scene.processes:
+    for process in (each for each in scene.processes if each.crash is None):
         for call in (call for wait in process.failed_waits[:1] if (call := process.call(wait.call))):
             yield Note(f"{naming.title(call)} at {naming.place(call.stack)} failed, and the job caught the error")
 
