@@ -11,7 +11,7 @@ from hangdoctor.model.evidence import Evidence
 from hangdoctor.model.testimony import Remark, TextRead, Topic
 from hangdoctor.sources import limits, names
 from hangdoctor.sources.text import launchers, nccl, ras, remarks, stackdumps, tracebacks, watchdog
-from hangdoctor.sources.text.lines import C10_HEADER, NCCL_HEADER, NOBODY, Line, Unwrapper, spoken
+from hangdoctor.sources.text.lines import C10_HEADER, EXCEPTION, NCCL_HEADER, NOBODY, Line, Unwrapper, spoken
 from hangdoctor.sources.text.passage import Passage
 from hangdoctor.sources.text.record import Record
 from hangdoctor.sources.text.sieve import Sieve, Sifting
@@ -28,6 +28,7 @@ _WORLD_SIZE = re.compile(
 _ALARMING = re.compile(
     r'Traceback|File "|frame #|#\d+ \S+ from |\[[EF][\d ]|Error|Exception|what\(\)|terminate|[Tt]ime[d ]*out'
 )
+_INSIDE_AN_ERROR = re.compile(rf'\s*(?:File "|frame #|#\d+ \S+ from |{EXCEPTION}\b)')
 _SUMMARY_RANK = re.compile(r"\s*rank +: (\d{1,6}) \(local_rank")
 
 
@@ -89,6 +90,8 @@ class _Reader:
         if self._calm:
             self._calm = not _ALARMING.search(line.body)
             self.calm_lines += self._calm
+            if not self._calm and _INSIDE_AN_ERROR.match(line.body):
+                self.calm_lines = 0  # they were its source lines, and its start is cut off
         if nccl.MARK in line.body:
             self._end_passage()
             self.nccl.feed(line, raw)

@@ -3,6 +3,7 @@
 from tests.unit.foreign.logs import (
     C10D,
     GLOO_CLOSED,
+    GLOO_TIMEOUT,
     START,
     c10,
     coll,
@@ -285,6 +286,11 @@ FAULTS = {
 
 _EXIT = "Warning: WARNING: destroy_process_group() was not called before program exit"
 NO_CAUSE = {
+    "a head that is cut inside a traceback": (
+        ["py", "[rank1]:     fit()", "[rank1]:     ^^^^^", traceback(1, GLOO_TIMEOUT, "barrier")[3:]]
+        + [traceback(2, GLOO_TIMEOUT, "broadcast"), torchrun({2: 1, 0: -15, 1: -15})],
+        "rank 0 reports no wait",
+    ),
     "a victim's error that the file's end cuts": (
         [timeout(0), traceback(1, "RuntimeError: Detected mis", "barrier")],
         "call 12",
