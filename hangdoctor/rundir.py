@@ -12,8 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hangdoctor.probe import wire
-from hangdoctor.version import __version__
+from hangdoctor.version import RECORDING_FORMAT, __version__
 
 MARKER = "run.json"
 KEPT_RUNS = 50
@@ -82,7 +81,7 @@ def default_folders() -> list[Path]:
 
 
 def is_run(path: Path) -> bool:
-    return (path / MARKER).is_file() or any(path.glob(f"logs/*/{wire.HEAD_NAME}"))
+    return (path / MARKER).is_file() or any(path.glob("logs/*/head"))
 
 
 def runs_under(path: Path, depth: int = 3) -> list[Run]:
@@ -110,7 +109,7 @@ def _create_in(folder: Path, *, ours: bool = False) -> Run:
     run = Run(Path(tempfile.mkdtemp(prefix=f"run-{stamp}.{int(now % 1 * 1000):03d}-", dir=folder)))
     run.logs.mkdir(0o700)
     run.sources.mkdir(0o700)
-    run.save_json(MARKER, {"format": wire.VERSION, "hangdoctor": __version__})
+    run.save_json(MARKER, {"format": RECORDING_FORMAT, "hangdoctor": __version__})
     return run
 
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from functools import lru_cache
 
+from hangdoctor.analysis import gloo_routes
 from hangdoctor.analysis.process import Call
 from hangdoctor.model.ops import BARRIERS, COLLECTIVES, Shape, Signature, numel
 
@@ -87,8 +88,15 @@ def wrong_splits(calls: Sequence[Call]) -> list[tuple[Call, Call, int, int]]:
 
 
 def never_completes(calls: Sequence[Call]) -> bool:
-    """Whether calls that differ run different algorithms, on a backend that keeps those apart."""
-    # Gloo builds its reduce-scatter from an all-reduce, so those two can meet.
+    """On Gloo: whether calls that differ run different algorithms, or post transfers that have no other end."""
+    # Its reduce-scatter is built from an all-reduce, so those two can meet.
     algorithms = {"all_reduce" if c.signature.op == "reduce_scatter" else c.signature.op for c in calls}
-    roots = {call.signature.root for call in calls} - {None}
-    return (len(algorithms) > 1 and algorithms <= COLLECTIVES) or len(roots) > 1
+    if len(algorithms) > 1:
+        return algorithms <= COLLECTIVES
+    size = len(calls[0].group.members)
+    posted = {
+        call.seat.group_rank: gloo_routes.transfers(own.op, call.seat.group_rank, own.root, size, numel(own.inputs))
+        for call in calls
+        if (own := call.signature).root is not None
+    }
+    return any(pair not in posted[end] for pairs in posted.values() for pair in pairs for end in pair if end in posted)

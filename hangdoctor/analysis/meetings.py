@@ -106,9 +106,11 @@ class Meetings:
             meeting = self.need(self.key(call), group.world, ranks, lambda r: reached(channel, r, position), why)
             if channel.suspects and position >= min(channel.suspects.values()):
                 calls = channel.calls(position)
-                if agreement.differing_term(calls):
-                    hangs = not rules.queued and agreement.never_completes(calls)
-                    meeting.needs.append((Absent(None), rule.MISMATCH if hangs else rule.UNDEFINED))
+                term = agreement.differing_term(calls)
+                if term and not rules.queued and term in ("op", "root") and agreement.never_completes(calls):
+                    meeting.needs.append((Absent(None), rule.MISMATCH))
+                elif term and (rules.queued or not self.replay.predicting):
+                    meeting.needs.append((Absent(None), rule.UNDEFINED))
             return meeting
 
         return self.shared((self.key(call), sources), make)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
 import re
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
+from hangdoctor.analysis import gloo_routes
 from hangdoctor.model.facts import Started
 
 
@@ -74,27 +74,7 @@ class Rules:
             return None
         if self.queued:
             return (None if member == root else set()) if op in ("reduce", "gather") else {root} - {member}
-        if op == "broadcast":
-            return {(each + root) % size for each in _binomial_neighbours((member - root) % size, size)}
-        if member == root:
-            return None
-        return _ring_neighbours(member, size, elements) if op == "reduce" else {root}
-
-
-def _ring_neighbours(member: int, size: int, elements: int | None) -> set[int] | None:
-    """Gloo reduces round a ring, two segments to a member. One whose own are empty only passes the others' on."""
-    if not elements:
-        return set()
-    segments = math.ceil(elements / math.ceil(elements / (2 * size)))
-    owners = math.ceil(segments / 2)
-    return None if member < owners else {*range(owners - 1), member - 1, *range(member + 1, size)}
-
-
-def _binomial_neighbours(node: int, size: int) -> set[int]:
-    """Gloo broadcasts down a tree: a member needs those above it, and those to whom it passes the data."""
-    above = {node & ((1 << bit) - 1) for bit in range(node.bit_length())}
-    below = {node | (1 << bit) for bit in range(node.bit_length(), size.bit_length())}
-    return {each for each in above | below if each < size}
+        return gloo_routes.needs(op, member, root, size, elements)
 
 
 GLOO = Rules(name="Gloo")

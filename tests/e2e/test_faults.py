@@ -246,7 +246,7 @@ INJECTS = """
         seen = {}
         def trace(frame, event, _):
             code, caller = frame.f_code, frame.f_back.f_code
-            if "/modules/" in code.co_filename and "/modules/" in caller.co_filename and not is_guard(frame):
+            if all("/probe/modules/" in each.co_filename for each in (code, caller)) and not is_guard(frame):
                 if seen.setdefault((code, caller), len(seen)) == target:
                     sys.settrace(None)
                     os.write(hit, b"x")

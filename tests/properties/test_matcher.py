@@ -107,6 +107,9 @@ def test_losing_a_log_or_its_beginning_never_creates_a_culprit(fault):
         (5, "root", True),
         (14, "op", True),
         (171, "swap", False),  # a member finishes a small `reduce` before its root has entered
+        *(
+            (seed, "root", False) for seed in (95, 105, 115, 175, 235, 395, 425)
+        ),  # a wrong root that changes no transfer
     ],
 )
 def test_the_replay_agrees_with_what_real_gloo_did(seed, fault, hangs):

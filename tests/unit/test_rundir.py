@@ -1,6 +1,12 @@
+import json
 import os
 
 from hangdoctor import rundir
+from hangdoctor.probe import wire
+
+
+def test_a_run_names_the_format_that_its_logs_have(tmp_path):
+    assert json.loads((rundir.create(tmp_path).path / rundir.MARKER).read_text())["format"] == wire.VERSION
 
 
 def test_the_default_is_the_state_folder_where_our_oldest_finished_runs_make_room(tmp_path, monkeypatch):

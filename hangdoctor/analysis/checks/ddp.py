@@ -123,4 +123,5 @@ def _where(scene: Scene, process: Process, rank: int) -> Label:
     waits, main = scene.standstill.by_process.get(process), threads.main_thread(process)
     if waits:
         return labels.of_subject(waits[0].subject)
-    return Label((rank,), "went on", stack=main.stack if main else process.exiting and process.exiting.stack)
+    last = main or process.exiting
+    return Label((rank,), "went on", stack=last.stack if last else None)
