@@ -9,6 +9,7 @@ from hangdoctor.analysis.process import Call, Process
 from hangdoctor.analysis.scene import Scene
 from hangdoctor.analysis.worlds import World
 from hangdoctor.model.diagnosis import Finding, Lane, LaneCall, ThreadStack
+from hangdoctor.model.evidence import Site
 
 BEFORE, AFTER = 24, 8
 MOST_LANES = 24
@@ -45,7 +46,7 @@ def lanes(scene: Scene, world: World, finding: Finding | None) -> tuple[Lane, ..
         shown = range(max(0, middle - BEFORE), min(history.size, middle + AFTER))
         sites = history["site"][shown.start : shown.stop].tolist()
         key = (
-            tuple((site.signature.op, site.stack) for site in sites),
+            tuple(map(_look, sites)),
             centre is None,
             bool(finding and rank in finding.culprits),
         )
@@ -56,6 +57,12 @@ def lanes(scene: Scene, world: World, finding: Finding | None) -> tuple[Lane, ..
         Lane(tuple(ranks), tuple(_lane_call(call, pending, centre) for call in process.calls(shown)))
         for ranks, process, shown, centre in ordered
     )
+
+
+def _look(site: Site) -> object:
+    """What a lane shows of a call, apart from its group: groups differ between ranks that are otherwise alike."""
+    own = site.signature
+    return own.op, own.dtype, own.inputs, own.reduce_op, own.root, own.peer, own.tag, site.stack
 
 
 def _lane_call(call: Call, pending: set[tuple[Process, int]], centre: int | None) -> LaneCall:

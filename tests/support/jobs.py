@@ -21,6 +21,7 @@ import torch
 import torch.distributed as dist
 """
 STARTED = 'dist.init_process_group("gloo")\nrank, size = dist.get_rank(), dist.get_world_size()\n'
+running = []  # so that a test that fails half way leaves nothing running
 
 
 def environment(**more):
@@ -74,7 +75,9 @@ def start(folder, verb, command, *options, env=None, **popen):
     arguments = [*HANGDOCTOR, verb, "--dir", str(folder / "runs"), "--json", "report.json", *options, "--", *command]
     with open(folder / "out.txt", "w") as out, open(folder / "err.txt", "w") as err:
         streams = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err, "start_new_session": True, **popen}
-        return subprocess.Popen(arguments, cwd=folder, env=env or environment(), **streams)
+        process = subprocess.Popen(arguments, cwd=folder, env=env or environment(), **streams)
+    running.append(process)
+    return process
 
 
 def finish(folder, process):
