@@ -10,11 +10,10 @@ import pytest
 
 from tests.support import jobs, nodes
 
-BOTH_WAYS = pytest.mark.parametrize("shared", [True, False], ids=["shared folder", "store only"])
 LAST_RANK_LOGS = """
     for step in range(400):
         dist.all_reduce(torch.ones(9)) if step % 2 else dist.broadcast(torch.ones(2), 0)
-    if rank == size - 1:
+    if rank == 1:
         dist.all_reduce(torch.ones(1))
     dist.barrier()
 """
@@ -27,9 +26,9 @@ SLEEPER = """
 """
 
 
-def two_torchruns(folder, body, *options, **more):
+def two_torchruns(folder, body):
     script, port = jobs.script(folder, body), nodes.free_port()
-    return [nodes.torchrun(node, port, script, *options, **more) for node in range(2)]
+    return [nodes.torchrun(node, port, script) for node in range(2)]
 
 
 def two_by_hand(folder, body):
@@ -46,17 +45,17 @@ def have_met(folder):
     return [len(runs) for runs in lists] == [2, 2]
 
 
-@BOTH_WAYS
+@pytest.mark.parametrize("shared", [True, False], ids=["shared folder, by hand", "store only, torchrun"])
 def test_a_deadlock_across_nodes_is_reported_once_and_ends_both_alike(tmp_path, shared):
-    commands = two_torchruns(tmp_path, LAST_RANK_LOGS, per_node=2)
+    commands = (two_by_hand if shared else two_torchruns)(tmp_path, LAST_RANK_LOGS)
     hook = f"echo >> {tmp_path / 'told'}"
     first, second = nodes.finished(tmp_path, "run", commands, "--on-hang", hook, shared=shared)
 
     assert (first.code, second.code) == (86, 86), first.err + second.err
     assert first.first == second.first
-    assert (first.first["culprits"], first.first["certainty"]) == ([3], "proven")
+    assert (first.first["culprits"], first.first["certainty"]) == ([1], "proven")
     assert first.first["places"][0]["host"] == socket.gethostname()
-    assert first.report["ranks"] == {"seen": 4, "expected": 4}
+    assert first.report["ranks"] == {"seen": 2, "expected": 2}
     assert ["deadlock (proven)" in each.err for each in (first, second)] == [True, False]
     assert len((tmp_path / "told").read_text().splitlines()) == 1
     assert analyzed(tmp_path / "runs" if shared else first.run)["findings"][0] == first.first
@@ -70,10 +69,9 @@ def test_a_deadlock_across_nodes_is_reported_once_and_ends_both_alike(tmp_path, 
     assert analyzed(tmp_path / "pods.log")["findings"][0] == first.first
 
 
-@BOTH_WAYS
-def test_a_healthy_job_is_clean_on_both_nodes(tmp_path, shared):
+def test_a_healthy_job_is_clean_on_both_nodes_even_if_it_ends_before_they_have_met(tmp_path):
     commands = two_torchruns(tmp_path, "dist.all_reduce(torch.ones(3))\ndist.destroy_process_group()")
-    for result in nodes.finished(tmp_path, "run" if shared else "check", commands, shared=shared):
+    for result in nodes.finished(tmp_path, "check", commands, shared=False):
         assert (result.code, result.report["verdict"]) == (0, "clean"), result.err
         assert result.report["ranks"] == {"seen": 2, "expected": 2}
         assert "hangdoctor-digest" not in result.err

@@ -1,0 +1,96 @@
+"""Runs healthy and broken jobs on each torch release, launcher and framework: `python -m tests.matrix [ROW...]`."""
+
+import argparse
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.matrix import environments
+from tests.support import jobs, nodes
+
+HERE = Path(__file__).parent
+TORCHRUN = "python -m torch.distributed.run --nproc_per_node 2 --master_addr 127.0.0.1 --master_port {port}"
+SLURM = f"bash {shlex.quote(str(HERE / 'slurm.sh'))}"
+VARIABLES = {
+    "MASTER_ADDR": "127.0.0.1",
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    launcher: str
+    script: str = "plain.py"
+    environment: str = "frameworks"
+    faults: tuple[str, ...] = ("broken",)
+    says: str = ""  # what the report of a fault must hold
+
+
+ROWS = {
+    **{
+        name: Row(TORCHRUN, environment=name, faults=("broken", "sends", "receives"))
+        for name in ("torch-1.13", "torch-2.4", "torch-2.16")
+    },
+    "torch-2.13": Row(TORCHRUN, faults=("broken", "sends", "receives")),
+    "spawn": Row("python", "plain.py spawn"),
+    "mpirun": Row("mpirun -np 2 --oversubscribe --bind-to none --mca oob_tcp_if_include lo python"),
+    "srun": Row(f"{SLURM} srun --nodes 2 --ntasks 2 python"),
+    "sbatch": Row(f"{SLURM} sbatch --wait --time 3 {shlex.quote(str(jobs.ROOT / 'docs/examples/train.sbatch'))}"),
+    "lightning": Row("python", "with_lightning.py", says="rank_zero_only"),
+    "megatron": Row(TORCHRUN, "with_megatron.py", says="TENSOR_MODEL_PARALLEL"),
+}
+
+
+def complaint(row, case, programs):
+    """What is wrong with the outcome of one job, or None."""
+    script, *arguments = row.script.split()
+    with tempfile.TemporaryDirectory() as temporary:
+        folder, port = Path(temporary), str(nodes.free_port())
+        shutil.copy(HERE / "jobs" / script, folder)
+        env = jobs.environment(PATH=f"{programs}{os.pathsep}{os.environ['PATH']}", MASTER_PORT=port, **VARIABLES)
+        command = [*shlex.split(row.launcher.replace("{port}", port)), script, *arguments, case]
+        result = jobs.check(folder, command, "--timeout", "45", "--expect-ranks", "2", env=env)
+        if case == "healthy":
+            return None if result.code == 0 else f"not clean:\n{result.err[-3000:]}"
+        if not result.report or not result.report["findings"] or result.report["job"]["ended"] != "deadlock":
+            return f"no deadlock was proven:\n{result.err[-3000:]}"
+        named = any(line.endswith(f"# {case}") for line in result.lines())
+        right = named and set(result.first["culprits"]) <= {0} and row.says in result.err
+        return None if right else f"the report is not the expected one:\n{result.err[-3000:]}"
+
+
+def complaint_of_sbatch(row, case, programs):
+    """The script of the docs has `hangdoctor run` inside it, once on each node."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = os.pathsep.join([str(programs), os.path.dirname(sys.executable), os.environ["PATH"]])
+        command = [*shlex.split(row.launcher), HERE / "jobs" / row.script, case]
+        code = subprocess.run(command, cwd=folder, env=jobs.environment(PATH=path), capture_output=True).returncode
+        output = "".join(log.read_text() for log in Path(folder).glob("slurm-*.out"))
+    wanted = (0, "clean: 2 ranks", 2) if case == "healthy" else (86, "deadlock (proven): only rank 0", 1)
+    return None if (code, output.count(wanted[1])) == wanted[::2] else f"exit code {code}:\n{output[-3000:]}"
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.matrix", description=__doc__)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {', '.join(ROWS)}; by default all")
+    parser.add_argument("--environments", type=Path, default=Path.home() / ".cache" / "hangdoctor-matrix")
+    options = parser.parse_args()
+    if unknown := set(options.rows) - set(ROWS):
+        parser.error(f"no such row: {', '.join(sorted(unknown))}")
+    failures = 0
+    for name in options.rows or ROWS:
+        programs = environments.provide(options.environments, ROWS[name].environment)
+        for case in ("healthy", *ROWS[name].faults):
+            wrong = (complaint_of_sbatch if name == "sbatch" else complaint)(ROWS[name], case, programs)
+            failures += wrong is not None
+            print(f"{name:12} {case:9} {wrong or 'right'}", flush=True)
+    return int(failures > 0)
+
+
+sys.exit(main())
