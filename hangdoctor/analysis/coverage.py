@@ -87,7 +87,8 @@ def _of_world(world: World, explained: bool) -> Iterator[Gap]:
 
 
 def _was_cut(process: Process, world: World) -> bool:
-    if any(seat.closed for seat in world.claims[world.ranks[process]]):
+    running = not process.gone and not process.stopped and process.exiting is None
+    if running or any(seat.closed for seat in world.claims[world.ranks[process]]):
         return False
     well = process.exiting is not None and not process.exiting.code and process.crash is None
     return not well and not (process.ended is not None and process.ended.code == 0)
@@ -95,7 +96,9 @@ def _was_cut(process: Process, world: World) -> bool:
 
 def _of_job(replay: Replay, job: Job) -> Iterator[Gap]:
     crash = next((process.crash for process in replay.processes.values() if process.crash), None)
-    if job.ended in (Ending.TIMEOUT, Ending.DEADLOCK) and not replay.gaps:
+    if job.ended is None and any(not p.gone and not p.stopped and not p.exiting for p in replay.processes.values()):
+        yield Gap("the job has not ended", "analyze its folder again when it has")
+    elif job.ended in (Ending.TIMEOUT, Ending.DEADLOCK) and not replay.gaps:
         yield Gap("the job was stopped before it finished", "if it was only slow, raise `--timeout`")
     elif job.ended == Ending.SIGNAL:
         yield Gap("the job was ended by a signal from outside", "let it run to its end")

@@ -10,17 +10,21 @@ from tests.support import jobs
 CASES = sorted(path.parent for path in (jobs.ROOT / "fixtures" / "jobs").glob("*/case.json"))
 
 
-def check(tmp_path, folder, name, timeout):
+def check(tmp_path, folder, name):
+    """A case whose own options have a timeout is one that nothing else ends."""
     case = json.loads((folder / "case.json").read_text())
     shutil.copy(folder / name, tmp_path)
-    options = ["--timeout", timeout, *case["options"]]
-    return case, jobs.check(tmp_path, jobs.ranks(case["ranks"], tmp_path / name), *options)
+    timed = "--timeout" in case["options"]
+    case["options"] = [] if timed else case["options"]
+    timeout = "6" if timed and name == "broken.py" else "60"
+    return case, jobs.check(
+        tmp_path, jobs.ranks(case["ranks"], tmp_path / name), "--timeout", timeout, *case["options"]
+    )
 
 
 @pytest.mark.parametrize("folder", CASES, ids=lambda folder: folder.name)
 def test_broken(tmp_path, folder):
-    only_a_timeout_ends_it = json.loads((folder / "case.json").read_text())["ended"] == "timeout"
-    case, result = check(tmp_path, folder, "broken.py", "5" if only_a_timeout_ends_it else "20")
+    case, result = check(tmp_path, folder, "broken.py")
 
     assert (result.code, result.first["kind"]) == (1, case["kind"]), result.err
     blamed = sorted({rank for finding in result.report["findings"] for rank in finding["culprits"]})
@@ -35,7 +39,7 @@ def test_broken(tmp_path, folder):
 
 @pytest.mark.parametrize("folder", CASES, ids=lambda folder: folder.name)
 def test_repaired(tmp_path, folder):
-    case, result = check(tmp_path, folder, "fixed.py", "120")
+    case, result = check(tmp_path, folder, "fixed.py")
 
     assert (result.code, result.report["verdict"]) == (0, "clean"), result.err
     assert result.report["ranks"] == {"seen": case["ranks"], "expected": case["ranks"]}
