@@ -25,7 +25,8 @@ class LogWriter:
         self.defined: Set[int] = set()  # in the open segment
         self._kept_sources: Set[str] = set()
         self._segment = -1
-        self._segment_bytes = self._unchecked_bytes = 0
+        self._segment_bytes = 0
+        self._allowed_bytes = 0  # before the next look at the disk
         # Not makedirs: a run folder that was deleted stays deleted.
         if not os.path.isdir(folder):
             os.mkdir(folder, 0o700)
@@ -48,7 +49,6 @@ class LogWriter:
         """Start the next segment if it is time to. Call it before deciding what a segment still has to define."""
         if self._segment >= 0 and self._segment_bytes < SEGMENT_BYTES:
             return
-        self._check_space()
         if self._segment >= 0:
             os.close(self._segment)
             self._segment = -1
@@ -62,9 +62,9 @@ class LogWriter:
 
     def append(self, frames: bytes) -> None:
         self._segment_bytes += len(frames)
-        self._unchecked_bytes += len(frames)
-        if self._unchecked_bytes > SEGMENT_BYTES // 8:
-            self._check_space()
+        self._allowed_bytes -= len(frames)
+        if self._allowed_bytes < 0:
+            self._check_space(len(frames))
         _write(self._segment, frames)
 
     def keep_source(self, file: str, started_ns: int) -> None:
@@ -106,11 +106,13 @@ class LogWriter:
             raise
         return fd
 
-    def _check_space(self) -> None:
-        self._unchecked_bytes = 0
+    def _check_space(self, wanted_bytes: int) -> None:
         disk = os.statvfs(self.folder)
-        if disk.f_blocks and disk.f_bavail * disk.f_frsize < min(SPARE_BYTES, disk.f_blocks * disk.f_frsize // 4):
+        spare = min(SPARE_BYTES, disk.f_blocks * disk.f_frsize // 4)
+        margin = disk.f_bavail * disk.f_frsize - wanted_bytes - spare if disk.f_blocks else SPARE_BYTES
+        if margin < 0:
             raise OSError("the disk of %s is nearly full" % self.run)
+        self._allowed_bytes = min(SEGMENT_BYTES // 8, margin // 16)  # other ranks write here too
 
 
 def _write(fd: int, data: bytes) -> None:

@@ -173,13 +173,15 @@ class Watcher:
         return False
 
     def _warn(self) -> None:
-        if self._warn_at_s is None or self.stalled_s < self._warn_at_s:
+        # A thread that listens for a message may wait for days in a job that moves.
+        held_up_s = min(self.stalled_s, max(self._silence.oldest_s, self._longest_collective_s()))
+        if self._warn_at_s is None or held_up_s < self._warn_at_s:
             return
-        self._warn_at_s, stalls = self._warn_at_s * 2 + self.stalled_s, self.stalls
+        self._warn_at_s, stalls = self._warn_at_s * 2 + held_up_s, self.stalls
         self._sample(2, thorough=True)
         if self.stalled_s >= SUSPECT_AFTER_S and stalls == self.stalls and not paused_ranks(self.view):
             if triage.anybody_waits(self.view):
-                self.listener.say(f"ranks have been waiting for {self.stalled_s:.0f} s; the job is left running")
+                self.listener.say(f"ranks have been waiting for {held_up_s:.0f} s; the job is left running")
                 self._tell(self.diagnose(Job()))
 
     def _tell_wrong_results(self) -> None:

@@ -59,7 +59,7 @@ def small_disk(tmp_path):
 
 
 def test_recording_stops_before_the_disk_is_full(tmp_path, small_disk):
-    result = released(tmp_path, held(tmp_path, filler=15_000))
+    result = released(tmp_path, held(tmp_path, filler=25_000))
 
     assert "nearly full" in gaps(result) and shutil.disk_usage(small_disk).free > 0
 

@@ -266,3 +266,18 @@ def test_without_a_writable_folder_run_goes_on_and_check_refuses(tmp_path):
 
     assert (ran.returncode, checked.returncode) == (5, 125)
     assert "unrecorded" in ran.stderr and "--dir" in checked.stderr
+
+
+def test_a_listening_thread_in_a_job_that_moves_draws_no_warning(tmp_path):
+    body = """
+        listener = threading.Thread(target=dist.recv, args=(torch.empty(1), 1 - rank))
+        listener.start()
+        for _ in range(160):
+            dist.barrier()
+            time.sleep(0.05)
+        dist.send(torch.ones(1), 1 - rank)
+        listener.join()
+    """
+    result = jobs.run(tmp_path, jobs.ranks(2, jobs.script(tmp_path, body)), "--warn-after", "6")
+
+    assert (result.code, len(result.err.splitlines())) == (0, 2), result.err
