@@ -166,7 +166,7 @@ def _may_block(subject: Call | Seat) -> bool:
 
 def _main_is_elsewhere(process: Process, waits: list[Wait]) -> bool:
     main = threads.main_thread(process)
-    if main is None or process.sample is None or not process.sample.inside or threads.is_passive(main):
+    if main is None or not process.samples[-1].inside or threads.is_passive(main):
         return False
     return all(wait.step.thread not in (None, main.thread) for wait in waits) and main.thread is not None
 

@@ -111,8 +111,16 @@ def _stack_of(process: Process, thread: int) -> Stack | None:
 
 
 def main_thread(process: Process) -> ThreadSample | None:
-    threads = process.sample.threads if process.sample else ()
-    return next((each for each in threads if each.name == "MainThread"), threads[0] if threads else None)
+    """Where it stood in the last round, unless it has moved since. Other threads may have."""
+    if not process.samples or process.gone:
+        return None
+    last = process.samples[-1]
+    main = next((each for each in last.threads if each.name == "MainThread"), last.threads[0] if last.threads else None)
+    if process.sample is not None or main is None:
+        return main
+    own = [seat.opening.at for seat in process.seats.values() if seat.opening.thread == main.thread]
+    unmoved = main.thread is not None and max([process.newest.get(main.thread, 0), *own]) < last.at
+    return main if unmoved and process.stopped and not process.lost_before else None
 
 
 def is_service(thread: ThreadSample) -> bool:
