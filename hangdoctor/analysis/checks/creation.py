@@ -41,6 +41,9 @@ def find_passed(scene: Scene) -> Iterator[Finding]:
     """Groups of one name can meet although their members differ, and then the wrong ranks talk to each other."""
     for world in scene.worlds:
         used = [channel.group for channel in scene.channels if channel.reached and channel.group.world is world]
+        # Where making a group waits for its members, one that came about without some of them did so by luck.
+        made = [(group, next(iter(group.seats.values()))) for group in world.groups.values()]
+        used += [group for group, seat in made if seat.home and seat.ready and seat.rules("cpu").creation_waits]
         absent = (world.process(rank) for group in used for rank in group.members if rank not in group.seats)
         if any(process and has_left(scene, process, world) for process in absent):
             if sides := next((sides for sides in _differences(world) if not _is_harmless(sides)), None):
