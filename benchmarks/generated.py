@@ -58,7 +58,7 @@ def head(writer, rank, size):
         *({"type": "code", "id": n, "file": "/job/main.py", "function": f"level{n}"} for n in range(1, 13)),
     ]  # fmt: skip
     for group, ranks in {WORLD: None, **groups(rank, size)}.items():
-        how = {"how": "new_group", "world": 0, "ranks": ranks}
+        how = {"how": "new_group", "world": 0, "ranks": ranks, "local_sync": True}
         if ranks is None:
             how = {"how": "init_process_group", "store": "tcp:node0:29500", "rank": rank, "size": size}
         facts += [

@@ -30,28 +30,46 @@ def nested(depth, action):
     return nested(depth - 1, action) if depth else action()
 
 
+def serve(action, count):
+    """One timed round for each byte on the standard input."""
+    while os.read(0, 1):
+        result = timed(action, count)
+        if dist.get_rank() == 0:
+            print(json.dumps(result), flush=True)
+
+
 def hot_loop():
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
     value = torch.ones(1)
-    rounds = [nested(10, lambda: timed(lambda: dist.all_reduce(value), 2000)) for _ in range(15)]
-    return min(rounds, key=lambda each: each["cpu_s"])
+    nested(8, lambda: serve(lambda: dist.all_reduce(value), 2000))
+
+
+def starts():
+    """The probe loads while torch is imported, whose time varies by far more. So that part is timed apart."""
+    finder = next((each for each in sys.meta_path if getattr(each, "is_hangdoctor", False)), None)
+    first = timed(lambda: dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1), 1)
+    return {"wall_s": first["wall_s"] + timed(dist.barrier, 1)["wall_s"] + (loading_s() if finder else 0)}
+
+
+def loading_s():
+    for name in [name for name in sys.modules if name.startswith("_hangdoctor_probe.")]:
+        delattr(sys.modules["_hangdoctor_probe"], sys.modules.pop(name).__name__.partition(".")[2])
+    return timed(lambda: __import__("_hangdoctor_probe.boot"), 1)["wall_s"]
 
 
 def tiny():
     dist.init_process_group("gloo")
     value = torch.zeros(1)
-    timed(lambda: dist.all_reduce(value), 200)
-    return timed(lambda: dist.all_reduce(value), 20_000)
+    serve(lambda: dist.all_reduce(value), 1000)
 
 
 def ddp():
     dist.init_process_group("gloo")
     model = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(8)))
     model, batch = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=2), torch.ones(512, 512)
-    timed(lambda: model(batch).sum().backward(), 5)
-    return timed(lambda: model(batch).sum().backward(), 60)
+    serve(lambda: model(batch).sum().backward(), 2)
 
 
 def paced():
@@ -107,6 +125,6 @@ def blocks():
 if __name__ == "__main__":
     kernel = pass_through() if sys.argv[2:] == ["kernel"] else None
     result = globals()[sys.argv[1]]()
-    if dist.get_rank() == 0:
+    if result and dist.get_rank() == 0:
         print(json.dumps(result), flush=True)
     dist.destroy_process_group()
