@@ -9,7 +9,7 @@ import numpy as np
 
 from hangdoctor.analysis import naming
 from hangdoctor.analysis.process import Call
-from hangdoctor.analysis.worlds import Seat
+from hangdoctor.analysis.worlds import Seat, listed
 from hangdoctor.model.diagnosis import MOST_CALLS, Excerpt, GroupRef, Label
 from hangdoctor.model.stacks import Frame, Stack
 
@@ -29,7 +29,7 @@ def of_call(call: Call, *, with_group: bool = False, with_thread: bool = False, 
 
 
 def of_creation(seat: Seat) -> Label:
-    group = GroupRef(seat.name, tuple(seat.members))
+    group = GroupRef(seat.name, listed(seat.members))
     return Label((seat.rank,), naming.creation_text(seat), seat.opening.how, group, stack=seat.opening.stack)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from hangdoctor.analysis import agreement
 from hangdoctor.analysis.collectives import Channel
 from hangdoctor.analysis.history import MESSAGE, UNPAIRED, State
-from hangdoctor.analysis.messages import RECEIVES, SENDS, Link
+from hangdoctor.analysis.messages import RECEIVES, SENDS, Link, Route, pair_runs
 from hangdoctor.analysis.process import MOST_KEPT, Call, Process
 from hangdoctor.analysis.rules import Rules
 from hangdoctor.analysis.worlds import Group, Roster, Seat
@@ -152,36 +152,38 @@ class Replay:
     def _pair_messages(self, process: Process, track: Track, seats: list[Seat | None], rows: Table, base: int) -> None:
         if not len(rows) and not self.any_source:
             return
-        marks = track.marks
-        answers = marks.compress((marks["value"] > 0) & (marks["kind"] == Mark.WAITED.value))
-        senders = list(zip(answers["id"].tolist(), answers["call"].tolist(), answers["value"].tolist(), strict=True))[
-            ::-1
-        ]
-        routes: dict[tuple[int, int], tuple[Link | None, int, object, int, int | None, bool]] = {}
         calls = track.calls.take(rows)
-        columns = (calls["id"], calls["site"], calls["index"], calls["flags"] & CallFlag.BATCHED.value)
-        for row, call, site, index, batched in zip(
-            rows.tolist(), *(column.tolist() for column in columns), strict=True
+        codes = calls["site"] * 2 + (calls["flags"] & CallFlag.BATCHED.value)
+        routes: dict[int, Route] = {}
+        for code in dict.fromkeys(codes.tolist()):
+            seat = seats[code // 2]
+            assert seat is not None
+            routes[code] = self._route(seat, track.sites[code // 2].signature, bool(code % 2))
+        turns = process.history["turn"][base:]
+        if not self.any_source and all(route.link is not None for route in routes.values()):
+            rest, mismatches = pair_runs(routes, codes, calls, turns, rows)
+            self.mismatches += mismatches
+            if not rest.any():
+                return
+            rows, calls, codes = rows[rest], calls[rest], codes[rest]
+        answers = track.marks.compress((track.marks["value"] > 0) & (track.marks["kind"] == Mark.WAITED.value))
+        senders = answers[["id", "call", "value"]].tolist()[::-1]
+        for row, code, (call, index) in zip(
+            rows.tolist(), codes.tolist(), calls[["id", "index"]].tolist(), strict=True
         ):
             while senders and senders[-1][0] < call:
                 self._resolve(process, *senders.pop()[1:])
-            if (site, batched) not in routes:
-                seat, signature = seats[site], track.sites[site].signature
-                assert seat is not None
-                routes[site, batched] = self._route(seat, signature, bool(batched))
-            link, side, lane, key, tag, counted = routes[site, batched]
+            link, side, lane, terms, counted = routes[code]
             if link is not None:
-                self.mismatches += link.add(side, lane, (index, call, key, tag))
+                self.mismatches += link.add(side, lane, (index, call, terms))
                 if counted:
-                    process.history["turn"][base + row] = link.turn(side, lane, index)
-            elif track.sites[site].signature.peer is None and (open_call := process.call(call)):
+                    turns[row] = link.turn(side, lane, index)
+            elif track.sites[code // 2].signature.peer is None and (open_call := process.call(call)):
                 self.any_source[process, call] = open_call
         for _, call, sender in reversed(senders):
             self._resolve(process, call, sender)
 
-    def _route(
-        self, seat: Seat, signature: Signature, batched: bool
-    ) -> tuple[Link | None, int, object, int, int | None, bool]:
+    def _route(self, seat: Seat, signature: Signature, batched: bool) -> Route:
         assert seat.group is not None
         rules, peer = seat.rules(signature.device_type), seat.group.global_rank(signature.peer)
         link = None if peer is None else self.link(seat, signature, peer)
@@ -190,23 +192,18 @@ class Replay:
         if link is not None:
             communicator = (seat.group, signature.device_type, *(sorted(link.ends) if on_pair else ()))
             seat.process.used.update({communicator, (*communicator, link.ends)})
-        key, side = hash(agreement.terms(signature, 0)), SENDS if signature.op == SEND else RECEIVES
-        return (
-            link,
-            side,
-            signature.tag if rules.tags else on_pair,
-            key,
-            signature.tag,
-            self.predicting or not rules.tags,
-        )
+        side, lane = SENDS if signature.op == SEND else RECEIVES, signature.tag if rules.tags else on_pair
+        terms = hash(agreement.terms(signature, 0)), signature.tag
+        return Route(link, side, lane, terms, self.predicting or not rules.tags)
 
     def _resolve(self, process: Process, call_id: int, sender: int) -> None:
         """A receive from any source pairs once its wait has said who sent."""
         if call := self.any_source.pop((process, call_id), None):
-            signature = replace(call.signature, peer=sender - 1)
-            link, side, lane, key, tag, counted = self._route(call.seat, signature, bool(call.flags & CallFlag.BATCHED))
-            if link is not None:
-                self.mismatches += link.add(side, lane, (0, call_id, key, tag))
+            route = self._route(
+                call.seat, replace(call.signature, peer=sender - 1), bool(call.flags & CallFlag.BATCHED)
+            )
+            if route.link is not None:
+                self.mismatches += route.link.add(route.side, route.lane, (0, call_id, route.terms))
 
     def _withdraw(self, call: Call | None) -> None:
         """Only for a call that was paired before its rejection was known."""

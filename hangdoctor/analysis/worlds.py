@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 from hangdoctor.analysis import rules as backends
 from hangdoctor.analysis.process import Process
@@ -53,7 +54,7 @@ class Group:
 
     @property
     def ref(self) -> GroupRef:
-        return GroupRef(self.name, tuple(self.members), self.role)
+        return GroupRef(self.name, listed(self.members), self.role)
 
 
 @dataclass(eq=False, slots=True)
@@ -119,6 +120,16 @@ class Seat:
         return [(part.partition(":")[0], part.rpartition(":")[2], None) for part in asked.split(",")]
 
 
+def listed(members: Sequence[int]) -> tuple[int, ...]:
+    """All ranks of a large world share one tuple."""
+    return _whole(members) if isinstance(members, range) else tuple(members)
+
+
+@lru_cache(maxsize=8)
+def _whole(members: range) -> tuple[int, ...]:
+    return tuple(members)
+
+
 class Roster:
     def __init__(self, judging: Judging) -> None:
         self.judging = judging
@@ -171,7 +182,7 @@ class Roster:
             return
         key: tuple[object, ...] = ()
         if seat.home is not None:
-            whole = seat.ranks is None or (len(seat.ranks) == world.size and seat.ranks == tuple(range(world.size)))
+            whole = seat.ranks is None or seat.ranks == listed(range(world.size))
             named = (seat.name, None if whole else seat.ranks)
             seat.home.names[named] += 1  # a hashed name comes back once its group has been destroyed
             key = (*named, seat.home.names[named])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gc
+
 import typer
 
 from hangdoctor.cli import options
@@ -36,6 +38,7 @@ def analyze(
     )
     output = Output(around_job=False, **chosen.reports)
     output.check_files()
+    gc.set_threshold(200_000)  # nearly all that is read stays, so a search for cycles finds nothing
     with progress.reading() as advance:
         diagnosis = api.analyze(paths, chosen.settings.judging, progress=advance)
     output.report(diagnosis)

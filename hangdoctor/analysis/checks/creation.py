@@ -74,11 +74,11 @@ def _creations(world: World) -> dict[int, list[Seat]]:
 
 
 def _differences(world: World) -> Iterator[Sides]:
-    creations = _creations(world)
+    creations, whole = _creations(world), tuple(range(world.size))
     for seats in zip_longest(*creations.values()):
         sides: Sides = {}
         for rank, seat in zip(creations, seats, strict=True):
-            key = seat and (seat.opening.split or seat.ranks or tuple(range(world.size)))
+            key = seat and (seat.opening.split or (seat.ranks if seat.ranks != whole else None) or "all")
             sides.setdefault(key, []).append((rank, seat))
         if len(sides) > 1:
             yield sides
