@@ -45,6 +45,7 @@ class Operator:
         self.tensors: List[Tuple[int, int, str]] = []  # position, depth of lists, field
         self.scalars: List[Tuple[int, Any, str]] = []  # position, default, field
         self.splits: List[Tuple[int, str]] = []
+        self.with_reduce_op = torch_compat.reducing_options()
         for position, (parameter, kind, default) in enumerate(parameters):
             if kind.endswith(".ProcessGroup"):
                 self.group = position
@@ -75,7 +76,9 @@ class Operator:
         for position, _ in self.splits:
             values.append(tuple(args[position]))
         if self.reduce_op is not None:
-            values.append(_reduce_op(args[self.reduce_op], options))
+            # Asking the boxed object takes ten times as long, and torch 2.4 cannot. A ReduceOp's hash is its number.
+            quick = type(options) in self.with_reduce_op
+            values.append(hash(options.reduceOp) if quick else _reduce_op(args[self.reduce_op]))
         return values, first
 
     def describe(self, values: List[Any], first: Any) -> Dict[str, Any]:
@@ -93,10 +96,7 @@ class Operator:
         return fields
 
 
-def _reduce_op(boxed: Any, options: Any) -> Optional[int]:
-    # Asking the boxed object takes ten times as long, and torch 2.4 cannot.
-    if hasattr(type(options), "reduceOp"):
-        return int(options.reduceOp.op.value)
+def _reduce_op(boxed: Any) -> Optional[int]:
     try:
         return int(boxed.op())
     except (AttributeError, RuntimeError):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from typing import Any, Callable, Dict, Optional, Set, Tuple
+from typing import Any, Callable, Dict, Set, Tuple
 
 from . import frames, torch_compat, wire
 from .recorder import Recorder, ThreadState
@@ -31,7 +31,7 @@ def waiting(recorder: Recorder, call: int, frame: Any, timeout_ms: int, wait: An
     spool, state = recorder.spool, None
     if spool is not None:
         try:
-            state = recorder.state()
+            state = getattr(recorder.local, "state", None) or recorder.state()
             stack = 0 if frame is None else recorder.stack(spool, frame)
             spool.event(wire.WAITING, 0, state.number, call & wire.LOW_BITS, stack, timeout_ms)
             state.waiting_in = call
@@ -85,7 +85,7 @@ def install(recorder: Recorder) -> None:
         torch_compat.replace(native.Work, name, hooks.handing_on)
     torch_compat.replace(torch_compat.future_class(), "wait", hooks.waiting)
     torch_compat.replace(torch_compat.future_class(), "then", hooks.handing_on)
-    for helper in (waiting, _Hooks.track):
+    for helper in (waiting, _Hooks.track, _Hooks.called):
         torch_compat.hide(helper)
 
 
@@ -140,37 +140,41 @@ class _Hooks:
         recorder, c10d_globals = hooks.recorder, hooks.c10d_globals
 
         def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-            state: Optional[ThreadState] = None
-            if recorder.spool is not None:
-                try:
-                    state = recorder.state()
-                except Exception as error:
-                    recorder.fail(error)
-            if state is None:
+            state = getattr(recorder.local, "state", None) or recorder.attempt(recorder.state)
+            if state is None or recorder.spool is None:
                 return original(self, *args, **kwargs)
-            before, state.direct = state.call, (self, kwargs.get("opts") if kwargs or not args else args[-1])
+            try:
+                caller: Any = sys._getframe(1)
+            except ValueError:  # the first frame of its thread
+                caller = None
+            before, state.direct = state.call, (self, kwargs.get("opts") if kwargs or not args else args[-1], caller)
             try:
                 work = original(self, *args, **kwargs)
             finally:
                 state.direct = None
             watched = state.brief and state.call != before and getattr(type(work), "wait", None) is hooks.our_wait
-            if watched and sys._getframe(1).f_globals is c10d_globals:
+            if watched and caller is not None and caller.f_globals is c10d_globals:
                 state.brief_handle = id(work)
             else:
-                recorder.attempt(hooks.called, state, before, work, self, args)
+                try:
+                    hooks.called(state, before, work, self, args)
+                except Exception as error:
+                    recorder.fail(error)
             return work
 
         return method
 
     def called(self, state: ThreadState, before: int, work: Any, group: Any, args: Tuple[Any, ...]) -> None:
-        if state.call == before:
+        spool = self.recorder.spool
+        if spool is None or state.call == before:
             self.unseen(group, args)
             return
         if state.brief:
             state.brief = False
-            self.mark(wire.RETURNED, state.call)
+            spool.event(wire.RETURNED, 0, state.number, state.call & wire.LOW_BITS)
         if work is not None and getattr(type(work), "wait", None) is not self.our_wait:
-            self.mark(wire.FUTURE_TAKEN, state.call)  # a handle of another class, whose waits we cannot see
+            # A handle of another class, whose waits we cannot see.
+            spool.event(wire.FUTURE_TAKEN, 0, state.number, state.call & wire.LOW_BITS)
         elif work is not None:
             # Some backends return one handle for a whole batch, and only dummies for its calls.
             self.track(work, state.call, state.coalescing)

@@ -59,7 +59,7 @@ class Calls:
             rest, real = onward.get(bits) or onward.setdefault(bits, (keys & after, not keys.has(fake)))
             if real and (recorder.spool is not None or recorder.open()):
                 try:
-                    entered = enter(operator, args, sys._getframe().f_back)
+                    entered = enter(operator, args)
                 except BaseException as error:
                     recorder.fail(error)
             if entered is None:
@@ -75,23 +75,27 @@ class Calls:
 
         return kernel
 
-    def enter(self, operator: Operator, args: Tuple[Any, ...], caller: Any) -> Optional[Entered]:
+    def enter(self, operator: Operator, args: Tuple[Any, ...]) -> Optional[Entered]:
         """The hot path: every line here is paid for by every call."""
         recorder = self.recorder
-        spool, state = recorder.spool, recorder.state()
+        spool, state = recorder.spool, getattr(recorder.local, "state", None) or recorder.state()
         if spool is None:
             return None
         direct, flags, label, stream, below = state.direct, state.batch_flags, state.label, None, None
         state.direct, state.batch_flags = None, flags & wire.BATCHED
-        process_group, options = direct or (self.unbox(args[operator.group]), None)  # type: ignore[index]
+        if direct is None:
+            process_group, options = self.unbox(args[operator.group]), None  # type: ignore[index]
+            caller = sys._getframe(1).f_back
+            flags, label = flags | wire.INTERNAL, label or _bucket(state, caller)
+        else:
+            process_group, options, caller = direct
         group = groups.live.get(id(process_group)) or groups.find(recorder, process_group)
         with self.plainly():
             values, first = operator.read(args, options)
-            device, dtype = (None, None) if first is None else (first.device, first.dtype)
-        if direct is None:
-            flags |= wire.INTERNAL
-            label = label or _bucket(state, caller)
-        if device is not None and device.index is not None and device.type == "cuda":
+            dtype = None if first is None else first.dtype
+            device = None if first is None or first.is_cpu else first.device
+            on_gpu = device is not None and first.is_cuda
+        if on_gpu:
             stream, capturing = torch_compat.stream_of(device)
             flags |= wire.CAPTURED if capturing else 0
             below = ordering.backward_caller(recorder)
@@ -142,7 +146,7 @@ class Calls:
 
     def _define(self, spool: Spool, group: groups.Group, fields: Dict[str, Any], device: Any) -> Tuple[Any, ...]:
         op, name = fields["op"], fields.get("device", "")
-        if device is not None and device.type != "cpu" and name not in self.devices:
+        if device is not None and name not in self.devices:
             self.devices.add(name)
             self.recorder.fact("device", True, device=name, uuid=torch_compat.device_uuid(device))
         channel = (name.partition(":")[0], (op, fields.get("peer")) if op in ("send", "recv") else None)

@@ -24,7 +24,7 @@ class ThreadState:
     def __init__(self, number: int, thread: Optional[threading.Thread]) -> None:
         self.number = number
         self.owner = None if thread is None else weakref.ref(thread)  # an ident is used again after its thread ends
-        self.direct: Any = None  # group and options, from a method of ProcessGroup to the kernel beneath it
+        self.direct: Any = None  # group, options and caller, from a method of ProcessGroup to its kernel
         self.brief = False  # its newest call's return has not been written, as its wait is about to be
         self.brief_handle = 0  # the id of that call's handle
         self.call = 0  # its newest call
@@ -198,11 +198,10 @@ class Recorder:
         if target.last > self.renew_at:
             self.renew(target)
         key: List[Any] = [sys.exc_info()[0]]
-        add = key.append
         for frame in (top, below):
             while frame is not None:
-                add(id(frame.f_code))
-                add(frame.f_lasti)
+                key.append(id(frame.f_code))
+                key.append(frame.f_lasti)
                 frame = frame.f_back
         known = self._stacks.get(tuple(key))
         if known is None:

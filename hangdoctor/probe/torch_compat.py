@@ -6,7 +6,7 @@ import functools
 import pickle
 import sys
 from types import FrameType
-from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple
+from typing import Any, Callable, Dict, FrozenSet, Iterator, List, Optional, Tuple
 
 C10D = "torch.distributed.distributed_c10d"
 REDUCE_OPS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor", "premul_sum")
@@ -170,6 +170,15 @@ def tensors_in(output: Any) -> Any:
 
 def backend_name(group: Any) -> Any:
     return getattr(c10d(), "_pg_map", {}).get(group, ("",))[0]
+
+
+def reducing_options() -> FrozenSet[type]:
+    """The classes of options that hold a ReduceOp, provided that its hash is its place in `REDUCE_OPS`."""
+    kinds = native().ReduceOp
+    if any(hash(kinds(getattr(kinds, name.upper()))) != REDUCE_OPS.index(name) for name in ("sum", "max")):
+        return frozenset()
+    names = ("AllreduceOptions", "AllreduceCoalescedOptions", "ReduceOptions", "ReduceScatterOptions")
+    return frozenset(getattr(native(), name) for name in names if hasattr(native(), name))
 
 
 def reduce_op_named(reduce_op: Any) -> Optional[str]:

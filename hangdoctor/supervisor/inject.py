@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import shutil
@@ -17,12 +18,19 @@ def install(run: Run, spool_folder: str | None) -> None:
     """Copy the probe into the run folder. Its settings go in a file, since some launchers forward only PYTHONPATH."""
     if os.pathsep in str(run.probe):
         raise OSError(f"PYTHONPATH cannot hold a folder with `{os.pathsep}` in its name")
-    modules = run.probe / "modules"
-    modules.mkdir(parents=True)
-    for source in _PROBE.glob("*.py"):
-        shutil.copyfile(source, modules / source.name)
-    shutil.copyfile(_PROBE / "site" / "sitecustomize.py", run.probe / "sitecustomize.py")
+    _copy_modules(_PROBE, run.probe / "modules")
+    _copy_modules(_PROBE / "site", run.probe)
     (run.probe / "settings.json").write_text(json.dumps({"spool": spool_folder}))
+
+
+def _copy_modules(source: Path, target: Path) -> None:
+    """With their bytecode, and the times that make it valid: every rank would otherwise compile them again."""
+    (target / "__pycache__").mkdir(parents=True)
+    for file in (*source.glob("*.py"), *source.glob("__pycache__/*.pyc")):
+        copy, status = target / file.relative_to(source), file.stat()
+        shutil.copyfile(file, copy)
+        with contextlib.suppress(OSError):  # not every mounted store keeps times
+            os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
 def variables(run: Run, environment: Mapping[str, str]) -> dict[str, str]:

@@ -23,8 +23,10 @@ class Forwarder:
     the same signal, the job has had it too.
     """
 
-    def __init__(self) -> None:
-        self._received: queue.SimpleQueue[int] = queue.SimpleQueue()
+    def __init__(self, *, own_process: bool) -> None:
+        self._own_process = own_process
+        self.hears_children = False  # the end of a child cuts `receive` short
+        self._received: queue.SimpleQueue[int | None] = queue.SimpleQueue()
         self._earlier: dict[int, Any] = {}
         self._witness: subprocess.Popen[bytes] | None = None
 
@@ -33,6 +35,9 @@ class Forwarder:
             for number in (getattr(signal, name) for name in FORWARDED):
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):  # under nohup the job ignores it too
                     self._earlier[number] = signal.signal(number, lambda received, _: self._received.put(received))
+            if self._own_process and signal.getsignal(signal.SIGCHLD) == signal.SIG_DFL:
+                self._earlier[signal.SIGCHLD] = signal.signal(signal.SIGCHLD, lambda *_: self.wake())
+                self.hears_children = True
             self._call_witness()
         return self
 
@@ -47,9 +52,16 @@ class Forwarder:
 
     def receive(self, timeout_s: float) -> signal.Signals | None:
         try:
-            return signal.Signals(self._received.get(timeout=timeout_s))
+            number = self._received.get(timeout=timeout_s)
+            while number is None:
+                number = self._received.get_nowait()
         except queue.Empty:
             return None
+        return signal.Signals(number)
+
+    def wake(self) -> None:
+        """End a `receive` that waits. Any thread may call this."""
+        self._received.put(None)
 
     def forward(self, number: int, job: subprocess.Popen[bytes]) -> None:
         with contextlib.suppress(ProcessLookupError):

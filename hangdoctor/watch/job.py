@@ -24,7 +24,7 @@ from hangdoctor.supervisor.signals import ENDING, Forwarder
 from hangdoctor.watch.outlet import Outlet
 from hangdoctor.watch.spanning import LAST_WORDS_S, JobWatcher
 from hangdoctor.watch.start import Outcome, unknown
-from hangdoctor.watch.watcher import FIRST_LOOK_S, TICK_S, Listener, place_of
+from hangdoctor.watch.watcher import FIRST_LOOK_S, Listener, place_of
 
 T = TypeVar("T")
 DISK_PATIENCE_S = 10.0
@@ -82,7 +82,8 @@ class Supervision:
     def _wait(self, child: subprocess.Popen[bytes]) -> None:
         # `check` also waits for ranks that a successful launcher left in the background.
         while self.stopped is None and (child.poll() is None or self._has_stragglers(child)):
-            if received := self.signals.receive(0.05):
+            woken = self.signals.hears_children and child.returncode is None
+            if received := self.signals.receive(0.4 if woken else 0.05):
                 if received.name in ENDING:
                     self._mark_cuts()
                     self.signalled = time.time_ns(), received
@@ -104,7 +105,7 @@ class Supervision:
 
     def _watch(self) -> None:
         try:
-            while not self.done.wait(TICK_S):
+            while not self.done.wait(self.watcher.pause_s):
                 self._note_signal()
                 if ended := self.watcher.tick():
                     if self.done.is_set():
@@ -120,6 +121,8 @@ class Supervision:
             self.watcher.give_up()
             if self.settings.gate:  # a gate must still end
                 self.stopped = unknown(Job(Ending.TIMEOUT), self.failure)
+        finally:
+            self.signals.wake()
 
     def _note_signal(self) -> None:
         """SIGKILL may follow at any moment, so all that is known is saved now."""

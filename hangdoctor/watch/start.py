@@ -36,7 +36,7 @@ class Outcome:
 def supervise(command: Sequence[str], settings: Settings, listener: Listener, *, own_process: bool) -> Outcome:
     """`own_process` says that this process exists for the job alone, so all its children are the job's."""
     with contextlib.ExitStack() as stack:
-        forwarder = stack.enter_context(Forwarder())
+        forwarder = stack.enter_context(Forwarder(own_process=own_process))
         try:
             run = rundir.create(settings.dir)
             collector = stack.enter_context(Collector())

@@ -22,6 +22,7 @@ from hangdoctor.watch.clock import Ages, Clock
 from hangdoctor.watch.distant import Distant
 
 TICK_S = 0.2
+CALM_TICK_S = 0.6  # a tick's cost hardly depends on how many calls it reads
 SUSPECT_AFTER_S = 0.5
 BETWEEN_ROUNDS_S = 0.4
 BETWEEN_PROOFS_S = 1.5
@@ -58,8 +59,13 @@ class Watcher:
         """What is known of the whole job."""
         return self.replay
 
+    @property
+    def pause_s(self) -> float:
+        ending = any(process.exiting and not process.gone for process in self.replay.processes.values())
+        return TICK_S if self.stalled_s or ending or not self.replay.processes else CALM_TICK_S
+
     def tick(self) -> Ending | None:
-        """Call this every `TICK_S`. It returns why the job must be stopped, if it must."""
+        """Call this after each `pause_s`. It returns why the job must be stopped, if it must."""
         self.poll()
         if self.stalled_s < SUSPECT_AFTER_S:
             self._end_stall()
