@@ -14,9 +14,16 @@ from tests.matrix import environments
 from tests.support import jobs, nodes
 
 HERE = Path(__file__).parent
-TORCHRUN = "python -m torch.distributed.run --nproc_per_node 2 --master_addr 127.0.0.1 --master_port {port}"
+MASTER = "--master_addr 127.0.0.1 --master_port {port}"
+TORCHRUN = f"python -m torch.distributed.run --nproc_per_node 2 {MASTER}"
+# With `--cpu` it would start one process only.
+ACCELERATE = "accelerate launch --multi_gpu --num_processes 2 --main_process_ip 127.0.0.1 --main_process_port {port}"
 SLURM = f"bash {shlex.quote(str(HERE / 'slurm.sh'))}"
 VARIABLES = {
+    "ACCELERATE_USE_CPU": "true",
+    "DS_ACCELERATOR": "cpu",
+    "HF_HUB_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
     "MASTER_ADDR": "127.0.0.1",
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
@@ -44,6 +51,10 @@ ROWS = {
     "sbatch": Row(f"{SLURM} sbatch --wait --time 3 {shlex.quote(str(jobs.ROOT / 'docs/examples/train.sbatch'))}"),
     "lightning": Row("python", "with_lightning.py", says="rank_zero_only"),
     "megatron": Row(TORCHRUN, "with_megatron.py", says="TENSOR_MODEL_PARALLEL"),
+    "accelerate": Row(ACCELERATE, "with_accelerate.py", says="is_main_process"),
+    "trainer": Row(TORCHRUN, "with_trainer.py", says="the Trainer itself"),
+    "deepspeed": Row(f"deepspeed --num_accelerators 2 {MASTER}", "with_deepspeed.py", says="each holds a shard"),
+    "colossalai": Row(f"colossalai run --nproc_per_node 2 {MASTER}", "with_colossalai.py", says="block_all"),
 }
 
 

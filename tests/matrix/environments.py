@@ -3,25 +3,37 @@
 import subprocess
 import sys
 
-FRAMEWORKS = ["torch==2.13.0", "numpy", "lightning==2.6.6", "tensorboard", "megatron-core==0.16.1"]
 CONDA = {
     "torch-1.13": ["python=3.9", "pytorch-cpu=1.13", "numpy<2"],
     "torch-2.4": ["python=3.11", "pytorch-cpu=2.4", "numpy"],
 }
-PIP = {
-    "torch-2.16": [["torch==2.16.0", "numpy"]],
-    "frameworks": [["torch==2.13.0"], FRAMEWORKS],
+FRAMEWORKS = """
+    torch==2.13.0 numpy tensorboard lightning==2.6.6 torchmetrics==1.9.0 megatron-core==0.16.1 accelerate==1.16.0
+    transformers==5.27.1 deepspeed==0.20.3 ninja fabric click psutil tqdm packaging PyYAML
+""".split()
+INSTALLS = {  # the arguments of `python -m`, in order
+    "torch-2.16": [
+        ["pip", "install", "uv"],
+        ["uv", "pip", "install", "--compile-bytecode", "torch==2.16.0", "numpy"],
+    ],
+    "frameworks": [
+        ["pip", "install", "torch==2.13.0"],
+        ["pip", "install", *FRAMEWORKS],
+        ["pip", "install", "--no-deps", "colossalai==0.5.0"],  # its own requirements hold torch back
+    ],
 }
 
 
 def provide(folder, name):
-    """The environment's `bin` folder. One that is already there is used as it is."""
+    """The environment's `bin` folder. A finished one is used as it is, and an unfinished one is completed."""
     place = folder / name
-    if not (place / "bin" / "python").exists():
+    finished = place / "finished"
+    if not finished.exists():
         if name in CONDA:
             subprocess.run(["micromamba", "create", "-y", "-p", place, "-c", "conda-forge", *CONDA[name]], check=True)
         else:
             subprocess.run([sys.executable, "-m", "venv", place], check=True)
-            for words in PIP[name]:
-                subprocess.run([place / "bin" / "python", "-m", "pip", "install", *words], check=True)
+            for words in INSTALLS[name]:
+                subprocess.run([place / "bin" / "python", "-m", *words], check=True)
+        finished.touch()
     return place.resolve() / "bin"
