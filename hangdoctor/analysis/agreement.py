@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 from collections.abc import Sequence
 from functools import lru_cache
@@ -23,6 +24,12 @@ def terms(signature: Signature, group_size: int) -> Terms:
     if signature.op in BARRIERS or signature.op not in COLLECTIVES:
         return signature.op, None, None, None, None
     return signature.op, signature.root, signature.dtype, _size(signature, group_size), signature.reduce_op
+
+
+@lru_cache(maxsize=8192)
+def key(of: Terms) -> int:
+    """Unlike `hash`, it is the same in every supervisor."""
+    return int.from_bytes(hashlib.blake2b(repr(of).encode(), digest_size=8).digest(), "little", signed=True)
 
 
 def _size(signature: Signature, group_size: int) -> object:

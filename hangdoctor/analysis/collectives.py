@@ -20,12 +20,15 @@ class Channel:
         self.reached: dict[int, int] = {}  # by rank: the position of its newest call
         self.reached_at: dict[int, int] = {}  # by rank: the id of that call
         self.suspects: dict[object, int] = {}  # the first position at which each kind of call differed from another
+        self._sums: dict[int, tuple[int, int]] = {}  # by rank: how many calls, and their checksum
         self._base = 0  # the position of the first slot
         self._slots = np.zeros((0, 3), np.int64)  # per position: the first key, the balance, the ranks that came
 
     def add(self, rank: int, ids: Table, positions: Table, keys: Table, balances: Table, kinds: Table) -> int:
         """Take one rank's next calls. Returns how many new suspects they make."""
         self.reached[rank], self.reached_at[rank] = max(self.reached.get(rank, 0), int(positions.max())), int(ids[-1])
+        count, total = self._sums.get(rank, (0, 0))
+        self._sums[rank] = count + len(keys), (total + int(keys @ positions)) % (1 << 64)
         self._cover(int(positions.min()), self.reached[rank])
         places = positions - self._base
         if places.min() < 0:  # too far behind the others to be compared
@@ -49,6 +52,11 @@ class Channel:
         """The call at that position was rejected, so the rank's next call will take it."""
         if self.reached.get(rank) == position:
             self.reached[rank] = position - 1
+
+    def checksum(self, rank: int) -> int | None:
+        """Over all of a rank's calls and their positions. None if one was lost or withdrawn."""
+        count, total = self._sums.get(rank, (0, 0))
+        return total if count == self.reached.get(rank) else None
 
     @property
     def filled(self) -> int:

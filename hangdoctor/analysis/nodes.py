@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from hangdoctor.analysis import coverage
+from hangdoctor.analysis import agreement, coverage
 from hangdoctor.analysis.process import Process
 from hangdoctor.analysis.replay import Replay
-from hangdoctor.analysis.worlds import Seat
+from hangdoctor.analysis.worlds import Seat, World
 from hangdoctor.model.diagnosis import Certainty, Diagnosis, Verdict
-from hangdoctor.model.nodes import Phase
+from hangdoctor.model.nodes import Phase, Tally
+
+MOST_TALLIES = 64
 
 
 def newest_launch(replay: Replay) -> list[Seat]:
@@ -44,6 +46,19 @@ def phase(processes: list[Process]) -> Phase:
     if all(process.gone or process.exiting is not None for process in processes):
         return Phase.FINISHED
     return Phase.FAILING if any(map(has_failed, processes)) else Phase.RUNNING
+
+
+def tallies(replay: Replay, world: World) -> tuple[Tally, ...]:
+    """One rank speaks for its node, whose ranks have been compared call by call."""
+    names = {group: name for name, group in world.groups.items() if len(group.seats) < len(group.members)}
+    found = [
+        Tally(agreement.key((world.size, names[channel.group], channel.device_type)), rank, calls, checksum)
+        for channel in replay.channels
+        if channel.group in names
+        for rank, calls in sorted(channel.reached.items())[:1]
+        if (checksum := channel.checksum(rank)) is not None
+    ]
+    return tuple(found[:MOST_TALLIES])
 
 
 def combined(whole: Diagnosis, local: Diagnosis, replay: Replay) -> Diagnosis:

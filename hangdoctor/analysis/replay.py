@@ -136,7 +136,7 @@ class Replay:
             signature = site.signature
             if seat is not None and seat.group is not None and not signature.is_p2p:
                 size = len(seat.group.members)
-                key = hash(agreement.terms(signature, size))
+                key = agreement.key(agreement.terms(signature, size))
                 balance = agreement.balance(signature, seat.group_rank, size) if signature.op == "all_to_all" else 0
                 values[number] = key, balance, hash((signature.op, signature.reduce_op, site.stack))
                 by_channel[self.channel(seat.group, signature.device_type).number] = seat

@@ -102,6 +102,16 @@ class LogExcerpt:
     partial: bool  # there were events before these
 
 
+@dataclass(frozen=True, slots=True)
+class Tally:
+    """All the collectives of one rank on one group, of which an excerpt holds only the newest."""
+
+    channel: int  # the same on every node
+    rank: int
+    calls: int
+    checksum: int
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Excerpt:
     """A bounded part of one node's recording, which is enough to judge where its ranks stand."""
@@ -117,3 +127,4 @@ class Excerpt:
     texts: tuple[str, ...] = ()
     logs: tuple[LogExcerpt, ...] = ()
     sources: tuple[tuple[str, str], ...] = ()
+    tallies: tuple[Tally, ...] = ()  # only in a final one

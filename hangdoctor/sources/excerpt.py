@@ -12,7 +12,7 @@ import numpy as np
 from hangdoctor.model.diagnosis import Gap
 from hangdoctor.model.evidence import Evidence
 from hangdoctor.model.facts import Fact, GroupOpening, SourceText, Started
-from hangdoctor.model.nodes import Excerpt, LogExcerpt
+from hangdoctor.model.nodes import Excerpt, LogExcerpt, Tally
 from hangdoctor.probe import wire
 from hangdoctor.sources.recording_facts import MALFORMED
 from hangdoctor.sources.recording_log import EVENT, LogReader
@@ -57,6 +57,19 @@ def read(excerpts: Sequence[Excerpt], known: Collection[str] = (), store: str | 
     for log in logs:
         passing, tracks = log.decode(log.body)
         yield Evidence(facts=tuple(passing), tracks=tuple(tracks))
+    if any(log.partial for excerpt in excerpts for log in excerpt.logs if log.process not in known):
+        yield Evidence(gaps=older_disagreements(excerpts))
+
+
+def older_disagreements(excerpts: Sequence[Excerpt]) -> tuple[Gap, ...]:
+    """Checksums tell that calls differ, but not which."""
+    first: dict[tuple[int, int], Tally] = {}
+    for tally in (tally for excerpt in excerpts for tally in excerpt.tallies):
+        other = first.setdefault((tally.channel, tally.calls), tally)
+        if other.checksum != tally.checksum:
+            message = f"ranks {other.rank} and {tally.rank} differ somewhere in {tally.calls} collectives of one group"
+            return (Gap(message, "nodes exchange only their newest calls; pass all their run folders to `analyze`"),)
+    return ()
 
 
 def in_store(facts: Iterable[Fact], own: str | None, shared: str | None) -> Iterator[Fact]:

@@ -113,8 +113,8 @@ class Exchange:
     @property
     def seeking(self) -> bool:
         """Whether more nodes may be about to show up."""
-        signing_in = self.client is not None and self._store is None
-        return not self.complete and (signing_in or time.monotonic() - self._joined_s < SEEK_S * bool(self.key))
+        signing_in = self.client is not None and self._store is None  # after a restart too, when all are known
+        return signing_in or (not self.complete and time.monotonic() - self._joined_s < SEEK_S * bool(self.key))
 
     @property
     def needs_store(self) -> bool:
@@ -179,6 +179,8 @@ class Exchange:
 
     def _read(self) -> None:
         leader = self.leader
+        if leader is not None:  # a node that took us for the leader, before a lower one showed up, must look again
+            self.update(order=replace(self.status.order, members=()))
         follows = leader is not None and self.name in (member.name for member in leader.order.members)
         if not follows and (not self.complete or len(self.peers) + 1 < len(self.members) or self._store):
             self._discover()

@@ -88,6 +88,7 @@ class Leader:
     def last_view(self, *, thorough: bool) -> Replay:
         """Of ranks that have ended. A thorough one has all their calls, if the shared folder shows every log's end."""
         view = self.view(asked=False)
+        thorough = thorough or (not view.mismatches and bool(excerpt.older_disagreements(self.excerpts)))
         if thorough and self.exchange.status.by_folder and any(each.lost_before for each in view.processes.values()):
             whole = Replay(self.judging)
             for evidence in nodes.read(nodes.of_one_job(self.node.run)):

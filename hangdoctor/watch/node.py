@@ -13,7 +13,7 @@ from hangdoctor.analysis.process import Process
 from hangdoctor.analysis.replay import Replay
 from hangdoctor.analysis.worlds import Seat
 from hangdoctor.model.diagnosis import Job
-from hangdoctor.model.nodes import Excerpt, Member, Phase
+from hangdoctor.model.nodes import Excerpt, Member, Phase, Tally
 from hangdoctor.model.stacks import package_of
 from hangdoctor.rundir import Run
 from hangdoctor.sources import digest, excerpt_cut
@@ -47,6 +47,7 @@ class Node:
         self._offered: object = None
         self._saved: Membership | None = None
         self._sources: dict[str, str] = {}
+        self._tallies: tuple[Tally, ...] = ()
 
     def observe(self, replay: Replay) -> None:
         """Call this after each poll."""
@@ -56,6 +57,7 @@ class Node:
             return
         self.processes, self._sources = list(dict.fromkeys(seat.process for seat in seats)), replay.sources
         self.phase = Phase.FINISHED if self.cuts else nodes.phase(self.processes)
+        self._tallies = nodes.tallies(replay, world) if self.phase is Phase.FINISHED else ()
         local = nodes.variable(seats[0].process, "LOCAL_WORLD_SIZE")
         self.spans_nodes = len(world.claims) < world.size != local
         self._lacking_s = (self._lacking_s or time.monotonic()) if self.spans_nodes else 0
@@ -88,6 +90,7 @@ class Node:
             store=self._store,
             job=self.job,
             members=tuple(self.exchange.members) if self.exchange else (),
+            tallies=self._tallies,
         )
         with self.collector.ranks():
             folders = [self.run.logs / process.name for process in self.processes]

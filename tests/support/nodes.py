@@ -19,6 +19,13 @@ def torchrun(node, port, script):
             f"--master-addr={address}", f"--master-port={port}", str(script)]  # fmt: skip
 
 
+def elastic(count, script, *options):
+    """The nodes' commands, which meet in a rendezvous and get their ranks there."""
+    meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"]
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={count}", *meeting, *options]
+    return [[*launcher, f"--rdzv-conf=is_host={int(node == 0)}", str(script)] for node in range(count)]
+
+
 def by_hand(rank, port, script, size=2):
     variables = [f"RANK={rank}", f"WORLD_SIZE={size}", "MASTER_ADDR=127.0.0.1", f"MASTER_PORT={port}"]
     return ["env", *variables, sys.executable, str(script)]

@@ -1,5 +1,6 @@
 """What nodes hand each other is untrusted, and what they print must survive a log collector."""
 
+import contextlib
 import json
 import random
 import zlib
@@ -13,10 +14,11 @@ from hangdoctor.analysis.replay import Replay
 from hangdoctor.model import facts
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Label
 from hangdoctor.model.evidence import Evidence
-from hangdoctor.model.nodes import Action, Excerpt, Member, Ruling, Status
+from hangdoctor.model.nodes import Action, Excerpt, Member, Order, Ruling, Status
 from hangdoctor.model.stacks import Frame, Stack
 from hangdoctor.sources import digest, excerpt, excerpt_cut, nodes, packets
-from tests.support.jobs import ROOT
+from hangdoctor.watch.exchange import Exchange
+from tests.support.jobs import ROOT, until
 
 A, B = Member("0000000-aaaaaaaa", "node-a", (0,), "run-a"), Member("0000001-bbbbbbbb", "node-b", (1,), "run-b")
 RECORDED = rundir.runs_under(ROOT / "hangdoctor" / "demos" / "recorded" / "rank0-logs")[0]
@@ -96,6 +98,24 @@ def test_a_node_that_missed_the_last_round_is_lost_and_its_old_digest_is_not_use
     excerpts, _ = gathered("\n".join(digest.lines(old)), "\n".join(digest.lines(new)))
     diagnosis = judged(nodes.read([], excerpts))
     assert diagnosis.findings == () and B.lost in diagnosis.gaps
+
+
+def test_a_node_that_met_the_wrong_leader_first_finds_the_right_one(tmp_path):
+    last = Member("0000002-cccccccc", "node-c", (2,), "run-c")
+    with contextlib.ExitStack() as stack:
+
+        def start(member):
+            exchange = stack.enter_context(contextlib.closing(Exchange(member, tmp_path, "job")))
+            exchange.size = 3
+            return exchange
+
+        middle, follower = start(B), start(last)
+        middle.update(order=Order(members=(B, last)))
+        until(lambda: follower.leader and follower.leader.order.members)
+        start(A)
+        until(lambda: follower.leader.member == A)
+
+        assert middle.leader.member == A
 
 
 def worlds(*claims):
