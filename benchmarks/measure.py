@@ -10,12 +10,11 @@ from pathlib import Path
 
 from benchmarks.live import ddp, hot, latency, recording, soak, startup, supervisor, tiny
 from benchmarks.offline import analysis, dumps, growth, large
+from benchmarks.spanning import ending, sigterm
 from tests.support import jobs
 
-ROWS = {
-    row.__name__: row
-    for row in (latency, ddp, tiny, hot, startup, supervisor, recording, dumps, analysis, large, growth, soak)
-}
+LIVE = (latency, ddp, tiny, hot, startup, supervisor, recording, sigterm, ending)
+ROWS = {row.__name__: row for row in (*LIVE, dumps, analysis, large, growth, soak)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

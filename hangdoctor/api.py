@@ -21,7 +21,7 @@ from hangdoctor.model.testimony import Said
 from hangdoctor.report import FORMATS
 from hangdoctor.rundir import Run
 from hangdoctor.settings import Judging, Settings
-from hangdoctor.sources import nodes
+from hangdoctor.sources import nodes, recording
 from hangdoctor.sources.digest import Digests
 from hangdoctor.sources.files.paths import expand
 from hangdoctor.sources.foreign import read_foreign
@@ -84,6 +84,10 @@ def analyze(
         why = next(iter(foreign.gaps), Gap(f"no recording, log or dump under {', '.join(given[:3])}"))
         raise EvidenceError(why.message, help=why.help or "pass a run folder, the job's output, or its dumps")
     diagnosis = postmortem.diagnose(triage.diagnose(replay) if runs or excerpts else None, foreign)
+    if not diagnosis.findings and any(process.lost_before for process in replay.processes.values()):
+        seen = {message: run.path / "report.txt" for run in runs for message in recording.reported(run)[:3]}
+        gone = [Gap(f"the supervisor saw what the logs no longer hold: {m}", f"read {at}") for m, at in seen.items()]
+        diagnosis = replace(diagnosis, gaps=(*gone, *diagnosis.gaps))
     return replace(diagnosis, notes=(*diagnosis.notes, *notes))
 
 

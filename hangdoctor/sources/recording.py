@@ -77,6 +77,14 @@ def read(run: Run) -> Iterator[Evidence]:
     yield Evidence(job=_job(run))
 
 
+def reported(run: Run) -> list[str]:
+    """The messages of the findings in the report that its supervisor saved."""
+    try:
+        return [str(each["message"])[:300] for each in json.loads((run.path / "report.json").read_bytes())["findings"]]
+    except (OSError, *MALFORMED):
+        return []
+
+
 def _job(run: Run) -> Job:
     try:
         raw = json.loads(run.ending.read_bytes())

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 
 import psutil
 import pytest
@@ -141,6 +142,30 @@ def test_the_supervisor_is_stopped_until_the_spool_has_overrun(tmp_path):
     process.send_signal(signal.SIGCONT)
 
     assert "not in the recording" in gaps(released(tmp_path, process))
+
+
+def test_a_divergence_from_before_the_log_wrapped_is_still_named(tmp_path, monkeypatch):
+    short_logs = "from hangdoctor.probe import writer as w; w.SEGMENT_BYTES, w.SEGMENTS_KEPT = 1 << 16, 2"
+    monkeypatch.setattr(jobs, "HANGDOCTOR", [sys.executable, "-c", f"{short_logs}; import hangdoctor.__main__"])
+    body = """
+        import torch.testing._internal.distributed.fake_pg
+        idle, value = dist.new_group(backend="fake"), torch.ones(2)
+        dist.all_reduce(value, dist.ReduceOp.MAX if rank else dist.ReduceOp.SUM)  # differs
+        while not os.path.exists("go"):
+            time.sleep(0.02)
+        for number in range(20_000):
+            dist.all_reduce(value, group=idle)
+            number % 1000 or time.sleep(0.05)
+    """
+    process = jobs.start(tmp_path, "run", jobs.ranks(2, jobs.script(tmp_path, body)))
+    jobs.until(lambda: "reduce op" in (tmp_path / "err.txt").read_text())
+    (tmp_path / "go").touch()
+    result = jobs.finish(tmp_path, process)
+
+    assert result.code == 0 and any(line.endswith("# differs") for line in result.lines()), result.err
+    assert not list(result.run.glob("logs/*/00000001.seg"))
+    later = json.loads(jobs.cli("analyze", "--json", "-", result.run).stdout)
+    assert later["verdict"] == "inconclusive" and result.first["message"] in later["gaps"][0]["message"]
 
 
 def test_a_suspension_of_the_whole_job_is_no_timeout(tmp_path):
