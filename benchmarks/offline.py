@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import generated
-from benchmarks.common import spent
+from benchmarks.common import spent, spread
 from tests.support import jobs
 
 
@@ -34,36 +34,39 @@ def growth(folder, pairs):
     return f"CPU for ten times the ranks {ranks / base:.1f}x, for ten times the calls {calls / base:.1f}x"
 
 
-def dumps(folder, pairs, size=1024):
-    """The last rank never enters the last of 2,000 all-reduces."""
+def write_dumps(folder, size):
+    """The last rank never enters the last of 2,000 all-reduces. As in torch's dumps, only the frames are shared."""
     frames = [{"name": f"level{n}", "filename": "/job/main.py", "line": n} for n in range(12)]
-    common = {"pg_id": 0, "process_group": ("0", "default_pg"), "p2p_seq_id": 0, "is_p2p": False, "frames": frames,
-              "profiling_name": "nccl:all_reduce", "input_dtypes": ["Float"], "output_dtypes": ["Float"],
-              "timeout_ms": 600000, "thread_id": "1", "thread_name": "python",
+    common = {"pg_id": 0, "process_group": ("0", "default_pg"), "p2p_seq_id": 0, "is_p2p": False,
+              "profiling_name": "nccl:all_reduce", "timeout_ms": 600000, "thread_id": "1", "thread_name": "python",
               "time_discovered_started_ns": None}  # fmt: skip
     entries = [
         {**common, "record_id": n, "collective_seq_id": n + 1, "op_id": n + 1, "time_created_ns": 10**18 + n,
-         "input_sizes": [[4, 1024]], "output_sizes": [[4, 1024]], "retired": n < 1999,
+         "frames": list(frames), "input_dtypes": ["Float"], "output_dtypes": ["Float"],
+         "input_sizes": [[4, 1024 + n % 16]], "output_sizes": [[4, 1024 + n % 16]], "retired": n < 1999,
          "state": "completed" if n < 1999 else "scheduled",
          "time_discovered_completed_ns": 10**18 + n if n < 1999 else None}
         for n in range(2000)
     ]  # fmt: skip
     config = {"0": {"name": "0", "desc": "default_pg", "ranks": str(list(range(size)))}}
-    (folder / "dumps").mkdir()
+    folder.mkdir()
     for rank in range(size):
         own = entries[: 2000 - (rank == size - 1)]
-        status = {
-            "0": {
-                "last_enqueued_collective": len(own),
-                "last_started_collective": -1,
-                "last_completed_collective": 1999,
-            }
-        }
+        counts = {"last_enqueued_collective": len(own), "last_started_collective": -1}
+        status = {"0": {**counts, "last_completed_collective": 1999}}
         dump = {"version": "2.10", "pg_config": config, "pg_status": status, "entries": own}
-        (folder / "dumps" / f"rank_{rank}").write_bytes(pickle.dumps(dump, 2))
-    output, wall_s, cpu_s, peak = spent([*jobs.HANGDOCTOR, "analyze", "--json", "-", "dumps"], folder)
-    assert json.loads(output)["findings"][0]["culprits"] == [size - 1]
+        (folder / f"rank_{rank}").write_bytes(pickle.dumps(dump, 2))
+
+
+def dumps(folder, pairs, size=1024):
+    write_dumps(folder / "dumps", size)
+    ours = [*jobs.HANGDOCTOR, "analyze", "--json", "-", "dumps"]
+    runs = [spent(ours, folder) for _ in range(pairs // 2)]
     peer = [str(Path(sys.executable).with_name("torchfrtrace")), "dumps", "--prefix", "rank_"]
-    _, peer_wall_s, peer_cpu_s, peer_peak = spent(peer, folder)
-    ours = f"ours {wall_s:.1f} s ({cpu_s:.1f} s CPU), {peak:.0f} MB"
-    return f"{ours}; torchfrtrace {peer_wall_s:.1f} s ({peer_cpu_s:.1f} s CPU), {peer_peak:.0f} MB"
+    _, peer_wall_s, _, peer_peak = spent(peer, folder)
+    runs += [spent(ours, folder) for _ in range(pairs - len(runs))]
+    outputs, wall_s, cpu_s, peak = zip(*runs, strict=True)
+    assert all(json.loads(output)["findings"][0]["culprits"] == [size - 1] for output in outputs)
+    times = spread([peer_wall_s / each for each in wall_s], "x as fast", digits=1)
+    own = f"ours {spread(wall_s, ' s', digits=1)}, CPU {spread(cpu_s, ' s', digits=1)}, {max(peak):.0f} MB"
+    return f"{own}; torchfrtrace {peer_wall_s:.0f} s, {peer_peak:.0f} MB: {times}"

@@ -159,11 +159,12 @@ def _copy(stream: Stream, target: Path) -> None:
 
 
 def _whole(chunks: Iterable[bytes], most: int) -> bytes:
-    data = bytearray()
+    pieces, size = [], 0
     for chunk in chunks:
-        data += chunk
-        if len(data) > most:
+        pieces.append(chunk)
+        size += len(chunk)
+        if size > most:
             raise Refused(
                 f"it is larger than {most // limits.MIB} MiB", "no real one is; check that it is the right file"
             )
-    return bytes(data)
+    return b"".join(pieces)

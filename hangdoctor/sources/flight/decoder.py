@@ -68,7 +68,14 @@ class Decoder:
 
 def _start() -> subprocess.Popen[bytes]:
     command = [sys.executable, "-I", "-S", worker.__file__]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    if sys.platform == "linux":
+        import fcntl
+
+        for pipe in filter(None, (process.stdin, process.stdout)):
+            with suppress(OSError):  # with room for a whole dump, neither side waits for the other
+                fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 1 << 20)
+    return process
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:

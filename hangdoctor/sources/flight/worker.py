@@ -15,11 +15,20 @@ import signal
 import struct
 import sys
 from array import array
+from itertools import repeat
 from operator import itemgetter
 from typing import Any
 
 LENGTH = struct.Struct("<Q")
 COLUMNS = ("record", "site", "seq", "p2p_seq", "op_id", "finished", "retired", "time_ns")
+_COPIED = {
+    "record": "record_id",
+    "seq": "collective_seq_id",
+    "p2p_seq": "p2p_seq_id",
+    "op_id": "op_id",
+    "retired": "retired",
+    "time_ns": "time_created_ns",
+}
 _BASE_BYTES, _BYTES_PER_BYTE = 192 << 20, 40
 _BASE_S, _BYTES_PER_S = 5, 2 << 20
 _MOST_FRAMES = 200
@@ -68,29 +77,38 @@ def _shapes(value: Any) -> tuple[tuple[int, ...], ...]:
 
 
 def _entries(entries: list[dict[str, Any]]) -> dict[str, Any]:
+    """Column by column, which keeps most of the loops in C."""
+    entries = [
+        entry if "collective_seq_id" in entry and "pg_id" in entry else _modern(entry, position)
+        for position, entry in enumerate(entries)
+    ]
+    sites, stacks, numbers = _sites(entries)
+    columns = {name: list(map(itemgetter(key), entries)) for name, key in _COPIED.items()}
+    columns.update(site=numbers, finished=[entry["state"] == "completed" for entry in entries])
+    rows = array("q", [0]) * (len(COLUMNS) * len(entries))
+    for place, name in enumerate(COLUMNS):
+        rows[place :: len(COLUMNS)] = array("q", columns[name])
+    return {"sites": sites, "stacks": stacks, "rows": rows.tobytes()}
+
+
+def _sites(entries: list[dict[str, Any]]) -> tuple[list[Any], list[Any], list[int]]:
+    """The distinct calls, the distinct stacks, and which of those calls each entry is."""
     sites: list[tuple[Any, ...]] = []
     stacks: dict[tuple[Any, ...], int] = {}
     seen: dict[tuple[Any, ...], int] = {}
-    rows: list[int] = []
-    for position, entry in enumerate(entries):
-        if "collective_seq_id" not in entry or "pg_id" not in entry:
-            entry = _modern(entry, position)
-        call, frames = _CALL(entry), entry.get("frames") or ()
-        key = (marshal.dumps(call, 2), *map(id, frames))  # torch shares equal frames
-        if (site := seen.get(key)) is None:
-            stack = tuple((_text(f["filename"]), int(f["line"]), _text(f["name"])) for f in frames[:_MOST_FRAMES])
-            site = seen[key] = len(sites)
-            sites.append((*_site(*call), stacks.setdefault(stack, len(stacks))))
-        counters = entry["collective_seq_id"], entry["p2p_seq_id"], entry["op_id"]
-        rows += (
-            entry["record_id"],
-            site,
-            *counters,
-            entry["state"] == "completed",
-            entry["retired"],
-            entry["time_created_ns"],
-        )
-    return {"sites": sites, "stacks": list(stacks), "rows": array("q", rows).tobytes()}
+    latest: dict[bytes, tuple[Any, int]] = {}
+    numbers = []
+    for entry, call in zip(entries, map(marshal.dumps, map(_CALL, entries), repeat(2)), strict=True):
+        frames, known = entry.get("frames") or (), latest.get(call)
+        if known is None or known[0] != frames:
+            key = (call, *map(id, frames))  # torch shares equal frames
+            if key not in seen:
+                stack = tuple((_text(f["filename"]), int(f["line"]), _text(f["name"])) for f in frames[:_MOST_FRAMES])
+                seen[key] = len(sites)
+                sites.append((*_site(*_CALL(entry)), stacks.setdefault(stack, len(stacks))))
+            known = latest[call] = frames, seen[key]
+        numbers.append(known[1])
+    return sites, list(stacks), numbers
 
 
 def _site(group: Any, name: Any, inputs: Any, outputs: Any, dtypes: Any, local_id: Any) -> tuple[Any, ...]:
@@ -140,6 +158,7 @@ def _answer(data: bytes) -> bytes:
 
 def serve() -> None:
     gc.disable()  # unpickling takes half the time; the rare cycle is collected below
+    gc.freeze()
     requests, answers = sys.stdin.buffer, sys.stdout.buffer
     while len(header := requests.read(LENGTH.size)) == LENGTH.size:
         (size,) = LENGTH.unpack(header)
