@@ -1,9 +1,8 @@
-"""Time and peak memory of `hangdoctor analyze` on large generated evidence.
+"""Time and peak memory of `hangdoctor analyze` on large generated logs.
 
-    python -m benchmarks.large_log [--megabytes 2048] [--ranks 1024] [KIND...]
+    python -m benchmarks.large_log [--megabytes 2048] [KIND...]
 
-Each log ends in a fault of rank 2, and the run fails unless exactly that rank is named. `dumps` is `--ranks` Flight
-Recorder dumps of 2,000 entries.
+Each log ends in a fault of rank 2, and the run fails unless exactly that rank is named.
 """
 
 import argparse
@@ -15,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.unit.foreign import dumps, logs
+from tests.unit.foreign import logs
 
 CULPRIT = 2
 
@@ -54,18 +53,6 @@ def write_log(folder, kind, megabytes):
         file.write(b"\n" + logs.text(logs.stories(CULPRIT)["raises"]).encode())
 
 
-def write_dumps(folder, ranks):
-    """Tensor-parallel groups of 8 and one data-parallel world."""
-    groups = {"0": range(ranks)} | {str(first // 8 + 1): range(first, first + 8) for first in range(0, ranks, 8)}
-    for rank in range(ranks):
-        step = [dumps.call("all_gather", str(rank // 8 + 1), size=1 + size) for size in range(9)] + [
-            dumps.call("all_reduce")
-        ]
-        last = [] if rank == CULPRIT else [dumps.call("all_reduce", done=False)]
-        content = dumps.dump(rank, step * 200 + last, groups, start=40_000)
-        (folder / f"trace_rank_{rank}").write_bytes(dumps.pickled(content))
-
-
 def measure(kind, folder):
     size = sum(path.stat().st_size for path in folder.iterdir())
     started = time.monotonic()
@@ -84,16 +71,13 @@ def measure(kind, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("kinds", nargs="*", metavar="KIND", help=", ".join([*KINDS, "dumps"]))
+    parser.add_argument("kinds", nargs="*", metavar="KIND", help=", ".join(KINDS))
     parser.add_argument("--megabytes", type=int, default=2048)
-    parser.add_argument("--ranks", type=int, default=1024)
     options = parser.parse_args()
     right = []
     for kind in options.kinds or ["training", "coll"]:
         with tempfile.TemporaryDirectory() as name:
-            write_dumps(Path(name), options.ranks) if kind == "dumps" else write_log(
-                Path(name), kind, options.megabytes
-            )
+            write_log(Path(name), kind, options.megabytes)
             right.append(measure(kind, Path(name)))
     sys.exit(not all(right))
 

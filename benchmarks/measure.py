@@ -6,6 +6,7 @@ usage: python -m benchmarks.measure [--pairs N] [ROW...]
 import argparse
 import compileall
 import tempfile
+import timeit
 from pathlib import Path
 
 from benchmarks.live import ddp, hot, latency, recording, soak, startup, supervisor, tiny
@@ -16,13 +17,20 @@ from tests.support import jobs
 LIVE = (latency, ddp, tiny, hot, startup, supervisor, recording, sigterm, ending)
 ROWS = {row.__name__: row for row in (*LIVE, dumps, analysis, large, growth, soak)}
 
+
+def pace_ms():
+    """What a fixed loop takes just now. A shared machine's speed changes from one minute to the next."""
+    return timeit.timeit("sum(n * n for n in range(100_000))", number=200) * 1000 / 200
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", help=", ".join(ROWS))
     parser.add_argument("--pairs", type=int, default=5)
     given = parser.parse_args()
     compileall.compile_dir(jobs.ROOT / "hangdoctor", quiet=1)  # as pip does when it installs
-    print("| Row | Measured |\n|---|---|")
+    print("| Row | Measured | Pace |\n|---|---|---|")
     for row in given.rows or ROWS:
         with tempfile.TemporaryDirectory() as work:
-            print(f"| `{row}` | {ROWS[row](Path(work), given.pairs)} |", flush=True)
+            before, result, after = pace_ms(), ROWS[row](Path(work), given.pairs), pace_ms()
+            print(f"| `{row}` | {result} | {(before + after) / 2:.1f} ms |", flush=True)
