@@ -4,6 +4,7 @@ It imports torch once and forks the ranks, which is several times as quick as to
 ranks when one fails. It is passed as text so that its frames count as Python's own, and not as the user's.
 """
 
+import gc
 import os
 import re
 import runpy
@@ -12,14 +13,17 @@ import socket
 import sys
 import time
 
-import torch.distributed  # noqa: F401
-
 
 def main():
     size, script = int(sys.argv[1]), sys.argv[2]
+    gc.disable()  # looking through torch's objects takes much of a short job's time, while it starts and as it ends
+    import torch.distributed
+
     with open(script) as source:
         if re.search("optim|DistributedDataParallel|fsdp", source.read()):
             import torch._dynamo  # noqa: F401 (each rank would import it otherwise)
+    gc.freeze()
+    gc.enable()
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
