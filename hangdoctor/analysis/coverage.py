@@ -41,10 +41,7 @@ def notes(replay: Replay) -> Iterator[Note]:
         unseen = "DDP's single buckets, functional collectives and other calls from C++ were not seen"
         yield Note(f"on torch {each.torch} only calls from Python and DDP's steps are recorded: {unseen}")
     if any(process.observes("excerpt") and process.lost_before for process in replay.processes.values()):
-        yield Note(
-            "between nodes, older collectives were compared by checksum, and older messages not at all; "
-            "`analyze` on their run folders compares every call"
-        )
+        yield Note("between nodes only the newest calls were compared one by one; `analyze` on their folders does all")
 
 
 def _name(process: Process) -> int | None:
