@@ -15,7 +15,6 @@ import signal
 import struct
 import sys
 from array import array
-from itertools import repeat
 from operator import itemgetter
 from typing import Any
 
@@ -97,18 +96,27 @@ def _sites(entries: list[dict[str, Any]]) -> tuple[list[Any], list[Any], list[in
     stacks: dict[tuple[Any, ...], int] = {}
     seen: dict[tuple[Any, ...], int] = {}
     latest: dict[bytes, tuple[Any, int]] = {}
-    numbers = []
-    for entry, call in zip(entries, map(marshal.dumps, map(_CALL, entries), repeat(2)), strict=True):
-        frames, known = entry.get("frames") or (), latest.get(call)
-        if known is None or known[0] != frames:
-            key = (call, *map(id, frames))  # torch shares equal frames
-            if key not in seen:
-                stack = tuple((_text(f["filename"]), int(f["line"]), _text(f["name"])) for f in frames[:_MOST_FRAMES])
-                seen[key] = len(sites)
-                sites.append((*_site(*_CALL(entry)), stacks.setdefault(stack, len(stacks))))
-            known = latest[call] = frames, seen[key]
-        numbers.append(known[1])
+    successors: dict[int, tuple[Any, Any, int]] = {}  # steps repeat: what came after each call the last time
+    numbers, number = [], -1
+    for entry in entries:
+        call, frames, guess = _CALL(entry), entry.get("frames") or (), successors.get(number)
+        if guess is None or guess[0] != call or guess[1] != frames:
+            packed = marshal.dumps(call, 2)
+            known = latest.get(packed)
+            if known is None or known[0] != frames:
+                key = (packed, *map(id, frames))  # torch shares equal frames
+                if key not in seen:
+                    seen[key] = len(sites)
+                    sites.append((*_site(*call), stacks.setdefault(_stack(frames), len(stacks))))
+                known = latest[packed] = frames, seen[key]
+            guess = successors[number] = call, frames, known[1]
+        number = guess[2]
+        numbers.append(number)
     return sites, list(stacks), numbers
+
+
+def _stack(frames: Any) -> tuple[tuple[str, int, str], ...]:
+    return tuple((_text(each["filename"]), int(each["line"]), _text(each["name"])) for each in frames[:_MOST_FRAMES])
 
 
 def _site(group: Any, name: Any, inputs: Any, outputs: Any, dtypes: Any, local_id: Any) -> tuple[Any, ...]:

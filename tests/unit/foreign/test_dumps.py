@@ -1,8 +1,12 @@
+import json
 import pickle
+import random
 
 import pytest
 
 from hangdoctor.model.diagnosis import Verdict
+from hangdoctor.sources.flight import worker
+from hangdoctor.sources.flight.dump import read_dump
 from tests.unit.foreign import dumps, logs
 from tests.unit.foreign.dumps import call, files
 from tests.unit.foreign.logs import analyze_files, found, said
@@ -149,3 +153,15 @@ def test_a_cut_dump_and_one_without_a_rank_are_gaps():
     )
     assert found(diagnosis) == [("missing-call", [1])]
     assert "trace_rank_3: it is cut short" in said(diagnosis) and "this name gives none" in said(diagnosis)
+
+
+@pytest.mark.parametrize("write", [dumps.pickled, lambda content: json.dumps(content).encode()], ids=["pickle", "json"])
+def test_an_entry_that_breaks_the_pattern_of_the_steps_keeps_its_own_call_and_line(write):
+    rng = random.Random(0)
+    frames = {line: [{"name": "fit", "filename": "/work/fit.py", "line": line}] for line in (10, 20)}
+    step = [("all_reduce", 8, 10), ("broadcast", 8, 10), ("all_reduce", 8, 20), ("all_reduce", 4, 20)]
+    made = [rng.choice(step) if rng.random() < 0.1 else each for each in step * 100]
+    calls = [call(op, size=size, frames=frames[line]) for op, size, line in made]
+    dump = read_dump("rank_0", worker.decode(write(dumps.dump(0, calls, {"0": range(2)}))))
+    entries = [dump.entries[site] for site in dump.rows["site"]]
+    assert [(entry.op, entry.inputs[0][0], entry.stack.frames[0].line) for entry in entries] == made
