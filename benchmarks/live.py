@@ -107,8 +107,9 @@ def soak(folder, pairs, runs=100):
     busy = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(os.cpu_count())]
     job = jobs.ranks(2, RANKS, "healthy")
     try:
-        clean = sum(jobs.check(folder, job).code == 0 for _ in range(runs))
+        results = [jobs.check(folder, job) for _ in range(runs)]
     finally:
         for process in busy:
             process.kill()
+    clean = sum(each.code == 0 and not each.report["findings"] for each in results)
     return f"{clean} of {runs} healthy runs beside {len(busy)} busy loops were clean"
