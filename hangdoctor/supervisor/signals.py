@@ -12,6 +12,7 @@ from typing import Any
 
 ENDING = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
 FORWARDED = (*ENDING, "SIGUSR1", "SIGUSR2", "SIGALRM")
+IGNORED_IN_BACKGROUND = ("SIGINT", "SIGQUIT")  # by whatever a shell script starts with `&`
 WITNESS_S = 0.1
 
 
@@ -29,12 +30,13 @@ class Forwarder:
         self._received: queue.SimpleQueue[int | None] = queue.SimpleQueue()
         self._earlier: dict[int, Any] = {}
         self._witness: subprocess.Popen[bytes] | None = None
+        self._job_pid = 0
 
     def __enter__(self) -> Forwarder:
         if threading.current_thread() is threading.main_thread():
             for number in (getattr(signal, name) for name in FORWARDED):
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):  # under nohup the job ignores it too
-                    self._earlier[number] = signal.signal(number, lambda received, _: self._received.put(received))
+                    self._catch(number)
             if self._own_process and signal.getsignal(signal.SIGCHLD) == signal.SIG_DFL:
                 self._earlier[signal.SIGCHLD] = signal.signal(signal.SIGCHLD, lambda *_: self.wake())
                 self.hears_children = True
@@ -45,6 +47,18 @@ class Forwarder:
         self._dismiss_witness()
         for number, handler in self._earlier.items():
             signal.signal(number, handler)
+
+    def follow(self, job: subprocess.Popen[bytes]) -> subprocess.Popen[bytes]:
+        """The job has inherited what we ignore, but it may set a handler of its own, as torchrun does."""
+        numbers = (getattr(signal, name) for name in IGNORED_IN_BACKGROUND)
+        ignored = [number for number in numbers if signal.getsignal(number) == signal.SIG_IGN]
+        if ignored and self._own_process and threading.current_thread() is threading.main_thread():
+            self._job_pid = job.pid
+            self._dismiss_witness()  # it ignores them too
+            for number in ignored:
+                self._catch(number)
+            self._call_witness()
+        return job
 
     @property
     def witness_pid(self) -> int | None:
@@ -57,6 +71,9 @@ class Forwarder:
                 number = self._received.get_nowait()
         except queue.Empty:
             return None
+        if self._earlier.get(number) == signal.SIG_IGN and ignores(self._job_pid, number):
+            self._witnessed(number)  # replaces the witness if it died
+            return None
         return signal.Signals(number)
 
     def wake(self) -> None:
@@ -67,6 +84,9 @@ class Forwarder:
         with contextlib.suppress(ProcessLookupError):
             if not (self._witnessed(number) and os.getpgid(job.pid) == os.getpgrp()):
                 job.send_signal(number)
+
+    def _catch(self, number: int) -> None:
+        self._earlier[number] = signal.signal(number, lambda received, _: self._received.put(received))
 
     def _witnessed(self, number: int) -> bool:
         try:
@@ -88,3 +108,11 @@ class Forwarder:
         if witness:
             witness.kill()
             witness.communicate()
+
+
+def ignores(pid: int, number: int) -> bool:
+    try:
+        with open(f"/proc/{pid}/status", "rb") as status:
+            return any(int(line.split()[1], 16) >> (number - 1) & 1 for line in status if line.startswith(b"SigIgn:"))
+    except OSError:
+        return False

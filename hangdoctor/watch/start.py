@@ -46,14 +46,14 @@ def supervise(command: Sequence[str], settings: Settings, listener: Listener, *,
             if settings.gate:
                 raise HangdoctorError(gap.message, help=gap.help) from None
             listener.say(f"{gap.message}; the job runs unrecorded")
-            return _unwatched(launch.start(command, os.environ), forwarder, gap)
+            return _unwatched(forwarder.follow(launch.start(command, os.environ)), forwarder, gap)
         if own_process:
             launch.adopt_orphans()
         # Children that we were born with, from a shell that ran `exec`, are not ours to end.
         strangers = set(psutil.Process().children())
         listener.say(f"recording in {run.path}")
         try:
-            child = launch.start(command, {**os.environ, **inject.variables(run, os.environ)})
+            child = forwarder.follow(launch.start(command, {**os.environ, **inject.variables(run, os.environ)}))
         except HangdoctorError:
             rundir.discard(run)
             raise

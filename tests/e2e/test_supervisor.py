@@ -9,9 +9,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from hangdoctor.probe import spool
+from hangdoctor.supervisor.signals import ignores
 from tests.support import jobs
 
 BOTH_RECEIVE = "dist.recv(torch.empty(1), 1 - rank)\n"
@@ -64,6 +66,33 @@ def test_a_signal_reaches_the_job_exactly_once(tmp_path, name, send):
 
     assert jobs.finish(tmp_path, process).code == 7
     assert (tmp_path / "got").read_text() == name
+
+
+def start_in_background(folder, code):
+    """With SIGINT ignored, as `&` in a shell script leaves it."""
+    process = jobs.start(folder, "run", python(code), preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_IGN))
+    jobs.until((folder / "ready").exists)
+    jobs.until(lambda: not ignores(process.pid, signal.SIGINT) and len(psutil.Process(process.pid).children()) >= 2)
+    return process
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg], ids=["to us", "to the group"])
+def test_a_background_job_that_handles_sigint_gets_it_once(tmp_path, send):
+    process = start_in_background(tmp_path, COUNTS_SIGNALS)
+    send(process.pid, signal.SIGINT)
+
+    assert jobs.finish(tmp_path, process).code == 7
+    assert (tmp_path / "got").read_text() == "SIGINT"
+
+
+def test_a_background_job_goes_on_ignoring_sigint(tmp_path):
+    waits = "import os, time\nopen('ready', 'w').close()\nwhile not os.path.exists('go'): time.sleep(0.01)\n"
+    process = start_in_background(tmp_path, waits + "time.sleep(0.5)")
+    os.killpg(process.pid, signal.SIGINT)
+    (tmp_path / "go").touch()
+
+    assert jobs.finish(tmp_path, process).code == 0
+    assert json.loads((tmp_path / "report.json").read_text())["job"]["ended"] == "exited"
 
 
 def test_the_job_has_the_terminal_and_gets_ctrl_c_once(tmp_path):
