@@ -50,4 +50,7 @@ def main():
 
 
 if __name__ == "__main__":
-    runpy.run_path(main(), run_name="__main__")
+    # Freeing a DDP model joins Gloo's threads under the GIL, which deadlocks if one still needs it to free its last
+    # call. So the script's globals live on until those threads have had their turn.
+    kept = runpy.run_path(main(), run_name="__main__")
+    time.sleep(0.05)
