@@ -3,20 +3,25 @@
 import json
 import random
 import shutil
+import zlib
 
 import pytest
 
 from hangdoctor import api
 from hangdoctor.errors import HangdoctorError
-from hangdoctor.model.diagnosis import Verdict
+from hangdoctor.model.diagnosis import Certainty, Kind, Verdict
+from hangdoctor.model.nodes import Action, Excerpt, Ruling, Status
 from hangdoctor.probe import wire
 from hangdoctor.settings import Judging
+from hangdoctor.sources import packets
 from tests.support import jobs
 
 RECORDED = sorted(
     path.parent for top in ("fixtures", "hangdoctor/demos") for path in (jobs.ROOT / top).rglob("about.json")
 )
 DEMO = jobs.ROOT / "hangdoctor" / "demos" / "recorded" / "rank0-logs"
+FORMAT_1 = jobs.ROOT / "fixtures" / "recorded" / "1"
+NODES = FORMAT_1 / "two_nodes"
 
 
 @pytest.mark.parametrize("folder", RECORDED, ids=lambda folder: folder.name)
@@ -27,6 +32,75 @@ def test_it_opens_whole(folder):
     assert (diagnosis.verdict.value, diagnosis.calls_seen, diagnosis.gaps) == (about["verdict"], about["calls"], ())
     first = [(finding.kind.value, list(finding.culprits)) for finding in diagnosis.findings[:1]]
     assert first == ([(about["kind"], about["culprits"])] if about["kind"] else [])
+    assert diagnosis.ranks_seen == diagnosis.ranks_expected == about.get("ranks", diagnosis.ranks_seen)
+
+
+@pytest.mark.parametrize(
+    ("name", "certainty", "lines"),
+    [
+        ("nccl_mismatch", Certainty.PROVEN, {13}),
+        ("nccl2_mismatch", Certainty.PROVEN, {13}),
+        ("nccl_circle", Certainty.PROVEN, {17}),
+        ("nccl_stalled_stream", Certainty.LIKELY, {16}),
+        ("attached", Certainty.LIKELY, {13, 14}),
+    ],
+)
+def test_a_fault_keeps_its_certainty_and_its_lines(name, certainty, lines):
+    (finding,) = api.analyze(FORMAT_1 / name).findings
+
+    assert finding.certainty == certainty
+    assert {call.stack.user[0].line for call in finding.calls} == lines
+
+
+@pytest.mark.parametrize("name", ["nccl_healthy", "nccl2_healthy"])
+def test_every_call_on_a_gpu_is_listed(name):
+    step = [("all_reduce", "0"), ("broadcast", "0"), ("send", "0"), ("recv", "0"), ("all_gather", "1")]
+    calls = list(api.calls(FORMAT_1 / name))
+
+    for rank in range(2):
+        own = [call for call in calls if call.rank == rank]
+        assert [(call.signature.op, call.group.name) for call in own] == [*step * 3, ("all_reduce", "0")]
+        assert {call.signature.device_type for call in own} == {"cuda"}
+
+
+@pytest.mark.parametrize(
+    "patterns",
+    [["runs/run-*"], ["digests/*"], ["runs/run-*-31kyguw3"], ["runs/run-*-1ruqmrm2", "digests/node0.log"]],
+    ids=["run folders", "digests", "the leader's folder with its excerpts", "one folder and the other's digest"],
+)
+def test_two_nodes_open_whole_from(tmp_path, patterns):
+    for path in (path for pattern in patterns for path in NODES.glob(pattern)):
+        (shutil.copytree if path.is_dir() else shutil.copy)(path, tmp_path / path.name)
+    diagnosis = api.analyze(sorted(tmp_path.iterdir()))
+
+    assert (diagnosis.ranks_seen, diagnosis.calls_seen, diagnosis.gaps) == (2, 22, ())
+    assert [(each.kind, each.certainty, each.culprits) for each in diagnosis.findings] == [
+        (Kind.MISSING_CALL, Certainty.PROVEN, (1,))
+    ]
+
+
+def holds(now, then):
+    """Whether some JSON is the same as before, apart from new keys."""
+    if isinstance(then, dict):
+        return all(key in now and holds(now[key], value) for key, value in then.items())
+    return len(now) == len(then) and all(map(holds, now, then)) if isinstance(then, list) else now == then
+
+
+@pytest.mark.parametrize(("pattern", "kind"), [("*-????????", Status), ("*.ruling", Ruling), ("*.excerpt", Excerpt)])
+def test_what_nodes_told_each_other_loses_no_field(pattern, kind):
+    packed = [path.read_bytes() for path in NODES.glob(f"runs/.jobs/*/{pattern}")]
+
+    assert packed
+    for then in packed:
+        now = packets.pack(packets.unpack(kind, then))
+        assert holds(json.loads(zlib.decompress(now)), json.loads(zlib.decompress(then)))
+
+
+def test_an_older_leaders_ruling_still_stops_the_job():
+    (path,) = NODES.glob("runs/.jobs/*/*.ruling")
+    ruling = packets.unpack(Ruling, path.read_bytes())
+
+    assert (ruling.action, ruling.diagnosis.findings[0].kind) == (Action.STOP, Kind.MISSING_CALL)
 
 
 @pytest.fixture
