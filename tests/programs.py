@@ -6,9 +6,13 @@ import shutil
 import pytest
 
 
+def missing(name, reason):
+    required = name in os.environ.get("REQUIRE_PROGRAMS", "").split()
+    (pytest.fail if required else pytest.skip)(reason)
+
+
 def program(*names):
     found = next(filter(None, map(shutil.which, names)), None)
     if found is None:
-        required = names[0] in os.environ.get("REQUIRE_PROGRAMS", "").split()
-        (pytest.fail if required else pytest.skip)(f"{names[0]} is not on PATH")
+        missing(names[0], f"{names[0]} is not on PATH")
     return found
