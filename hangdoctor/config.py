@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import os
 import re
@@ -13,7 +14,7 @@ from typing import Any, Literal
 
 from hangdoctor.errors import UsageError
 from hangdoctor.model.diagnosis import Kind
-from hangdoctor.settings import CHECK, Acceptance, Judging, Settings
+from hangdoctor.settings import CHECK, DURATION, UNITS_S, Acceptance, Judging, Settings, seconds_in, seconds_of_flag
 
 Command = Literal["run", "check", "analyze", "pytest"]
 Values = dict[str, Any]
@@ -44,8 +45,8 @@ class _Key:
 
 
 def _seconds(*commands: str, zero: bool = False) -> _Key:
-    wanted = f"a number of seconds, {'0 or more' if zero else 'above 0'}"
-    return _Key(wanted, lambda s: type(s) in (int, float) and (s >= 0 if zero else s > 0), commands, float)
+    wanted = f"{DURATION}, and {'0 or more' if zero else 'above 0'}"
+    return _Key(wanted, lambda s: type(s) in (int, float) and (s >= 0 if zero else s > 0), commands, seconds_in)
 
 
 def _text(wanted: str, pattern: str, *commands: str) -> _Key:
@@ -88,8 +89,13 @@ def load(command: Command, folder: Path | None = None, **flags: object) -> Confi
     values = {name: value for name, value in stored.items() if name == "accept" or command in _KEYS[name].commands}
     if given.get("as", values.get("as")) != "nccl":  # stored refinements wait for the runs that ask for `--as nccl`
         values = {name: value for name, value in values.items() if not name.startswith("as-")}
-    values.update(given)
+    for name, value in given.items():
+        values[name] = seconds_of_flag(name, value) if _is_time(name) and isinstance(value, str) else value
     return Config(_settings(DEFAULTS[command], values), {name: values[name] for name in REPORTS if name in values})
+
+
+def _is_time(name: str) -> bool:
+    return name in _KEYS and _KEYS[name].from_text is seconds_in
 
 
 def _settings(defaults: Settings, values: Values) -> Settings:
@@ -175,6 +181,9 @@ def _of_table(table: object, file: Path, command: str | None) -> Values:
             if command and command not in _KEYS[name].commands:
                 advice = f"it is a setting of {' and '.join(_KEYS[name].commands)}"
                 raise UsageError(f"`{name}` in {where} has no meaning for {command}", help=advice)
+            if _is_time(name) and isinstance(value, str) and value[-1:] in UNITS_S:
+                with contextlib.suppress(ValueError):
+                    value = seconds_in(value)
             values[name] = _checked(name, value, f"`{name}` in {where}")
             if name in ("dir", *REPORTS) and value != "-":
                 values[name] = str(file.parent / os.path.expanduser(value))

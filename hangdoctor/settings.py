@@ -8,6 +8,21 @@ from pathlib import Path
 
 from hangdoctor.errors import UsageError
 
+UNITS_S = {"s": 1, "m": 60, "h": 3600}
+DURATION = "a number of seconds, or a time such as `90s`, `10m` or `2h`"
+
+
+def seconds_in(text: str) -> float:
+    """`90`, `90s`, `10m` or `2h`. Raises ValueError for anything else."""
+    return float(text[:-1]) * UNITS_S[text[-1]] if text[-1:] in UNITS_S else float(text)
+
+
+def seconds_of_flag(flag: str, text: str) -> float:
+    try:
+        return seconds_in(text)
+    except ValueError:
+        raise UsageError(f"`--{flag}` cannot be {text!r}", help=f"give {DURATION}") from None
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Acceptance:

@@ -7,11 +7,12 @@ from typing import Annotated
 import typer
 
 from hangdoctor.cli import options
+from hangdoctor.settings import seconds_of_flag
 
 
 def attach(
     pid: Annotated[int, typer.Argument(metavar="PID", help="The launcher, or any one rank.")],
-    seconds: Annotated[float, typer.Option("--seconds", metavar="SECONDS", help="How long to watch for movement.")] = 5,
+    seconds: Annotated[str, typer.Option("--seconds", metavar="SECONDS", help="How long to watch for movement.")] = "5",
     dir: options.Dir = None,
     json: options.Json = None,
     html: options.Html = None,
@@ -23,7 +24,7 @@ def attach(
 
     output = Output(around_job=False, **config.load("analyze", json=json, html=html, junit=junit).reports)
     output.check_files()
-    saved, diagnosis = api.attach(pid, seconds=seconds, folder=dir)
+    saved, diagnosis = api.attach(pid, seconds=seconds_of_flag("seconds", seconds), folder=dir)
     output.report(diagnosis)
     output.say(f"saved in {saved}; `hangdoctor analyze` joins the folders of several nodes")
     output.write_files(diagnosis)

@@ -30,14 +30,14 @@ Json = Annotated[Optional[str], Option("--json", metavar="FILE", help="Also writ
 Html = Annotated[Optional[str], Option("--html", metavar="FILE", help="Also write the report as one HTML page.")]
 Junit = Annotated[Optional[str], Option("--junit", metavar="FILE", help="Also write the report as JUnit XML.")]
 Timeout = Annotated[
-    Optional[float],
+    Optional[str],
     Option("--timeout", metavar="SECONDS", help="Stop the job when communication has made no progress for this long."),
 ]
 StartupTimeout = Annotated[
-    Optional[float],
+    Optional[str],
     Option("--startup-timeout", metavar="SECONDS", help="Stop the job after this long with no process group."),
 ]
-Grace = Annotated[Optional[float], Option("--grace", metavar="SECONDS", help="From our SIGTERM to our SIGKILL.")]
+Grace = Annotated[Optional[str], Option("--grace", metavar="SECONDS", help="From our SIGTERM to our SIGKILL.")]
 ExpectRanks = Annotated[Optional[int], Option("--expect-ranks", metavar="N", help="Fewer ranks is never clean.")]
 As = Annotated[Optional[Backend], Option("--as", help="Also judge a Gloo run by this backend's rules.")]
 AsTorch = Annotated[

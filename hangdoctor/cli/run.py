@@ -34,7 +34,7 @@ def run(
     timeout: options.Timeout = None,
     startup_timeout: options.StartupTimeout = None,
     warn_after: Annotated[
-        Optional[float], typer.Option(metavar="SECONDS", help="Say who waits for whom, and leave the job running.")
+        Optional[str], typer.Option(metavar="SECONDS", help="Say who waits for whom, and leave the job running.")
     ] = None,
     on_deadlock: Annotated[
         Optional[OnDeadlock], typer.Option(help="After a proven deadlock; wait keeps the job for a debugger.")

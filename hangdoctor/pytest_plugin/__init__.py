@@ -15,7 +15,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--hangdoctor", action="store_true", help="fail a test whose ranks hang or pair their calls wrongly"
     )
     group.addoption("--hangdoctor-as", choices=["nccl"], help="also judge Gloo ranks by NCCL's rules; or just --as")
-    group.addoption("--hangdoctor-timeout", type=float, metavar="SECONDS", help="how long ranks may make no progress")
+    group.addoption("--hangdoctor-timeout", metavar="SECONDS", help="how long ranks may make no progress")
     group.addoption("--hangdoctor-dir", metavar="DIR", help="where the recordings of failed tests are kept")
 
 

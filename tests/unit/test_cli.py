@@ -31,6 +31,8 @@ hangdoctor.cli.main()
         (["log", "tests/support"], 2, "no recording"),
         (["log", "--rank", "first", DEMO], 2, "--rank 0,4-7"),
         (["check", "--timeout", "-1", "true"], 2, "above 0"),
+        (["run", "--warn-after", "1d", "true"], 2, "`10m`"),
+        (["attach", "--seconds", "2h", "1"], 2, "not 7200"),
         (["check", "--as-torch", "2.4", "true"], 2, "--as nccl"),
         (["check", "--json", "tests", "true"], 2, "cannot be written"),
         (["demo", "nothing"], 2, "rank0-logs"),

@@ -40,6 +40,14 @@ def test_flag_beats_variable_beats_file(project, monkeypatch):
     assert (settings.judging.expect_ranks, settings.timeout_s, settings.grace_s) == (1, 2.5, 0)
 
 
+def test_every_time_takes_a_unit(project, monkeypatch):
+    project('[tool.hangdoctor]\ntimeout = "2h"')
+    monkeypatch.setenv("HANGDOCTOR_WARN_AFTER", "1.5m")
+    settings = config.load("run", grace="90s", startup_timeout="7").settings
+    assert (settings.timeout_s, settings.warn_after_s) == (7200, 90)
+    assert (settings.grace_s, settings.startup_timeout_s) == (90, 7)
+
+
 def test_a_commands_table_leaves_the_others_alone(project):
     project("""
         [tool.hangdoctor]
@@ -95,6 +103,8 @@ def test_acceptances_of_both_tables_add_up(project):
         ("check.on-hang = 'mail'", "it is a setting of run"),
         ("check = 3", "brackets"),
         ("timeout = '3'", "a number of seconds"),
+        ("timeout = 'tenm'", "`10m`"),
+        ("timeout = '-1m'", "above 0"),
         ("timeout = true", "a number of seconds"),
         ("timeout = nan", "above 0"),
         ("as-torch = 2.10", "in quotes"),
@@ -115,7 +125,7 @@ def test_mistake_in_the_file_names_the_file_and_the_remedy(project, text, advice
 
 @pytest.mark.parametrize(
     ("name", "value", "advice"),
-    [("HANGDOCTOR_TIMOUT", "3", "HANGDOCTOR_TIMEOUT?"), ("HANGDOCTOR_TIMEOUT", "3s", "a number of seconds")],
+    [("HANGDOCTOR_TIMOUT", "3", "HANGDOCTOR_TIMEOUT?"), ("HANGDOCTOR_TIMEOUT", "3 days", "a number of seconds")],
 )
 def test_mistake_in_a_variable_names_it_and_the_remedy(project, monkeypatch, name, value, advice):
     monkeypatch.setenv(name, value)
