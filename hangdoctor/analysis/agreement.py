@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+import re
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -92,6 +93,19 @@ def wrong_splits(calls: Sequence[Call]) -> list[tuple[Call, Call, int, int]]:
         for receiver, (_, expected) in known
         if sent[receiver.seat.group_rank] != expected[sender.seat.group_rank]
     ]
+
+
+def differ_on_the_wire(calls: Sequence[Call]) -> bool:
+    """On NCCL: whether calls that differ also move different data. Otherwise they meet, with wrong results."""
+    return bool(wrong_splits(calls)) or len({_transfer(call) for call in calls}) > 1
+
+
+def _transfer(call: Call) -> tuple[object, ...]:
+    op, root, dtype, size, _ = terms_of(call)
+    if op in BARRIERS or (op == "all_reduce" and size == 1):  # a barrier is an all-reduce of one element
+        return ("barrier",)
+    bits = re.search(r"\d+", str(dtype))
+    return op, root, size * (int(bits[0]) if bits else 8) if isinstance(size, int) else size
 
 
 def never_completes(calls: Sequence[Call]) -> bool:

@@ -13,7 +13,7 @@ MOST_POSITIONS = 1 << 19
 
 
 class Channel:
-    """The collectives of one group on one type of device."""
+    """The collectives of one backend object of a group."""
 
     def __init__(self, number: int, group: Group, device_type: str | None) -> None:
         self.number, self.group, self.device_type = number, group, device_type
@@ -21,6 +21,7 @@ class Channel:
         self.reached_at: dict[int, int] = {}  # by rank: the id of that call
         self.suspects: dict[object, int] = {}  # the first position at which each kind of call differed from another
         self._sums: dict[int, tuple[int, int]] = {}  # by rank: how many calls, and their checksum
+        self._behind: int | None = None  # the member that lagged last time, and mostly still does
         self._base = 0  # the position of the first slot
         self._slots = np.zeros((0, 3), np.int64)  # per position: the first key, the balance, the ranks that came
 
@@ -63,10 +64,13 @@ class Channel:
         """The last position that every member has reached."""
         return min(self.reached.values()) if len(self.reached) == len(self.group.members) else 0
 
-    def lags(self, position: int) -> bool:
+    def lags(self, position: int, apart_from: int | None = None) -> bool:
         """Whether a recorded member has not come to that position."""
-        recorded = (rank for rank in self.group.members if rank in self.group.world.claims)
-        return any(self.reached.get(rank, 0) < position for rank in recorded)
+        if self._behind is None or self._behind == apart_from or self.reached.get(self._behind, 0) >= position:
+            recorded = (rank for rank in reversed(self.group.members) if rank in self.group.world.claims)
+            behind = (rank for rank in recorded if rank != apart_from and self.reached.get(rank, 0) < position)
+            self._behind = next(behind, None)
+        return self._behind is not None
 
     def call(self, rank: int, position: int) -> Call | None:
         process = self.group.world.process(rank)

@@ -96,6 +96,10 @@ def _was_cut(process: Process, world: World) -> bool:
 
 def _of_job(replay: Replay, job: Job) -> Iterator[Gap]:
     crash = next((process.crash for process in replay.processes.values() if process.crash), None)
+    reasons = {each.completions.reason for each in replay.processes.values()} - {None}
+    for reason in sorted(map(str, reasons))[:1] if job.ended == Ending.TIMEOUT else ():
+        advice = "run it with `NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=COLL`, and pass that log too"
+        yield Gap(f"it is not known which NCCL calls have completed, since {reason}", advice)
     if job.ended is None and any(not p.gone and not p.stopped and not p.exiting for p in replay.processes.values()):
         yield Gap("the job has not ended", "analyze its folder again when it has")
     elif job.ended in (Ending.TIMEOUT, Ending.DEADLOCK) and not replay.gaps:

@@ -19,6 +19,7 @@ class Absent:
     rank: int | None  # None where no call of any rank would help
     process: Process | None = None  # None where the rank was not recorded
     certain: bool = True  # false where its log may have lost the call
+    left: bool = False  # it is destroying the group or has ended well, which a backend that queues does not notice
 
 
 @dataclass(eq=False, slots=True)
@@ -31,6 +32,7 @@ class Step:
     thread: int | None = None  # set where a host thread stands in it
     stack: Stack | None = None
     hidden: bool = False  # the wait itself was not recorded
+    on_gpu: bool = False  # its thread waits for the GPU, and may spin as it does
     failed: bool = False
     timeout_s: float | None = None
 

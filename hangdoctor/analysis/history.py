@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hangdoctor.model.evidence import Mark, Table, Track
+from hangdoctor.model.evidence import CallFlag, Mark, Table, Track
 
 KEPT_CALLS = 40_000
 COLUMNS = {
@@ -28,6 +28,7 @@ MESSAGE, UNPAIRED = -1, -2
 
 
 class State(IntFlag):
+    SYNCHRONOUS = 1  # a call from Python without `async_op`
     RETURNED = 1 << Mark.RETURNED
     REJECTED = 1 << Mark.REJECTED
     WAITING = 1 << Mark.WAITING
@@ -37,6 +38,14 @@ class State(IntFlag):
     FUTURE_TAKEN = 1 << Mark.FUTURE_TAKEN
     DROPPED = 1 << Mark.DROPPED
     COMPLETED = 1 << Mark.COMPLETED
+    ENDING_BATCH = 1 << Mark.ENDING_BATCH
+    ENDED_BATCH = 1 << Mark.ENDED_BATCH
+
+
+def is_waited(state: Any) -> Any:
+    """For one state or an array. From torch 2.8 a synchronous NCCL call has no handle, so its return is its wait."""
+    without_handle = State.SYNCHRONOUS.value | State.RETURNED.value
+    return (state & State.WAITED.value != 0) | (state & (without_handle | State.WAITING.value) == without_handle)
 
 
 class History:
@@ -58,6 +67,9 @@ class History:
         sites = np.empty(len(track.sites), object)
         sites[:] = track.sites
         self._columns["site"][rows] = sites[track.calls["site"]]
+        synchronous = np.array([site.signature.is_async is False for site in track.sites], bool)
+        from_python = track.calls["flags"] & CallFlag.INTERNAL.value == 0
+        self._columns["state"][rows] = synchronous[track.calls["site"]] & from_python
         self.size, self.total = rows.stop, self.total + len(track.calls)
         return rows
 
@@ -86,6 +98,10 @@ class History:
     def having(self, state: int) -> Table:
         """A mask of the calls with any of those bits."""
         return np.asarray(self["state"] & np.uint16(state) != 0)
+
+    def waited_after(self, at: int) -> Table:
+        """A mask of the later calls that have been waited for."""
+        return np.asarray((self["id"] > at) & is_waited(self["state"]))
 
     def on(self, channel: int) -> Table:
         """The rows of a channel's calls."""

@@ -9,22 +9,20 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from hangdoctor.analysis import rules as rule
+from hangdoctor.analysis import threads
 from hangdoctor.analysis.graph import Step
-from hangdoctor.analysis.history import MESSAGE, State
 from hangdoctor.analysis.meetings import Meetings, graded
 from hangdoctor.analysis.process import Call, Process
 from hangdoctor.analysis.replay import on_pair_communicator
 from hangdoctor.analysis.rules import Rule
-from hangdoctor.analysis.threads import HostWait
+from hangdoctor.analysis.threads import GpuWait, HostWait
 from hangdoctor.analysis.worlds import Seat
 from hangdoctor.model.evidence import CallFlag
-from hangdoctor.model.facts import Counters
+from hangdoctor.model.facts import ThreadSample
 from hangdoctor.model.ops import BARRIERS, SEND
 
-MOST_OPEN_CALLS = 4096  # a device's launch queue is shorter, so older calls have run
+DEFAULT_STREAM = 0
 _READS_ON_HOST = (
     "all_gather_object",
     "gather_object",
@@ -60,18 +58,18 @@ class Lowering:
                 self._issue(item)
         for wait in () if self.predicting else self.waits:
             self._stand(wait)
+        sample = None if self.predicting else self.process.sample
+        for thread in sample.threads if sample else ():
+            self._wait_for_gpu(thread, calls)
         return self.steps
 
     def _open_calls(self) -> list[Call]:
-        history, process = self.process.history, self.process
+        process = self.process
         if self.predicting:
-            return process.calls(range(history.size))
+            return process.calls(range(process.history.size))
         if not any(seat.group and seat.opened and _queues(seat) for seat in process.seats.values()):
             return []
-        rows = np.flatnonzero(~history.having(State.COMPLETED) & (history["flags"] & CallFlag.CAPTURED.value == 0))
-        calls = [call for call in process.calls(rows[-MOST_OPEN_CALLS:]) if call.rules.queued and not call.completed]
-        done = {group: _completed_up_to(counters, calls) for group, counters in process.counters.items()}
-        return [call for call in calls if call.id > done.get(call.signature.group, 0)]
+        return process.completions.open_calls()
 
     def _step(self, subject: Call | Seat, *needs: tuple[Step | None, Rule], meeting: Step | None = None) -> Step:
         step = Step(self.process, subject, [(need, why) for need, why in needs if need is not None], meeting=meeting)
@@ -156,7 +154,7 @@ class Lowering:
         finishes = []
         for call in batch:
             self.meetings.arrive(self.meetings.key(call), call.rank, start)
-            finishes.append(self._step(call, (start, rule.PROGRAM), meeting=self.meetings.of(call)))
+            finishes.append(self._run(call, start))
         end = finishes[0] if len(batch) == 1 else self._step(first, *((step, rule.PROGRAM) for step in finishes))
         self._ends.update(dict.fromkeys((call.id for call in batch), end))
         self._queues[queue] = end
@@ -165,15 +163,25 @@ class Lowering:
         if signature.is_async is False or (signature.is_async is None and not self.process.observes("waits")):
             self._wait(first, thread, rule.STREAM if signature.is_async is False else rule.WAITED_STREAM)
 
+    def _run(self, call: Call, start: Step) -> Step:
+        """Unless the call is known to be pending, it waits only where no buffer could have let it finish."""
+        if self.predicting or call.pending or not self.process.observes("waits"):
+            return self._step(call, (start, rule.PROGRAM), meeting=self.meetings.of(call))
+        step = self._step(call, (start, rule.PROGRAM))
+        if meeting := self.meetings.of(call, least=True):
+            step.meeting = meeting
+            step.needs.append((meeting, rule.UNCONFIRMED))
+        return step
+
     def _communicator(self, call: Call) -> tuple[object, ...]:
         on_pair = call.signature.is_p2p and on_pair_communicator(call.rules, bool(call.flags & CallFlag.BATCHED))
         pair = sorted((call.rank, call.peer)) if on_pair and call.peer is not None else ()
-        return call.group, call.signature.device_type, *pair
+        return call.group, call.signature.sequence, *pair
 
     def _set_up(self, batch: list[Call], communicator: tuple[object, ...]) -> None:
         """The host blocks while a communicator or a connection is made."""
         first = batch[0]
-        standing = self.predicting or not all(call.state & State.RETURNED for call in batch)
+        standing = self.predicting or not all(call.returned for call in batch)
         if not standing or len(first.group.members) == 1:
             return
         if communicator not in self._used and (len(communicator) > 2 or first.rules.lazy_communicator):
@@ -225,7 +233,8 @@ class Lowering:
         call = wait.call
         if call.rules.queued:
             blocks = call.rules.wait_blocks_host or call.signature.op in BARRIERS or wait.timeout_s is not None
-            if call.id not in self._ends or not call.state & State.RETURNED:
+            inside_barrier = call.signature.op in BARRIERS and call.signature.is_async is False
+            if call.id not in self._ends or not (call.returned or inside_barrier):
                 return
             why = graded(rule.HOST_WAIT if blocks else replace(rule.HOST_WAIT, inferred=True), call.rules)
             step = self._step(call, (self._ends[call.id], why))
@@ -234,17 +243,18 @@ class Lowering:
         step.thread, step.stack, step.hidden = wait.thread, wait.stack, wait.hidden
         step.failed, step.timeout_s = wait.failed, wait.timeout_s
 
-
-def _completed_up_to(counters: Counters, calls: list[Call]) -> int:
-    """By the backend's own word: the id up to which the calls of a group have run."""
-    own = [call for call in calls if call.signature.group == counters.group]
-    covered = [call for call in own if call.id <= counters.at and call.state & State.RETURNED]
-    pending = counters.enqueued - max(counters.completed, 0)
-    # With messages or batches the counters mix two sequences, and only say whether anything is pending.
-    mixed = any(call.channel == MESSAGE or call.flags & CallFlag.BATCHED for call in covered)
-    if not counters.exact or not 0 <= pending < len(covered) or (pending and mixed):
-        return 0
-    return covered[-pending - 1].id
+    def _wait_for_gpu(self, thread: ThreadSample, calls: list[Call]) -> None:
+        """Which stream is current is not recorded, so a read is taken to wait only for the default one."""
+        wait, own = threads.gpu_wait(thread), [call for call in calls if call.thread == thread.thread]
+        if wait is None or not own or any(each.thread == thread.thread for each in self.waits):
+            return
+        device = own[-1].signature.device
+        if wait is GpuWait.DEVICE:
+            ends = [self._ends.get(call.id) for call in calls if call.signature.device == device]
+        else:
+            ends = [self._streams.get((device, DEFAULT_STREAM))]
+        step = self._step(own[-1], *((end, graded(rule.GPU_WAIT, own[-1].rules)) for end in dict.fromkeys(ends)))
+        step.thread, step.stack, step.on_gpu = thread.thread, thread.stack, True
 
 
 def _queues(seat: Seat) -> bool:

@@ -38,8 +38,16 @@ class Meetings:
     def arrive(self, key: object, rank: int, step: Step) -> None:
         self._arrivals[key].setdefault(rank, step)
 
-    def need(self, key: object, world: World, ranks: Iterable[int], has: Has, why: Callable[[int], Rule]) -> Step:
-        """A step that is taken once those ranks have arrived at the key."""
+    def need(
+        self,
+        key: object,
+        world: World,
+        ranks: Iterable[int],
+        has: Has,
+        why: Callable[[int], Rule],
+        call: Call | None = None,
+    ) -> Step:
+        """A step that is taken once those ranks have arrived at the key, for that call if it is one."""
         meeting = Step()
 
         def fill() -> None:
@@ -47,7 +55,8 @@ class Meetings:
                 if rank in self._arrivals[key]:
                     meeting.needs.append((self._arrivals[key][rank], why(rank)))
                 elif not (been := has(rank)):
-                    meeting.needs.append((Absent(rank, world.process(rank), been is not None), why(rank)))
+                    left = call is not None and call.rules.queued and _has_left(call.group, rank)
+                    meeting.needs.append((Absent(rank, world.process(rank), been is not None, left), why(rank)))
 
         self._open.append(fill)
         self._steps[meeting] = meeting
@@ -71,17 +80,19 @@ class Meetings:
         lane = call.signature.tag if call.rules.tags else on_pair
         return (self._link(call), lane, call.turn) if call.turn else (call.process, call.id)
 
-    def of(self, call: Call) -> Step | None:
-        """What a call needs of other ranks in order to complete."""
+    def of(self, call: Call, *, least: bool = False) -> Step | None:
+        """What a call needs of other ranks in order to complete. With `least`, only what it needs in every case."""
         if call.channel >= 0:
-            return self._collective(call, self.replay.channels[call.channel])
+            return self._collective(call, self.replay.channels[call.channel], least)
+        if least and call.signature.op == SEND:
+            return None
         if not call.signature.is_p2p or call.group.seats[call.rank] is not call.seat:
             return None
         if (call.process, call.id) in self.replay.any_source:
             return self._any_source(call)
         return None if call.peer is None else self._message(call, call.peer)
 
-    def _collective(self, call: Call, channel: Channel) -> Step | None:
+    def _collective(self, call: Call, channel: Channel, least: bool) -> Step | None:
         signature, rules, group = call.signature, call.rules, call.group
         position = call.index
         empty = signature.inputs is not None and not numel(signature.inputs) and not numel(signature.outputs)
@@ -101,19 +112,21 @@ class Meetings:
 
         def make() -> Step:
             # A rank that is seen to wait may be held up by any member, whatever the least that it needs.
-            only_sources = sources is not None and self.replay.predicting and not rules.queued
+            only_sources = sources is not None and (least or (self.replay.predicting and not rules.queued))
             ranks = sorted(sources or ()) if only_sources else group.members
-            meeting = self.need(self.key(call), group.world, ranks, lambda r: reached(channel, r, position), why)
-            if channel.suspects and position >= min(channel.suspects.values()):
+            meeting = self.need(self.key(call), group.world, ranks, lambda r: reached(channel, r, position), why, call)
+            if not least and channel.suspects and position >= min(channel.suspects.values()):
                 calls = channel.calls(position)
                 term = agreement.differing_term(calls)
                 if term and not rules.queued and term in ("op", "root") and agreement.never_completes(calls):
                     meeting.needs.append((Absent(None), rule.MISMATCH))
+                elif term and rules.queued and _hangs_on_every_member(calls):
+                    meeting.needs.append((Absent(None), graded(rule.MISMATCH, rules)))
                 elif term and (rules.queued or not self.replay.predicting):
                     meeting.needs.append((Absent(None), rule.UNDEFINED))
             return meeting
 
-        return self.shared((self.key(call), sources), make)
+        return self.shared((self.key(call), sources, least), make)
 
     def _message(self, call: Call, peer: int) -> Step:
         sends, rules, link = call.signature.op == SEND, call.rules, self._link(call)
@@ -124,7 +137,8 @@ class Meetings:
                 return True
             return False if _knows_link(link, RECEIVES if sends else SENDS, call) else None
 
-        return self.need(self.key(call), call.group.world, [peer] if peer != call.rank else [], has, lambda _: why)
+        ranks = [peer] if peer != call.rank else []
+        return self.need(self.key(call), call.group.world, ranks, has, lambda _: why, call)
 
     def _any_source(self, call: Call) -> Step:
         others = [rank for rank in call.group.members if rank != call.rank]
@@ -164,6 +178,21 @@ class Meetings:
         }
 
 
+def _hangs_on_every_member(calls: list[Call]) -> bool:
+    everyone = len(calls) == len(calls[0].group.members)
+    return everyone and all(call.pending for call in calls) and agreement.differ_on_the_wire(calls)
+
+
+def _has_left(group: Group, rank: int) -> bool:
+    """A rank that has destroyed the group and goes on with other work does not count: it may be saving the model."""
+    seat = group.seats.get(rank)
+    if seat is None or seat.process.crash is not None or seat.process.failed_waits:
+        return False
+    if (exiting := seat.process.exiting) is not None:
+        return not exiting.code
+    return any(each and each.closing and not each.closed and not each.closed_in_error for each in (seat, seat.home))
+
+
 def reached(channel: Channel, rank: int, position: int) -> bool | None:
     if channel.reached.get(rank, 0) >= position:
         return True
@@ -184,7 +213,7 @@ def _knows_link(link: Link, side: int, call: Call) -> bool:
     if not process.lost_before or link.reached_at[side] >= process.lost_before:
         return True
     op, peer = SEND if side == SENDS else RECV, call.seat.group_rank
-    return _own_count(process, link.group, call.signature.device_type, op, peer) == link.reached[side]
+    return _own_count(process, link.group, call.signature.sequence, op, peer) == link.reached[side]
 
 
 def _own_count(process: Process, group: Group, device_type: str | None, op: str | None, peer: int | None) -> int | None:

@@ -77,6 +77,10 @@ class Link:
             return 0
         return self._disagree(side, entry, partner)
 
+    def would_pair(self, side: int) -> bool:
+        """Whether that side's next message has been answered already, or we cannot see its peer."""
+        return self.reached[1 - side] > self.reached[side] or self.mixed or self.process(1 - side) is None
+
     def follows(self, side: int, lane: object, indexes: list[int]) -> bool:
         """Whether messages with those numbers simply carry on in the only lane that there has been."""
         in_lane = lane == self.first_lane or self.reached_at == [0, 0]

@@ -67,7 +67,7 @@ def _look(site: Site) -> object:
 
 def _lane_call(call: Call, pending: set[tuple[Process, int]], centre: int | None) -> LaneCall:
     waited_in_vain = call.state & State.WAITING and not call.state & State.WAITED
-    state = "pending" if waited_in_vain or (call.process, call.id) in pending else "done"
+    state = "pending" if waited_in_vain or call.pending or (call.process, call.id) in pending else "done"
     divergent = centre is not None and call.id == call.process.history["id"][centre]
     failed = call.state & State.WAIT_FAILED
     text = naming.describe(call)

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from hangdoctor.analysis.history import History, State
+from hangdoctor.analysis.completion import Completion, Completions
+from hangdoctor.analysis.history import History, State, is_waited
 from hangdoctor.model import facts
-from hangdoctor.model.evidence import Mark, Site, Table, Track
+from hangdoctor.model.evidence import CallFlag, Mark, Site, Table, Track
 from hangdoctor.model.ops import Signature
 from hangdoctor.model.stacks import Stack
 
@@ -71,10 +72,33 @@ class Call:
         return self.group.global_rank(self.signature.peer)
 
     @property
+    def returned(self) -> bool:
+        """Whether the host is back from the operator, and from the end of the batch that this call closes."""
+        ending = self.state & State.ENDING_BATCH and not self.state & State.ENDED_BATCH
+        return bool(self.state & State.RETURNED) and not ending
+
+    @property
+    def waited(self) -> bool:
+        return bool(is_waited(self.state))
+
+    @property
+    def holds_up(self) -> bool:
+        """Whether a thread or a stream waits for it. One that was only posted ahead holds nobody up."""
+        if self.signature.is_async is False or self.flags & CallFlag.INTERNAL or not self.process.observes("waits"):
+            return True
+        return bool(self.state & (State.WAITING | State.FUTURE_TAKEN)) or not self.returned
+
+    @property
+    def completion(self) -> Completion:
+        return self.process.completions.of(self)
+
+    @property
     def completed(self) -> bool:
-        """Whether it is known to have run to its end."""
-        waited = bool(self.state & State.WAITED) and self.rules.wait_blocks_host
-        return waited or bool(self.state & State.COMPLETED)
+        return self.completion is Completion.DONE
+
+    @property
+    def pending(self) -> bool:
+        return self.completion is Completion.PENDING
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,7 +127,7 @@ class Process:
         self.models: deque[facts.ModelWrapped] = deque(maxlen=8)
         self.unfinished: facts.ReductionUnfinished | None = None
         self.unordered: list[facts.Unordered] = []
-        self.counters: dict[int, facts.Counters] = {}
+        self.completions = Completions(self)
         self.devices: dict[str, str | None] = {}
         self.thread_names: dict[int, str] = {}
         self.keys_set: deque[str] = deque(maxlen=MOST_KEPT)
@@ -116,7 +140,6 @@ class Process:
         self.lost_before = 0  # some calls below this id are missing
         self.counts: Counter[Token] = Counter()
         self.used: set[tuple[object, ...]] = set()  # communicators and connections
-        self.messaging: set[int] = set()  # the groups in which it sends or receives
         self.captures = False
 
     def observes(self, what: str) -> bool:
@@ -168,6 +191,7 @@ class Process:
             self.waits.clear()
         rows = self.history.extend(track)
         self.history.mark(track.marks)
+        self.completions.calls_added()
         if len(self.counts) < MOST_SITES:
             for site, count in zip(track.sites, np.bincount(track.calls["site"]).tolist(), strict=False):
                 self.counts[token(site)] += count
@@ -179,7 +203,9 @@ class Process:
         kinds = marks["kind"].copy()  # plain integers below: numpy is slow with enums and with strides
         for mark in marks.compress((kinds == Mark.POLLED.value) | (kinds == Mark.WAIT_FAILED.value)).tolist():
             self._rare_mark(track, mark)
-        own = kinds < Mark.DROPPED.value
+        for call, index in marks.compress(kinds == Mark.SYNCHRONIZED.value)[["call", "value"]].tolist():
+            self.completions.synchronized[f"cuda:{index}"] = call
+        own = (kinds != Mark.DROPPED.value) & (kinds != Mark.COMPLETED.value)
         about_waits = (kinds >= Mark.WAITING.value) & (kinds <= Mark.WAIT_FAILED.value)
         of_calls, of_marks = calls["thread"].copy(), marks["thread"].copy()
         threads = np.concatenate((of_calls, of_marks[own]))
@@ -234,8 +260,6 @@ class Process:
                 self.unfinished = fact
             case facts.Unordered():
                 self.unordered.append(fact)
-            case facts.Counters():
-                self.counters[fact.group] = fact
             case facts.DeviceUsed():
                 self.devices[fact.device] = fact.uuid
             case facts.ThreadNamed():

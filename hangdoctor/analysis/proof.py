@@ -2,6 +2,9 @@
 
 A rank counts as stuck only if it has answered three rounds of sampling without doing anything, and each of its threads
 is in a wait that cannot end, or can only be woken by another of them. Whatever is unknown counts as able to move.
+
+On a backend that queues, only calls that are known to be pending count. Where those can never complete whatever the
+hosts do, as in a mismatch, it is enough that the hosts stand still and are not seen to do anything else.
 """
 
 from __future__ import annotations
@@ -15,6 +18,7 @@ from hangdoctor.analysis.process import Call, Process
 from hangdoctor.analysis.replay import Replay
 from hangdoctor.analysis.rules import Strength
 from hangdoctor.analysis.standstill import Standstill
+from hangdoctor.model.facts import ThreadSample
 
 ROUNDS = 3
 
@@ -39,9 +43,9 @@ def find_proof(replay: Replay, standstill: Standstill | None = None) -> Proof | 
     rounds = max(([sample.round for sample in each.samples] for each in standstill.processes), default=[])
     stuck = _deadlocked(standstill, lambda process, steps: _cannot_act(process, steps, rounds))
     waits = [step for step in stuck if step.meeting in stuck and step.process is not None]
-    if not waits or not all(step.process and _answered(step.process, rounds) and _is_pending(step) for step in waits):
-        return None
     inside = {step.process for step in stuck if step.process}
+    if not waits or not all(_stands_still(process, standstill, stuck, rounds) for process in _on_devices(stuck)):
+        return None
     live = [process for process in standstill.processes if not process.gone and process.exiting is None]
     worlds = {seat.world for process in inside for seat in process.seats.values() if seat.world}
     timeouts = [seconds for step in stuck if step.process and (seconds := _own_timeout_s(step)) is not None]
@@ -74,7 +78,9 @@ def _deadlocked(standstill: Standstill, cannot_act: Callable[[Process, list[Step
 
     def may_come(absent: Absent) -> bool:
         # A mismatch never completes, but it ends in an error once a member of it has died.
-        return anyone_gone if absent.rank is None else not absent.certain or absent.process not in held
+        if absent.rank is None:
+            return anyone_gone
+        return not absent.certain or not (absent.left or absent.process in held)
 
     while True:
         stuck = unfinished(standstill.steps, may_come, Strength.ALWAYS, trust_inferred=False)
@@ -100,6 +106,31 @@ def _answered(process: Process, rounds: list[int]) -> bool:
     return fresh and len(rounds) >= ROUNDS and [sample.round for sample in samples] == rounds and not process.blind
 
 
+def _on_devices(stuck: set[Step]) -> set[Process]:
+    return {step.process for step in stuck if step.process and step.meeting in stuck and _is_on_device(step)}
+
+
+def _stands_still(process: Process, standstill: Standstill, stuck: set[Step], rounds: list[int]) -> bool:
+    """For a process whose GPU is stuck whatever its host does: whether the host has come to a halt behind it."""
+    own = [step for step in standstill.steps if step.process is process]
+    calls = [step.subject for step in own if step in stuck and isinstance(step.subject, Call)]
+    if process.sample is None or not any(step.on_gpu for step in own if step in stuck) and not _hold_up(calls):
+        return False
+    behind = [each.thread for each in process.sample.threads if threads.may_wait_for_gpu(process, each)]
+    callers = {call.thread for call in calls} | {each.thread for each in process.sample.threads if _is_main(each)}
+    waiting = [step for step in own if step.thread is not None]
+    guessed = [Step(process, thread=thread, on_gpu=True) for thread in behind if thread in callers - {None}]
+    return _cannot_act(process, [*waiting, *guessed], rounds)
+
+
+def _hold_up(calls: list[Call]) -> bool:
+    return any(call.holds_up for call in calls)
+
+
+def _is_main(thread: ThreadSample) -> bool:
+    return thread.name == "MainThread"
+
+
 def _cannot_act(process: Process, steps: list[Step], rounds: list[int]) -> bool:
     if not steps or not _answered(process, rounds) or threads.in_debugger(process):
         return False
@@ -108,6 +139,7 @@ def _cannot_act(process: Process, steps: list[Step], rounds: list[int]) -> bool:
         return False
     waiting = {step.thread for step in steps}
     # Where a thread can be released without any new call, the backend must be seen to have nothing in hand.
+    steps = [step for step in steps if not _is_queued(step)]  # a thread that waits for a GPU spins
     delicate = any(step.hidden or _is_rooted(step) for step in steps)
     for thread in own[-1]:
         if thread.thread in waiting:
@@ -127,16 +159,11 @@ def _is_rooted(step: Step) -> bool:
 
 
 def _is_on_device(step: Step) -> bool:
-    return isinstance(step.subject, Call) and step.subject.rules.queued and step.thread is None
+    return _is_queued(step) and step.thread is None
 
 
-def _is_pending(step: Step) -> bool:
-    """On a backend that queues, its own counters must confirm that the call has not run."""
-    call = step.subject
-    if not isinstance(call, Call) or not _is_on_device(step):
-        return True
-    counters = call.process.counters.get(call.signature.group)
-    return counters is not None and counters.at >= call.id and counters.completed != counters.enqueued
+def _is_queued(step: Step) -> bool:
+    return isinstance(step.subject, Call) and step.subject.rules.queued
 
 
 def _own_timeout_s(step: Step) -> float | None:

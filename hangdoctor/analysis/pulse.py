@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from hangdoctor.analysis import threads
 from hangdoctor.analysis.history import State
-from hangdoctor.analysis.process import Process
+from hangdoctor.analysis.process import Call, Process
 from hangdoctor.analysis.replay import Replay
 from hangdoctor.model.evidence import CallFlag
 
@@ -40,31 +40,33 @@ def _pending(replay: Replay, process: Process) -> Iterator[tuple[Hashable, bool]
         return
     for thread, newest in process.newest.items():
         wait = process.waits.get(thread)
-        calls = [process.call(wait.call)] if wait else process.calls_before(process.last_id + 1, 1)
+        calls = [process.call(wait.call)] if wait else process.calls_before(process.last_id + 1, 1, thread)
         call = calls[0] if calls else None
-        if call is None or (wait is None and call.thread != thread):
+        if call is None:
             continue
-        lonely = call.channel >= 0 and replay.channels[call.channel].lags(call.index)
-        if wait is not None or not call.state & State.RETURNED:
-            yield (process.name, newest), call.channel >= 0
-        elif call.rules.queued and call.signature.group in process.counters:
-            continue
-        elif call.rules.queued or (
-            not call.state & State.WAITED and (call.flags & CallFlag.INTERNAL or call.state & State.FUTURE_TAKEN)
-        ):
-            if lonely or call.channel < 0 or replay.channels[call.channel].suspects or not call.rules.queued:
-                yield (process.name, newest), lonely and bool(call.flags & CallFlag.INTERNAL)
-    for number, counters in process.counters.items():
-        if counters.completed != counters.enqueued:
-            # Messages finish out of order, which can leave the counters unequal with nothing pending.
-            exact = number not in process.messaging
-            yield (process.name, "group", number, counters.completed if exact else replay.completions), exact
+        channel = replay.channels[call.channel] if call.channel >= 0 else None
+        lonely = channel is not None and channel.lags(call.index)
+        if wait is not None or not call.returned:
+            yield (process.name, newest), channel is not None
+        elif call.rules.queued:
+            if not call.completed and (lonely or channel is None or channel.suspects):
+                yield (process.name, newest), lonely and call.pending and call.holds_up
+        elif call.id == process.history["id"][-1] and _may_wait_unseen(call):
+            yield (process.name, newest), lonely and bool(call.flags & CallFlag.INTERNAL)
+    for call in process.completions.oldest_pending():
+        yield (process.name, "pending", call.id), False
     for seat in process.seats.values():
         if seat.opened is None:
             yield (process.name, seat.opening.at), False
     for began, failure in process.store_waits.values():
         if failure is None:
             yield (process.name, began.at), False
+
+
+def _may_wait_unseen(call: Call) -> bool:
+    """Whether its handle is with torch's C++ or behind a future, where a wait leaves no mark."""
+    handed_on = call.flags & CallFlag.INTERNAL or call.state & State.FUTURE_TAKEN
+    return bool(handed_on) and not call.state & State.WAITED
 
 
 def paused_ranks(replay: Replay) -> list[int]:

@@ -46,7 +46,7 @@ class Replay:
         self.unreadable = False  # some log was passed over as a whole
         self.job: Job | None = None
         self.mismatches = 0  # rises whenever calls may have disagreed
-        self.completions = 0  # rises whenever something is known to have completed
+        self.completions = 0  # rises whenever something has completed, or queued calls have paired off
         self.progress = 0  # rises whenever communication may have moved
         self.prediction = Replay(judging, predicting=True) if judging.as_nccl and not predicting else None
         self.truncated = False  # the prediction has all that it will replay
@@ -72,11 +72,14 @@ class Replay:
     def link(self, seat: Seat, signature: Signature, peer: int) -> Link:
         assert seat.group is not None
         ends = (seat.rank, peer) if signature.op == SEND else (peer, seat.rank)
-        key = (seat.group, signature.device_type, *ends)
+        key = (seat.group, signature.sequence, *ends)
         return self.links.get(key) or self.links.setdefault(key, Link(seat.group, ends))
 
     def _process(self, name: str) -> Process:
         return self.processes.get(name) or self.processes.setdefault(name, Process(name))
+
+    def _moved(self, seen: bool) -> None:
+        self.progress, self.completions = self.progress + seen, self.completions + seen
 
     def _take_fact(self, fact: facts.Fact) -> None:
         if type(fact).__module__ != facts.__name__:
@@ -86,10 +89,8 @@ class Replay:
             self.sources.setdefault(fact.file, fact.text)
             return
         process = self._process(fact.process)
-        if isinstance(fact, facts.Counters):
-            earlier = process.counters.get(fact.group)
-            moved = earlier is None or earlier.completed != fact.completed
-            self.progress, self.completions = self.progress + moved, self.completions + moved
+        if isinstance(fact, (facts.Queues, facts.Counters)):
+            self._moved(process.completions.take(fact))
         elif isinstance(fact, (facts.GroupOpening, facts.GroupOpened, facts.GroupClosed)):
             self.progress += 1
         process.take_fact(fact)
@@ -105,6 +106,7 @@ class Replay:
             self._withdraw(process.call(call))
         rows = process.take_track(track)
         self.completions += int(np.count_nonzero(kinds == Mark.WAITED.value))
+        self._moved(bool((kinds == Mark.SYNCHRONIZED.value).any()))
         self._pair(process, track, rows)
         for call in track.marks["call"][kinds == Mark.DROPPED.value].tolist():
             self._drop(process, call)
@@ -119,15 +121,18 @@ class Replay:
         history["channel"][rows] = of_call = channels[calls["site"]]
         process.captures |= bool((calls["flags"] & CallFlag.CAPTURED.value).any())
         accepted = history["state"][rows] & State.REJECTED.value == 0
-        # Where the backend counts its completions, a host that merely enqueues is not progress.
-        self.progress += any(site.signature.group not in process.counters for site in track.sites)
+        pairs = zip(seats, track.sites, strict=True)
+        queued = np.array([bool(seat and seat.rules(site.signature.device_type).queued) for seat, site in pairs], bool)
+        if len(ids := calls["id"][queued[calls["site"]]]):
+            process.completions.newest_queued = int(ids[-1])
+        self.progress += len(ids) < len(calls)
         self._pair_collectives(track, seats, np.where(accepted, of_call, UNPAIRED))
         self._pair_messages(process, track, seats, np.flatnonzero(accepted & (of_call == MESSAGE)), rows.start)
 
     def _channel_of(self, seat: Seat | None, signature: Signature) -> int:
         if seat is None or seat.group is None:
             return UNPAIRED
-        return MESSAGE if signature.is_p2p else self.channel(seat.group, signature.device_type).number
+        return MESSAGE if signature.is_p2p else self.channel(seat.group, signature.sequence).number
 
     def _pair_collectives(self, track: Track, seats: list[Seat | None], channels: Table) -> None:
         values = np.zeros((len(seats), 3), np.int64)
@@ -139,15 +144,16 @@ class Replay:
                 key = agreement.key(agreement.terms(signature, size))
                 balance = agreement.balance(signature, seat.group_rank, size) if signature.op == "all_to_all" else 0
                 values[number] = key, balance, hash((signature.op, signature.reduce_op, site.stack))
-                by_channel[self.channel(seat.group, signature.device_type).number] = seat
-                seat.process.used.add((seat.group, signature.device_type))
+                by_channel[self.channel(seat.group, signature.sequence).number] = seat
+                seat.process.used.add((seat.group, signature.sequence))
         for number, seat in by_channel.items():
             calls = track.calls.compress(channels == number)
             if len(calls):
                 keys, balances, kinds = values[calls["site"]].T
-                self.mismatches += self.channels[number].add(
-                    seat.rank, calls["id"], calls["index"], keys, balances, kinds
-                )
+                channel = self.channels[number]
+                if seat.rules(channel.device_type).queued:  # a host whose calls no peer answers makes no progress
+                    self._moved(not channel.lags(int(calls["index"][0]), apart_from=seat.rank))
+                self.mismatches += channel.add(seat.rank, calls["id"], calls["index"], keys, balances, kinds)
 
     def _pair_messages(self, process: Process, track: Track, seats: list[Seat | None], rows: Table, base: int) -> None:
         if not len(rows) and not self.any_source:
@@ -188,11 +194,11 @@ class Replay:
         rules, peer = seat.rules(signature.device_type), seat.group.global_rank(signature.peer)
         link = None if peer is None else self.link(seat, signature, peer)
         on_pair = on_pair_communicator(rules, batched)
-        seat.process.messaging.add(signature.group)
         if link is not None:
-            communicator = (seat.group, signature.device_type, *(sorted(link.ends) if on_pair else ()))
+            communicator = (seat.group, signature.sequence, *(sorted(link.ends) if on_pair else ()))
             seat.process.used.update({communicator, (*communicator, link.ends)})
         side, lane = SENDS if signature.op == SEND else RECEIVES, signature.tag if rules.tags else on_pair
+        self._moved(rules.queued and (link is None or link.would_pair(side)))
         terms = hash(agreement.terms(signature, 0)), signature.tag
         return Route(link, side, lane, terms, self.predicting or not rules.tags)
 

@@ -9,14 +9,12 @@ from functools import cached_property
 
 from hangdoctor.analysis import threads
 from hangdoctor.analysis.graph import Absent, Step, binds, unfinished
-from hangdoctor.analysis.history import State
 from hangdoctor.analysis.lowering import Lowering
 from hangdoctor.analysis.meetings import Meetings
 from hangdoctor.analysis.process import Call, Process
 from hangdoctor.analysis.replay import Replay
 from hangdoctor.analysis.rules import Rule, Strength
 from hangdoctor.analysis.worlds import Seat, World
-from hangdoctor.model.evidence import CallFlag
 from hangdoctor.model.stacks import Stack
 
 
@@ -91,7 +89,7 @@ class Standstill:
                 continue
             if any(need is not step.meeting and self._holds(need, why) for need, why in step.needs):
                 continue
-            if step.thread is not None or step in needed or _may_block(step.subject):
+            if step.thread is not None or step in needed or not isinstance(step.subject, Call) or step.subject.holds_up:
                 assert step.meeting is not None
                 if step.meeting not in lacks:
                     lacks[step.meeting] = self._lack(step.meeting)
@@ -155,13 +153,6 @@ class Standstill:
 def _on_its_way(arrival: Step) -> Absent:
     assert arrival.subject is not None
     return Absent(arrival.subject.rank, arrival.process)
-
-
-def _may_block(subject: Call | Seat) -> bool:
-    """A call that was posted ahead and not yet waited for holds nobody up."""
-    if not isinstance(subject, Call) or not subject.process.observes("waits"):
-        return True
-    return bool(subject.flags & CallFlag.INTERNAL or subject.state & (State.WAITING | State.FUTURE_TAKEN))
 
 
 def _main_is_elsewhere(process: Process, waits: list[Wait]) -> bool:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
+from enum import Enum
 
 from hangdoctor.analysis.history import State
 from hangdoctor.analysis.process import Call, Process
@@ -29,6 +31,14 @@ SERVICE_FUNCTIONS = (
     ("testing/_internal/common_distributed.py", "_event_listener"),
 )
 _DEBUGGERS = ("/bdb.py", "/pdb.py", "/pydevd.py", "/pudb/debugger.py")
+_SYNCHRONIZERS = ("torch/cuda/__init__.py", "torch/accelerator/__init__.py")
+_READS_FROM_GPU = ("item", "tolist", "cpu")
+_OTHER_KERNEL_WAITS = re.compile("sleep|pipe|sk_wait|select|unix|tty|do_wait|ep_poll")
+
+
+class GpuWait(Enum):
+    STREAM = "its current stream"
+    DEVICE = "all streams"
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,8 +67,7 @@ def host_waits(process: Process) -> list[HostWait]:
 
 
 def _recovered(process: Process, call: Call, failed_at: int) -> bool:
-    later = process.history["id"] > failed_at
-    return bool((later & process.history.having(State.WAITED) & (process.history["thread"] == call.thread)).any())
+    return bool((process.history.waited_after(failed_at) & (process.history["thread"] == call.thread)).any())
 
 
 def _unrecorded(process: Process, thread: int) -> list[HostWait]:
@@ -67,7 +76,7 @@ def _unrecorded(process: Process, thread: int) -> list[HostWait]:
     if not last:
         return []
     stack, crash = _stack_of(process, thread), process.crash
-    if not last[0].state & (State.RETURNED | State.COMPLETED):
+    if not last[0].returned and not last[0].state & State.COMPLETED:
         seen_elsewhere = stack is not None and last[0].stack is not None and stack.user[:1] != last[0].stack.user[:1]
         return [] if seen_elsewhere else [HostWait(thread, last[0], last[0].stack)]
     if crash is not None and crash.thread == thread:
@@ -147,6 +156,25 @@ def in_debugger(process: Process) -> ThreadSample | None:
     threads = process.sample.threads if process.sample else ()
     own = (thread for thread in threads if thread.stack.user)
     return next((t for t in own if any(frame.file.endswith(_DEBUGGERS) for frame in t.stack.frames[:12])), None)
+
+
+def gpu_wait(thread: ThreadSample) -> GpuWait | None:
+    """What the thread waits for, where its stack shows that it waits for the GPU."""
+    top = thread.stack.frames[0] if thread.stack.frames else None
+    if top is not None and top.function == "synchronize" and top.file.endswith(_SYNCHRONIZERS):
+        return GpuWait.DEVICE
+    return GpuWait.STREAM if thread.method in _READS_FROM_GPU else None
+
+
+def may_wait_for_gpu(process: Process, thread: ThreadSample) -> bool:
+    """Almost any line can, through a copy or a full launch queue. False where it is seen to do something else."""
+    if gpu_wait(thread) is not None:
+        return True
+    top = thread.stack.frames[0] if thread.stack.frames else None
+    if top is None or top.package == PYTHON or thread.stack.passes("utils/data/dataloader.py"):
+        return False
+    seen = [each for vitals in process.vitals for each in vitals.threads if each[0] == thread.native_id]
+    return not all(state in "DT" or _OTHER_KERNEL_WAITS.search(wait) for _, state, _, wait in seen)
 
 
 def cpu_share(process: Process, native_id: int | None) -> float | None:

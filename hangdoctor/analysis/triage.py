@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from hangdoctor.analysis import coverage, naming, overview, prediction
+from hangdoctor.analysis import coverage, naming, overview, prediction, threads
 from hangdoctor.analysis.accepted import Sieve
 from hangdoctor.analysis.checks import (
     circles,
@@ -22,6 +22,7 @@ from hangdoctor.analysis.checks import (
     unwaited,
     wrong_group,
 )
+from hangdoctor.analysis.process import Process
 from hangdoctor.analysis.replay import Replay
 from hangdoctor.analysis.scene import Scene
 from hangdoctor.analysis.worlds import World
@@ -105,12 +106,17 @@ def anybody_waits(replay: Replay) -> bool:
     for scene in _scenes(replay, None):
         live = [process for process in scene.processes if not process.gone]
         starting = any(seat.opened is None for process in live for seat in process.seats.values())
-        pending = any(c.completed != c.enqueued for process in live for c in process.counters.values())
+        pending = any(map(_waits_for_a_pending_call, live))
         if starting or pending or any(scene.standstill.host_waits[each] or each.store_waits for each in live):
             return True
         if any(wait.process in live for wait in scene.standstill.waits):
             return True
     return False
+
+
+def _waits_for_a_pending_call(process: Process) -> bool:
+    at_gpu = process.sample is not None and any(map(threads.gpu_wait, process.sample.threads))
+    return any(call.pending and (at_gpu or call.holds_up) for call in process.completions.open_calls())
 
 
 def _findings(scene: Scene, sieve: Sieve) -> list[Finding]:

@@ -23,6 +23,7 @@ class World:
     claims: dict[int, list[Seat]] = field(default_factory=dict)  # more than one for a rank is a fault
     groups: dict[tuple[object, ...], Group] = field(default_factory=dict)
     ranks: dict[Process, int] = field(default_factory=dict)
+    attempts: dict[str | None, int] = field(default_factory=dict)  # by host
 
     def process(self, rank: int | None) -> Process | None:
         seats = None if rank is None else self.claims.get(rank)
@@ -92,6 +93,15 @@ class Seat:
         return failed or self.closing is not None or process.gone or process.exiting is not None
 
     @property
+    def bound(self) -> bool:
+        """Whether the group is tied to one device, so that its communicator is made at once."""
+        return self.opening.device_id is not None or bool(self.opened and self.opened.bound)
+
+    @property
+    def closed_in_error(self) -> bool:
+        return bool(self.closing and self.closing.stack and self.closing.stack.handling)
+
+    @property
     def stays_gloo(self) -> bool:
         return self.home is not None and self.opening.backend == "gloo" and not self.judging.as_all_groups
 
@@ -104,13 +114,13 @@ class Seat:
         home, started = self.home or self, self.process.started
         listed = list(self.opened.backends if self.opened and self.opened.backends else self._asked_for())
         _, name, cls = next((each for each in listed if each[0] == device_type), listed[-1])
-        bound = home.opening.device_id is not None
+        bound = self.bound or home.bound
         rules = backends.recorded(name, cls, started, bound=bound, world=self.home is None)
         if self.judging.as_nccl and rules is backends.GLOO and not self.stays_gloo:
             version = backends.release(self.judging.as_torch or (started and started.torch) or None)
             rules = backends.profile(version, bound=bound or self.judging.as_device_id, world=self.home is None)
-            return replace(rules, cpu_tensors=True, shares_gpus=True)
-        return rules
+            rules = replace(rules, cpu_tensors=True, shares_gpus=True)
+        return rules if home is self or home.rules("cuda").non_members_split else backends.without_splits(rules)
 
     def _asked_for(self) -> Sequence[tuple[str, str, str | None]]:
         """Until it is open, its backend is the one that was asked for, or else the world's."""
@@ -134,8 +144,8 @@ class Roster:
     def __init__(self, judging: Judging) -> None:
         self.judging = judging
         self.worlds: list[World] = []
-        self._by_store: dict[tuple[int, str | None], list[World]] = defaultdict(list)
-        self._hosted: dict[tuple[int, str | None], list[World]] = {}  # by the other names of their store's host
+        self._by_store: dict[str | None, list[World]] = defaultdict(list)
+        self._hosted: dict[str | None, list[World]] = {}  # by the other names of their store's host
 
     def take(self, process: Process, fact: facts.Fact) -> None:
         if isinstance(fact, facts.GroupOpening):
@@ -196,21 +206,37 @@ class Roster:
         if rank is None or size is None or not 0 <= rank < size:
             return
         attempt = seat.process.started.attempt if seat.process.started else 0
-        earlier = self._by_store[attempt, seat.opening.store]
-        aliases = [(attempt, alias) for alias in _aliases(seat)]
+        earlier, aliases = self._by_store[seat.opening.store], _aliases(seat)
         elsewhere = [world for key in aliases for world in self._by_store.get(key, ())]
-        candidates = (*earlier, *self._hosted.get((attempt, seat.opening.store), ()), *elsewhere)
-        world = next((world for world in candidates if _has_room(world, seat, rank, size)), None)
+        candidates = (*earlier, *self._hosted.get(seat.opening.store, ()), *elsewhere)
+        fitting = (world for world in candidates if _is_same_attempt(world, seat, attempt))
+        world = next((world for world in fitting if _has_room(world, seat, rank, size)), None)
+        if world is not None and world.id.attempt < attempt:
+            world.id = self._next_id(attempt)
         if world is None:
-            index = sum(world.id.attempt == attempt for world in self.worlds)
-            world = World(WorldId(attempt, index), size, seat.opening.store)
+            world = World(self._next_id(attempt), size, seat.opening.store)
             self.worlds.append(world)
             earlier.append(world)
             for key in aliases:
                 self._hosted.setdefault(key, []).append(world)
         world.claims.setdefault(rank, []).append(seat)
         world.ranks.setdefault(seat.process, rank)
+        world.attempts.setdefault(_host(seat), attempt)
         seat.world, seat.rank = world, rank
+
+    def _next_id(self, attempt: int) -> WorldId:
+        return WorldId(attempt, sum(world.id.attempt == attempt for world in self.worlds))
+
+
+def _host(seat: Seat) -> str | None:
+    return seat.process.started.host if seat.process.started else None
+
+
+def _is_same_attempt(world: World, seat: Seat, attempt: int) -> bool:
+    """torchrun counts a restart only on the node where a rank has failed, so hosts may differ on the number."""
+    if attempt in (world.id.attempt, world.attempts.get(_host(seat))):
+        return True
+    return _host(seat) not in world.attempts and not any(seats[0].left for seats in world.claims.values())
 
 
 def _aliases(seat: Seat) -> list[str]:

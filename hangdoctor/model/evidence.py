@@ -17,7 +17,7 @@ from hangdoctor.model.stacks import Stack
 Table = NDArray[Any]
 
 # `id` rises through a process's calls and marks. `index` counts from 1: a collective's position in its group
-# (per device type), or a message's position among those of that group, peer and direction.
+# (per backend object), or a message's position among those of that group, peer and direction.
 CALL = np.dtype(
     [("id", "i8"), ("site", "i4"), ("index", "i8"), ("thread", "u2"), ("flags", "u1"), ("entered_ns", "i8")], align=True
 )
@@ -46,6 +46,9 @@ class Mark(IntEnum):
     FUTURE_TAKEN = 8
     DROPPED = 9  # its handle was freed without a wait
     COMPLETED = 10  # on the backend's own word
+    SYNCHRONIZED = 11  # the host has waited for all calls up to this one on the GPU whose index is `value`
+    ENDING_BATCH = 12  # the batch that ends with this call is being handed to the backend, which can block
+    ENDED_BATCH = 13
 
 
 @dataclass(frozen=True, slots=True)

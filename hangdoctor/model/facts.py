@@ -75,6 +75,7 @@ class GroupOpened(Fact):
     backends: tuple[tuple[str, str, str | None], ...] = ()  # device type, backend name, class
     timeout_s: float | None = None
     error: str | None = None
+    bound: bool | None = None  # to a device, by `device_id` or by the backend itself
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -162,8 +163,18 @@ class Unordered(Fact):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Queues(Fact):
+    """What the Flight Recorder says of the groups that queue their calls. It says nothing of those not listed."""
+
+    issued: int  # every call up to this one had reached its backend
+    # Per group, each run of entries that have not completed: `pending` or `unknown`, and the first and last time.
+    groups: tuple[tuple[int, tuple[tuple[str, int, int], ...]], ...] = ()
+    reason: str | None = None  # why some group is not listed
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Counters(Fact):
-    """The backend's own progress on a group, covering the calls up to `at`."""
+    """A group's Flight Recorder counters, covering the calls up to `at`. Only older recordings have them."""
 
     group: int
     enqueued: int
@@ -178,6 +189,7 @@ class ThreadSample:
     stack: Stack
     native_id: int | None = None
     untimed: bool = False  # it stands in a wait of `threading` that has no timeout
+    method: str | None = None  # the one that its innermost frame is calling with no arguments, such as `item`
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

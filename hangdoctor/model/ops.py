@@ -40,6 +40,7 @@ class Signature:
     stream: int | None = None
     is_async: bool | None = None
     label: str | None = None  # what torch uses the call for: `gradient bucket 3`
+    counts_as: str | None = None  # another device type, where one backend object serves both
 
     @property
     def is_p2p(self) -> bool:
@@ -48,6 +49,11 @@ class Signature:
     @property
     def device_type(self) -> str | None:
         return self.device and self.device.partition(":")[0]
+
+    @property
+    def sequence(self) -> str | None:
+        """The device type that names its backend object. A group's calls pair only within one of those."""
+        return self.counts_as or self.device_type
 
 
 def numel(shapes: tuple[Shape, ...] | None) -> int | None:

@@ -49,7 +49,7 @@ class Attendant:
         try:
             while not self.finished and self.recorder.opened is self.spool:
                 if tick % TICKS_PER_LOOK == 0:
-                    self.recorder.attempt(self.reporter.report)
+                    self.recorder.attempt(self.reporter.tick)
                     self.recorder.attempt(self.recorder.repeat_lost_facts, self.spool)
                 self.recorder.attempt(self._answer)
                 with self.copying:
@@ -130,25 +130,24 @@ class Attendant:
         asked = self.spool.word(spool.ASKED_AT)
         if asked != self.answered:
             self.answered = asked
+            self._sample(asked % spool.WITH_DUMPS)
             if asked & spool.WITH_DUMPS:
                 try:
                     rank = torch_compat.c10d().get_rank()
                     self.reporter.save_dumps(os.path.join(self.recorder.run, "flight-recorder"), rank)
                 except (OSError, RuntimeError, ValueError):
                     pass
-            self._sample(asked % spool.WITH_DUMPS)
+            spool.WORD.pack_into(self.spool.map, spool.FINISHED_AT, asked)
 
     def _sample(self, round: int) -> None:
-        self.reporter.report(everything=True)
-        models.report_unfinished(self.recorder, self._tops().values())
+        """The stacks come first, as a query of a CUDA event can hang."""
+        models.report_unfinished(self.recorder, frames.of_other_threads().values())
         before = self.spool.last + 1
-        threads = [self._describe(ident, top) for ident, top in self._tops().items()]
+        threads = [self._describe(ident, top) for ident, top in frames.of_other_threads().items()]
         keep = frames.worth_keeping(frame[0] for thread in threads for frame in thread["stack"])
         more = {"keep": keep, "debugger": _has_debugger(), "positions": groups.positions(), "at": before}
         self.recorder.fact("sample", False, round=round, inside=True, threads=threads, **more)
-
-    def _tops(self) -> Dict[int, FrameType]:
-        return {ident: top for ident, top in sys._current_frames().items() if ident != _thread.get_ident()}
+        self.reporter.report()
 
     def _describe(self, ident: int, top: FrameType) -> Dict[str, Any]:
         state = self.recorder.threads.get(ident)
@@ -160,6 +159,7 @@ class Attendant:
             "native_id": getattr(thread, "native_id", None),
             "stack": frames.plain(top),
             "untimed": _waits_without_timeout(top),
+            "method": next(map(frames.method_called, frames.walk(top)), None) if current else None,
         }
 
 

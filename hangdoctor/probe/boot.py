@@ -8,7 +8,7 @@ import os
 from types import ModuleType
 from typing import Optional
 
-from . import attendant, exits, fallback, groups, handles, kernels, models, progress, selftest, stores, torch_compat
+from . import attendant, cuda, exits, fallback, groups, handles, kernels, models, selftest, stores, torch_compat
 from .recorder import Recorder, warn
 
 SETTINGS_NAME = "settings.json"
@@ -68,5 +68,6 @@ def _install(recorder: Recorder) -> None:
     handles.install(recorder)
     stores.install(recorder)
     models.watch_ddp(recorder)
-    progress.watch_captures()
+    cuda.install(recorder)
+    torch_compat.start_flight_recorder()
     recorder.observes += ["calls", "p2p", "waits", "handles", "stores", "threads"]

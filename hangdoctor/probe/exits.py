@@ -123,7 +123,7 @@ class _Exits:
         if traceback is not None and traceback.tb_frame.f_back is None and not hasattr(sys, "ps1"):
             self.crash(last)
         if not self.crashed:
-            models.report_unfinished(self.recorder, sys._current_frames().values())
+            models.report_unfinished(self.recorder, [sys._getframe(), *frames.of_other_threads().values()])
         request = self.request if self.request_call == self.recorder.state().call else {}
         self.recorder.fact("exiting", True, **({"code": 1} if self.crashed else request))
 

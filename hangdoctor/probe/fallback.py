@@ -8,7 +8,7 @@ from __future__ import annotations
 import sys
 from typing import Any, Callable, Dict, List, Optional, Tuple
 
-from . import groups, handles, ordering, torch_compat, wire
+from . import frames, groups, handles, torch_compat, wire
 from .arguments import FAMILIES
 from .recorder import Recorder
 
@@ -134,7 +134,7 @@ class _Calls:
         due = [model.process_group]
 
         def reduce(caller: Any) -> None:
-            caller = caller or ordering.backward_caller(self.recorder)
+            caller = caller or frames.backward_caller()
             if due and (caller is None or torch_compat.is_backward(caller)):
                 self.mark(wire.RETURNED, self.enter(due.pop(), fields, caller, wire.INTERNAL)[0])
 

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import _thread
+import dis
+import gc
+import operator
 import os
 import sys
 from types import FrameType, TracebackType
-from typing import Any, Iterable, List, Optional
+from typing import Any, Dict, Iterable, List, Optional, Tuple
+
+from . import torch_compat
 
 MOST_FRAMES = 128
 MOST_MESSAGE_CHARACTERS = 4000
@@ -26,6 +32,42 @@ def walk(frame: Optional[FrameType]) -> List[FrameType]:
             frames.append(frame)
         frame = frame.f_back
     return frames
+
+
+def of_other_threads() -> Dict[int, FrameType]:
+    """The innermost frame of every thread but this one, by ident."""
+    if sys.version_info[:2] == (3, 11) and gc.isenabled():
+        # A collection inside that call can deadlock (CPython issue 106883). No other thread runs between the three.
+        steps: Any = gc.disable, sys._current_frames, gc.enable
+        _, tops, _ = map(vars(operator)["call"], steps)
+    else:
+        tops = sys._current_frames()
+    tops.pop(_thread.get_ident(), None)
+    return dict(tops)
+
+
+def backward_caller() -> Optional[FrameType]:
+    """The frame in which another thread waits for `backward()`."""
+    return next((top for top in of_other_threads().values() if torch_compat.is_backward(top)), None)
+
+
+def key(frame: Optional[FrameType]) -> Tuple[int, ...]:
+    """Tells a stack from others for as long as its code lives, and holds no frame."""
+    parts: List[int] = []
+    while frame is not None:
+        parts += id(frame.f_code), frame.f_lasti
+        frame = frame.f_back
+    return tuple(parts)
+
+
+def method_called(frame: FrameType) -> Optional[str]:
+    """The method that the frame is calling with no arguments: `item` for `loss.item()`."""
+    passed = [each for each in dis.get_instructions(frame.f_code) if each.offset <= frame.f_lasti]
+    calls = 0
+    while passed and passed[-1].opname in ("CALL", "CALL_METHOD", "PRECALL") and not passed[-1].arg:
+        calls, _ = calls + 1, passed.pop()
+    passed = [each for each in passed[-2:] if each.opname != "PUSH_NULL"]
+    return str(passed[-1].argval) if calls and passed and passed[-1].opname in ("LOAD_METHOD", "LOAD_ATTR") else None
 
 
 def file_of(frame: FrameType) -> str:

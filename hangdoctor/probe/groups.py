@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import itertools
 import os
+import time
 import weakref
 from types import ModuleType
 from typing import Any, Callable, Dict, List, Optional
@@ -20,12 +21,17 @@ class Group:
         self.number = number
         self.positions: Dict[Any, List[int]] = {}  # calls so far, per channel
         self.reference: Any = None
-        self.returns_early = False  # its calls return before they have run
-        self.counter_key: Any = None  # its place in `torch_compat.counters`; False if it has none
-        self.counter_tries = 0
+        self.channels: Dict[str, str] = {}  # by device type: the first type that has the same backend object
+        self.queuing: List[str] = []  # the device types whose calls return before they have run
+        self.flight_recorder: Optional[str] = None
+        self.name, self.opened_ns = "", time.time_ns()
+
+    def queued_calls(self) -> int:
+        return sum(count[0] for (kind, _), count in list(self.positions.items()) if kind in self.queuing)
 
 
 live: Dict[int, Group] = {}  # by the id of torch's object
+any_ended = [False]  # of the groups that queue
 _numbers = itertools.count()
 _world: List[Optional[int]] = [None]
 
@@ -188,11 +194,25 @@ def _created(recorder: Recorder, number: int, is_world: bool, result: Any) -> No
 
 def _opened(recorder: Recorder, number: int, process_group: Any) -> Group:
     group, key = Group(number), id(process_group)
-    backends, timeout_s = torch_compat.backends_of(process_group) if torch_compat.has_dispatcher_hook() else ([], None)
-    group.returns_early = any(name not in ("gloo", "fake") for _, name, _ in backends)
-    group.reference = weakref.ref(process_group, lambda _, table=live: table.pop(key, None))  # type: ignore[misc]
+    objects = torch_compat.backend_objects(process_group) if torch_compat.has_dispatcher_hook() else {}
+    backends = torch_compat.describe_backends(process_group, objects) if torch_compat.has_dispatcher_hook() else []
+    for kind, backend in objects.items():
+        group.channels[kind] = min(other for other in objects if objects[other] is backend)
+    group.queuing = [str(kind) for kind, name, _ in backends if name not in ("gloo", "fake")]
+    if "cuda" in objects:
+        group.flight_recorder = torch_compat.flight_recorder_of(objects["cuda"])
+        group.name = str(getattr(process_group, "group_name", "")) if group.flight_recorder else ""
+    queues = bool(group.queuing)
+
+    def freed(_: Any, table: Dict[int, Group] = live, ended: List[bool] = any_ended) -> None:
+        table.pop(key, None)
+        ended[0] |= queues
+
+    group.reference = weakref.ref(process_group, freed)
     live[key] = group
-    recorder.fact("opened", True, group=number, backends=backends, timeout_s=timeout_s)
+    timeout_s = max(filter(None, map(torch_compat.timeout_of, objects.values())), default=None)
+    bound = getattr(process_group, "bound_device_id", None) is not None
+    recorder.fact("opened", True, group=number, backends=backends, timeout_s=timeout_s, bound=bound)
     return group
 
 
@@ -212,6 +232,7 @@ def _closing(recorder: Recorder, process_group: Any) -> Optional[int]:
     group = live.get(id(torch_compat.c10d().GroupMember.WORLD if process_group is None else process_group))
     if group is None:
         return None
+    any_ended[0] |= bool(group.queuing) or group.number == _world[0]
     if group.number == _world[0]:
         _world[0] = None
     recorder.state()

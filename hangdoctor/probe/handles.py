@@ -193,7 +193,8 @@ class _Hooks:
     def starting_batch(hooks, original: Any) -> Callable[..., Any]:
         def enter() -> None:
             _enter_batch(hooks.recorder)
-            hooks.recorder.state().coalescing = True
+            state = hooks.recorder.state()
+            state.before_batch, state.coalescing = state.call, True
 
         def method(self: Any, *args: Any, **kwargs: Any) -> Any:
             result = original(self, *args, **kwargs)
@@ -205,14 +206,22 @@ class _Hooks:
     def ending_batch(hooks, original: Any) -> Callable[..., Any]:
         recorder = hooks.recorder
 
+        def mark(kind: int) -> None:
+            """Ending a batch blocks while its first connections are made."""
+            state = recorder.state()
+            if state.batch_flags == wire.BATCHED:
+                hooks.mark(kind, state.call)
+
         def leave(work: Any) -> None:
             state = recorder.state()
+            mark(wire.ENDED_BATCH)
             if work is not None and state.batch_flags == wire.BATCHED:
                 hooks.track(work, state.call)
             _leave_batch(recorder)
 
         def method(self: Any, *args: Any, **kwargs: Any) -> Any:
             work = None
+            recorder.attempt(mark, wire.ENDING_BATCH)
             try:
                 work = original(self, *args, **kwargs)
                 return work

@@ -6,14 +6,15 @@ import re
 import sys
 from typing import Any, Callable, Dict, List, Optional, Set, Tuple
 
-from . import frames, groups, handles, models, ordering, progress, torch_compat, wire
+from . import frames, groups, handles, models, ordering, torch_compat, wire
 from .arguments import Operator
+from .cuda import captures
 from .recorder import Recorder, ThreadState
 from .spool import Spool
 
 MOST_STORAGES = 256
-# Whether its wait follows at once, spool, thread, id, its channel's count, index, group, counters before it.
-Entered = Tuple[bool, Spool, ThreadState, int, List[int], int, groups.Group, Optional[progress.Counts]]
+# Whether its wait follows at once, spool, thread, id, its channel's count, index.
+Entered = Tuple[bool, Spool, ThreadState, int, List[int], int]
 _WIRE = re.compile("Detected mismatch|monitoredBarrier|Timed out|Connection (closed|reset)|gloo/transport|ncclUniqueId")
 _libraries: List[Any] = []  # a kernel lives as long as its library
 
@@ -69,6 +70,8 @@ class Calls:
             except BaseException as error:
                 recorder.attempt(self.rejected, operator, entered, error)
                 raise
+            finally:
+                entered[2].inside = 0
             if not entered[0]:
                 recorder.attempt(self.returned, entered)
             return result
@@ -81,7 +84,8 @@ class Calls:
         spool, state = recorder.spool, getattr(recorder.local, "state", None) or recorder.state()
         if spool is None:
             return None
-        direct, flags, label, stream, below = state.direct, state.batch_flags, state.label, None, None
+        direct, flags, label, stream = state.direct, state.batch_flags, state.label, None
+        below: Tuple[int, ...] = ()
         state.direct, state.batch_flags = None, flags & wire.BATCHED
         if direct is None:
             process_group, options = self.unbox(args[operator.group]), None  # type: ignore[index]
@@ -97,8 +101,9 @@ class Calls:
             on_gpu = device is not None and first.is_cuda
         if on_gpu:
             stream, capturing = torch_compat.stream_of(device)
-            flags |= wire.CAPTURED if capturing else 0
-            below = ordering.backward_caller(recorder)
+            if capturing:
+                flags, captures.has_calls = flags | wire.CAPTURED, True
+            below = ordering.backward_key(state)
         stack = recorder.stack(spool, caller, below)
         if models.wrapped.data:
             self.turns.took(stack, from_python=direct is not None)
@@ -114,12 +119,11 @@ class Calls:
         if direct is None:
             self._remember_storages(operator, args, call)
         if self.order.only is not state:
-            self._another_thread(state, group, call, is_autograd=below is not None)
-        learning = progress.before(group, flags) if group.returns_early and group.counter_key is None else None
+            self._another_thread(state, group, call, is_autograd=bool(below))
         # torch waits for a synchronous call at once, and that wait also shows that the call has returned.
-        brief = synchronous and direct is not None and learning is None and not flags
-        state.call, state.any_source, state.brief = call, any_source, brief
-        return brief, spool, state, call, position, index, group, learning
+        brief = synchronous and direct is not None and not flags
+        state.inside, state.call, state.any_source, state.brief = index, call, any_source, brief
+        return brief, spool, state, call, position, index
 
     def _another_thread(self, state: ThreadState, group: groups.Group, call: int, *, is_autograd: bool) -> None:
         if not state.named:
@@ -128,13 +132,11 @@ class Calls:
             self.order.called(state, group.number, call)
 
     def returned(self, entered: Entered) -> None:
-        _, spool, state, call, _, _, group, learning = entered
+        _, spool, state, call, _, _ = entered
         spool.event(wire.RETURNED, 0, state.number, call & wire.LOW_BITS)
-        if learning is not None:
-            progress.after(group, learning)
 
     def rejected(self, operator: Operator, entered: Entered, error: BaseException) -> None:
-        _, spool, state, call, position, index, _, _ = entered
+        _, spool, state, call, position, index = entered
         if operator.op == "monitored_barrier" or _failed_on_the_wire(error):  # it has used its position
             spool.event(wire.WAITING, 0, state.number, call & wire.LOW_BITS, 0, operator.op == "monitored_barrier")
             handles.wait_failed(self.recorder, call, error)
@@ -146,10 +148,14 @@ class Calls:
 
     def _define(self, spool: Spool, group: groups.Group, fields: Dict[str, Any], device: Any) -> Tuple[Any, ...]:
         op, name = fields["op"], fields.get("device", "")
-        if device is not None and name not in self.devices:
+        # A barrier's tensor only tells the type of device. The backend chooses the GPU.
+        if device is not None and name not in self.devices and not op.endswith("barrier"):
             self.devices.add(name)
             self.recorder.fact("device", True, device=name, uuid=torch_compat.device_uuid(device))
-        channel = (name.partition(":")[0], (op, fields.get("peer")) if op in ("send", "recv") else None)
+        kind = name.partition(":")[0]
+        if group.channels.get(kind, kind) != kind:
+            fields["counts_as"] = kind = group.channels[kind]
+        channel = (kind, (op, fields.get("peer")) if op in ("send", "recv") else None)
         signature = self.recorder.define(spool, {key: value for key, value in fields.items() if value is not None})
         any_source = op == "recv" and "peer" not in fields
         return signature, group.positions.setdefault(channel, [0]), any_source, fields.get("async") is False

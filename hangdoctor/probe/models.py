@@ -73,7 +73,7 @@ class Turns:
                 self.seen.clear()
             self.seen.add(turn)
             if torch_compat.backward_pass() < 0:
-                report_unfinished(self.recorder, sys._current_frames().values())
+                report_unfinished(self.recorder, [sys._getframe(), *frames.of_other_threads().values()])
 
 
 def label_fsdp(recorder: Recorder, module: ModuleType) -> None:

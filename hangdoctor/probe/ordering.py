@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import _thread
 import queue
-import sys
 import threading
 import weakref
 from concurrent import futures
@@ -26,13 +25,12 @@ _current: Dict[str, Order] = {}
 _patched = [False]
 
 
-def backward_caller(recorder: Recorder) -> Optional[FrameType]:
-    """On autograd's own thread: the frame that waits in `backward()`. The two take turns, so they count as one."""
-    ident = _thread.get_ident()
-    if thread_name(ident) is not None or torch_compat.backward_pass() < 0:
-        return None
-    tops = sys._current_frames()
-    return next((frame for other, frame in tops.items() if other != ident and torch_compat.is_backward(frame)), None)
+def backward_key(state: ThreadState) -> Tuple[int, ...]:
+    """On autograd's own thread: the stack that waits in `backward()`. The two take turns, so they count as one."""
+    backward = -1 if state.owner else torch_compat.backward_pass()
+    if backward != state.backward[0]:
+        state.backward = backward, frames.key(frames.backward_caller()) if backward >= 0 else ()
+    return state.backward[1]
 
 
 class Order:
@@ -72,8 +70,8 @@ class Order:
         if not _patched[0]:
             _patched[0] = True
             _patch()
-        for ident, frame in sys._current_frames().items():
-            if ident != _thread.get_ident() and any(_is_blocking(each) for each in frames.walk(frame)[:1]):
+        for ident, frame in frames.of_other_threads().items():
+            if any(_is_blocking(each) for each in frames.walk(frame)[:1]):
                 self.unwatched.add(ident)
 
     def _report(self, call: int, earlier: int, key: Tuple[int, int, bool]) -> None:

@@ -1,99 +1,97 @@
-"""Learns what a backend that returns early has completed, from counters that it keeps anyway.
+"""Learns from the Flight Recorder's entries which NCCL calls are still pending.
 
-Nothing here queries a CUDA event or holds a Work, and all of it pauses while a CUDA graph is being captured.
+Reading entries holds the GIL and queries the CUDA events of unfinished work. So they are read only once the job has
+made no NCCL call for a while, or when its stacks are asked for, and never where that could do harm.
 """
 
 from __future__ import annotations
 
 import os
-from typing import Any, Callable, Dict, Optional, Set, Tuple
+import time
+from typing import Any, Dict, List, Optional
 
-from . import groups, torch_compat, wire
+from . import flight, groups, torch_compat
+from .cuda import captures
 from .recorder import Recorder
 from .spool import Spool
 
-Counts = Dict[Tuple[str, str], Tuple[int, int]]
-_capturing: Set[int] = set()
-_ever_captured = [False]
-
-
-def watch_captures() -> None:
-    graph = getattr(getattr(torch_compat.torch(), "cuda", None), "CUDAGraph", None)
-
-    def beginning(original: Any) -> Callable[..., Any]:
-        def begin(self: Any, *args: Any, **kwargs: Any) -> Any:
-            _capturing.add(id(self))
-            _ever_captured[0] = True
-            return original(self, *args, **kwargs)
-
-        return begin
-
-    def ending(original: Any) -> Callable[..., Any]:
-        def end(self: Any, *args: Any, **kwargs: Any) -> Any:
-            try:
-                return original(self, *args, **kwargs)
-            finally:
-                _capturing.discard(id(self))
-
-        return end
-
-    torch_compat.replace(graph, "capture_begin", beginning)
-    torch_compat.replace(graph, "capture_end", ending)
-
-
-def before(group: groups.Group, flags: int) -> Optional[Counts]:
-    """The counters name no group, so a group's are those that appear with its first plain call."""
-    if _capturing or flags & (wire.CAPTURED | wire.BATCHED):
-        return None
-    return _read()
-
-
-def after(group: groups.Group, earlier: Counts) -> None:
-    moved = [key for key, counts in _read().items() if counts[0] != earlier.get(key, (None,))[0]]
-    taken = {other.counter_key for other in list(groups.live.values())}
-    moved = [key for key in moved if key not in taken]
-    group.counter_tries += 1
-    if moved and len({key[1] for key in moved}) == 1:  # two names may lead to one recorder
-        group.counter_key = moved[0]
-    elif group.counter_tries >= 8:
-        group.counter_key = False
+QUIET_S = 2.0
+BETWEEN_READS_S = 1.0
+MOST_SHARE = 0.005  # of the time, for reads that nobody asked for
 
 
 class Reporter:
-    """Writes a group's counters when they have changed, and all of them when asked."""
-
     def __init__(self, recorder: Recorder, spool: Spool) -> None:
         self.recorder, self.spool = recorder, spool
-        self.written: Dict[int, Tuple[int, int]] = {}
+        self.calls = 0  # on backends that queue
+        self.due_s: Optional[float] = None  # None while all of them are known to have completed
+        self.affordable_s = 0.0
+        self.written: Any = None
 
-    def report(self, everything: bool = False) -> None:
-        watched = [group for group in list(groups.live.values()) if group.counter_key]
-        if _capturing or not watched:
+    def tick(self) -> None:
+        calls, now_s = sum(group.queued_calls() for group in _queuing()), time.monotonic()
+        if calls != self.calls:
+            self.calls, self.due_s = calls, now_s + QUIET_S
+        elif self.due_s is not None and now_s >= max(self.due_s, self.affordable_s):
+            began_s = time.thread_time()
+            self.report()
+            self.affordable_s = now_s + (time.thread_time() - began_s) / MOST_SHARE
+
+    def report(self) -> None:
+        """Write what is pending, if that has changed."""
+        watched = [group for group in _queuing() if group.queued_calls()]
+        if not watched and self.written is None:
             return
-        # The counters cover the calls that had returned before they were read, and no call is known to follow them.
-        covers = self.spool.last
-        counts = _read()
-        exact = covers == self.spool.last
-        for group in watched:
-            now = counts.get(group.counter_key)
-            if now is not None and (everything or self.written.get(group.number) != now):
-                self.written[group.number] = now
-                fields = {"group": group.number, "enqueued": now[0], "completed": now[1]}
-                self.recorder.fact("counters", False, at=covers, exact=exact, **fields)
+        self.calls = sum(group.queued_calls() for group in watched)
+        with captures.lock:
+            at, issued, obstacle = self.spool.last, self.recorder.issued(), self._obstacle(watched)
+            runs = {} if obstacle else _unfinished(watched)
+        in_call = any(state.busy for state in list(self.recorder.threads.values()))
+        pending = any(run[0] == flight.PENDING for each in runs.values() for run in each)
+        self.due_s = time.monotonic() + BETWEEN_READS_S if obstacle or pending or in_call else None
+        if len(runs) < len(watched):
+            obstacle = obstacle or "the Flight Recorder is off or does not cover the backend"
+        if (self.calls, issued, runs, obstacle) != self.written:
+            self.written = self.calls, issued, runs, obstacle
+            self.recorder.fact("queues", False, at=at, issued=issued, groups=sorted(runs.items()), reason=obstacle)
 
     def save_dumps(self, folder: str, rank: Any) -> None:
-        """Only for a job that has never captured a graph: a capture could begin while the dump queries events."""
-        if _ever_captured[0] or not any(group.returns_early for group in list(groups.live.values())):
-            return
-        os.makedirs(folder, 0o700, exist_ok=True)
-        for number, dump in enumerate(torch_compat.flight_recorder_dumps()):
+        watched = _queuing()
+        with captures.lock:
+            names = [] if self._obstacle(watched) else sorted({group.flight_recorder or "" for group in watched} - {""})
+            dumps = [torch_compat.flight_recorder_dump(name) for name in names]
+        for number, dump in enumerate(filter(None, dumps)):
+            os.makedirs(folder, 0o700, exist_ok=True)
             path = os.path.join(folder, "%d-%d_rank_%s" % (os.getpid(), number, rank))
             with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
                 file.write(dump)
 
+    def _obstacle(self, watched: List[groups.Group]) -> Optional[str]:
+        """Why the recorder must not be read now."""
+        if captures.running or captures.has_calls:
+            return "the job captures CUDA graphs"
+        # A dump walks, with no lock, tables into which torch inserts at these moments.
+        if any(state.creating is not None or state.inside == 1 for state in list(self.recorder.threads.values())):
+            return "a group or a communicator is being made"
+        if any(group.flight_recorder == torch_compat.LEGACY for group in watched):
+            # An entry that was never retired points to the events of a Work that may have been freed.
+            if torch_compat.waits_block():
+                return "`TORCH_NCCL_BLOCKING_WAIT` is set"
+            if groups.any_ended[0] and not torch_compat.keeps_events():
+                return "a group was destroyed with `TORCH_NCCL_CUDA_EVENT_CACHE` off"
+        return None
 
-def _read() -> Counts:
-    try:
-        return torch_compat.counters()
-    except (TypeError, RuntimeError, KeyError):  # a release whose dump takes other arguments
-        return {}
+
+def _queuing() -> List[groups.Group]:
+    return [group for group in list(groups.live.values()) if group.queuing]
+
+
+def _unfinished(watched: List[groups.Group]) -> Dict[int, List[flight.Run]]:
+    """By group number. A group of which the recorder says nothing is left out."""
+    found = {}
+    names = [group.name for group in watched]
+    for recorder in {group.flight_recorder or "" for group in watched} - {""}:
+        own = [group for group in watched if group.flight_recorder == recorder and names.count(group.name) == 1]
+        runs = flight.unfinished(recorder, {group.name: group.opened_ns for group in own})
+        found.update({group.number: runs[group.name] for group in own if group.name in runs})
+    return found

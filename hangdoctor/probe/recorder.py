@@ -28,14 +28,23 @@ class ThreadState:
         self.brief = False  # its newest call's return has not been written, as its wait is about to be
         self.brief_handle = 0  # the id of that call's handle
         self.call = 0  # its newest call
+        self.inside = 0  # that call's position on its channel, until the operator returns
         self.any_source = False
         self.waiting_in = 0
         self.batch_flags = 0
         self.coalescing = False
+        self.before_batch = 0  # its newest call when the open batch began
+        self.synchronized = (0, 0)  # the call and the device of the last synchronisation that was written
         self.label: Optional[str] = None
+        self.backward: Tuple[int, Tuple[int, ...]] = (-1, ())  # backward pass, key of the stack that began it
         self.bucket = (-1, 0)  # backward pass, calls made in it
         self.creating: Optional[int] = None
         self.named = False
+
+    @property
+    def busy(self) -> bool:
+        """Whether it has begun a call or a batch that the backend may not have got yet."""
+        return bool(self.inside) or self.coalescing
 
 
 class Recorder:
@@ -157,6 +166,12 @@ class Recorder:
             self.local.state = self.threads[ident]
             return self.threads[ident]
 
+    def issued(self) -> int:
+        """The id up to which every call has been handed to its backend."""
+        states = list(self.threads.values())
+        unissued = [each.before_batch if each.coalescing else each.call - 1 for each in states if each.busy]
+        return min(unissued or [max([state.call for state in states], default=0)])
+
     def fact(self, kind: str, permanent: bool = False, **fields: Any) -> int:
         target = self.spool
         if target is None:
@@ -193,19 +208,20 @@ class Recorder:
             for slot, thread, fields in list(self._permanent):
                 target.blob(spool.PERMANENT_FACT, thread, wire.encode({**fields, "at": slot, "again": True}))
 
-    def stack(self, target: Spool, top: Optional[FrameType], below: Optional[FrameType] = None) -> int:
-        """The id of the stack from `top` outwards, continued by that of `below`."""
+    def stack(self, target: Spool, top: Optional[FrameType], below: Tuple[int, ...] = ()) -> int:
+        """The id of the stack from `top` outwards. On autograd's thread, `below` is the key of the one that follows."""
         if target.last > self.renew_at:
             self.renew(target)
-        key: List[Any] = [sys.exc_info()[0]]
-        for frame in (top, below):
-            while frame is not None:
-                key.append(id(frame.f_code))
-                key.append(frame.f_lasti)
-                frame = frame.f_back
+        key: List[Any] = [sys.exc_info()[0], below]
+        frame = top
+        while frame is not None:  # `frames.key`, without the cost of a call
+            key.append(id(frame.f_code))
+            key.append(frame.f_lasti)
+            frame = frame.f_back
         known = self._stacks.get(tuple(key))
         if known is None:
-            known = self._stacks[tuple(key)] = self._define_stack(target, frames.walk(top) + frames.walk(below))
+            walked = frames.walk(top) + frames.walk(frames.backward_caller() if below else None)
+            known = self._stacks[tuple(key)] = self._define_stack(target, walked)
         return known[0]
 
     def _define_stack(self, target: Spool, walked: List[FrameType]) -> Tuple[int, Any]:

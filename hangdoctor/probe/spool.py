@@ -25,11 +25,12 @@ SUPERVISOR_LOCK = "supervisor.lock"
 REQUEST, STOP = "request", "stop"  # a file in the run folder, which holds a round or that word
 MAGIC = b"hdspool1"
 
-# The header. The writer sets IDENTITY and the log's path once; the copier sets the rest.
+# The header. The writer sets IDENTITY and the log's path once; the copier sets most of the rest.
 IDENTITY = struct.Struct("<8sQQ")  # magic, pid, slots
 WORD = struct.Struct("<Q")
 CURSOR_AT, ASKED_AT, OVERRUNS_AT, PATH_AT = 24, 32, 40, 64
 RELEASED_AT = 48  # set once the process need not wait for its supervisor before it exits
+FINISHED_AT = 56  # the writer sets it to what was asked, once it has done all of that
 WITH_DUMPS = 1 << 32  # added to the round that is asked for
 WRITER_BYTE, COPIER_BYTE = 0, 1  # locked for as long as each lives
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-import pickle
+import os
+import re
 import sys
 from types import FrameType
 from typing import Any, Callable, Dict, FrozenSet, Iterator, List, Optional, Tuple
@@ -11,6 +12,9 @@ from typing import Any, Callable, Dict, FrozenSet, Iterator, List, Optional, Tup
 C10D = "torch.distributed.distributed_c10d"
 REDUCE_OPS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor", "premul_sum")
 BACKWARD_FUNCTIONS = ("_engine_run_backward", "backward")
+SYNCHRONIZERS = ("_cuda_synchronize", "_accelerator_synchronizeDevice")
+LEGACY = "nccl"  # the Flight Recorder of the first ProcessGroupNCCL
+BUFFER_SIZES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 
 
 def torch() -> Any:
@@ -27,6 +31,10 @@ def native() -> Any:
 
 def version() -> str:
     return str(torch().__version__)
+
+
+def release() -> Tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version())[:2]))
 
 
 def build_facts() -> Dict[str, Any]:
@@ -109,44 +117,81 @@ def device_uuid(device: Any) -> Optional[str]:
     return None if uuid is None else str(uuid)
 
 
-def backends_of(group: Any) -> Tuple[List[List[Optional[str]]], Optional[float]]:
-    """Device type, name and class of each backend of a group, and the timeout of its calls."""
+def graph_classes() -> List[Any]:
+    places = (("cuda", "CUDAGraph"), ("accelerator", "Graph"))
+    return [getattr(getattr(torch(), module, None), name, None) for module, name in places]
+
+
+def synchronized_device(args: Tuple[Any, ...]) -> Optional[int]:
+    """The GPU that one of SYNCHRONIZERS has just waited for, given its arguments."""
+    if not torch().cuda.is_initialized():
+        return None
+    return int(args[0]) if args and args[0] >= 0 else int(torch()._C._cuda_getDevice())
+
+
+def backend_objects(group: Any) -> Dict[str, Any]:
+    """By device type. One object may serve several."""
+    found = {device.type: group._get_backend(device) for device in getattr(group, "_device_types", ())}
+    return {kind: getattr(each, "wrapped_pg", each) for kind, each in found.items()}  # TORCH_DISTRIBUTED_DEBUG=DETAIL
+
+
+def describe_backends(group: Any, objects: Dict[str, Any]) -> List[List[Optional[str]]]:
+    """Device type, name and class of each backend of a group."""
     config = str(getattr(c10d()._world, "pg_backend_config", {}).get(group, ""))
     names = dict(part.split(":", 1) for part in config.split(",") if ":" in part)
-    found, timeout_s = [], None
-    for device in getattr(group, "_device_types", ()):
-        backend = group._get_backend(device)
-        backend = getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG=DETAIL
-        found.append([device.type, names.get(device.type) or backend.name(), type(backend).__name__])
-        timeout = getattr(getattr(backend, "options", None), "_timeout", None)
-        timeout_s = timeout.total_seconds() if timeout is not None else timeout_s
-    return found or [[device, name, None] for device, name in names.items()], timeout_s
+    found = [[kind, names.get(kind) or each.name(), type(each).__name__] for kind, each in objects.items()]
+    return found or [[kind, name, None] for kind, name in names.items()]
 
 
-def _recorders() -> Iterator[Tuple[str, Callable[..., bytes]]]:
-    """From torch 2.15 each backend name has a Flight Recorder of its own."""
-    for name in ("_dump_nccl_trace", "_dump_fr_trace"):
-        if hasattr(native(), name):
-            yield name, getattr(native(), name)
-    if "backend" in (getattr(getattr(native(), "_dump_fr_trace", None), "__doc__", None) or ""):
-        configs = " ".join(map(str, list(c10d()._world.pg_backend_config.values())))
-        for name in sorted({part.rpartition(":")[2] for part in configs.replace(",", " ").split()} - {"gloo", "fake"}):
-            yield name, functools.partial(native()._dump_fr_trace, backend=name)
+def timeout_of(backend: Any) -> Optional[float]:
+    try:
+        return float(backend.options._timeout.total_seconds())
+    except (AttributeError, RuntimeError):  # a backend need not have options
+        return None
 
 
-def counters() -> Dict[Tuple[str, str], Tuple[int, int]]:
-    """Enqueued and completed counts per backend object, from the Flight Recorder. No entry is read, so no event is."""
-    found = {}
-    for name, dump in _recorders():
-        for key, status in pickle.loads(dump(False, False, False)).get("pg_status", {}).items():
-            found[name, key] = int(status["last_enqueued_collective"]), int(status["last_completed_collective"])
-    return found
+def flight_recorder_of(backend: Any) -> Optional[str]:
+    """The name of the recorder that follows an NCCL backend. On ROCm a dump also queries RCCL, and may hang."""
+    if getattr(torch().version, "hip", None):
+        return None
+    if type(backend).__name__ == "ProcessGroupNCCL":
+        return LEGACY
+    by_backend = "backend" in (getattr(getattr(native(), "_dump_fr_trace", None), "__doc__", None) or "")
+    return str(backend.name()) if by_backend and type(backend).__name__.startswith("ProcessGroupNCCL") else None
 
 
-def flight_recorder_dumps() -> Iterator[bytes]:
-    """Whole dumps. These query CUDA events, so they must never be taken while a graph is captured."""
-    for _, dump in _recorders():
-        yield dump(True, False, False)  # with stacks, torch would import its compiler
+def flight_recorder_dump(recorder: str, *, only_active: bool = False) -> Optional[bytes]:
+    """The legacy backend's dump queries CUDA events. No stacks are asked for: torch would import its compiler."""
+    try:
+        if recorder == LEGACY:
+            return bytes(native()._dump_nccl_trace(True, False, only_active))
+        return bytes(native()._dump_fr_trace(True, False, only_active, backend=recorder))
+    except (AttributeError, TypeError, RuntimeError):  # other arguments in this release, or an error of CUDA
+        return None
+
+
+def start_flight_recorder() -> None:
+    """Up to torch 2.9 at least it is off by default. It reads its size once, so the job need not see the variable."""
+    chosen = any(name in os.environ for name in BUFFER_SIZES)
+    if not chosen and (2, 4) <= release() < (2, 13) and torch().version.cuda and not waits_block():
+        os.putenv(BUFFER_SIZES[1], "2000")
+        try:
+            flight_recorder_dump(LEGACY)
+        finally:
+            os.unsetenv(BUFFER_SIZES[1])
+
+
+def waits_block() -> bool:
+    return _is_on(os.environ.get("TORCH_NCCL_BLOCKING_WAIT", os.environ.get("NCCL_BLOCKING_WAIT", "")))
+
+
+def keeps_events() -> bool:
+    """Whether the CUDA events of a Work outlive it."""
+    return _is_on(os.environ.get("TORCH_NCCL_CUDA_EVENT_CACHE", "1" if release() >= (2, 7) else "0"))
+
+
+def _is_on(setting: str) -> bool:
+    return setting.lower() in ("1", "y", "yes", "t", "true")
 
 
 def unfinished_reduction(model: Any) -> Optional[str]:

@@ -21,7 +21,7 @@ from hangdoctor.sources.recording_log import EVENT
 
 # Events of each rank, and whether the source goes with them. The first that fits is taken.
 SIZES = ((4096, True), (1024, True), (256, True), (256, False), (64, False))
-FACTS_OF_A_KIND = {"sample": 3, "vitals": 3, "model": 2}
+FACTS_OF_A_KIND = {"sample": 3, "vitals": 3, "model": 2, "queues": 2, "counters": 1}
 OTHER_FACTS = 64
 Json = dict[str, Any]
 
@@ -106,6 +106,6 @@ def _newest(facts: list[bytes]) -> list[bytes]:
         fact = json.loads(payload)
         kind = fact["type"], fact.get("group")
         seen[kind] += 1
-        if seen[kind] <= (1 if fact["type"] == "counters" else FACTS_OF_A_KIND.get(fact["type"], OTHER_FACTS)):
+        if seen[kind] <= FACTS_OF_A_KIND.get(fact["type"], OTHER_FACTS):
             kept.append(payload)
     return kept[::-1]

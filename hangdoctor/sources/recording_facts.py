@@ -35,6 +35,11 @@ def _rank(value: Any) -> int:
     return int(value)
 
 
+def _run(value: Any) -> tuple[str, int, int]:
+    state, first_ns, last_ns = value
+    return "pending" if state == "pending" else "unknown", int(first_ns), int(last_ns)
+
+
 def _maybe(convert: Callable[[Any], Any], value: Any) -> Any:
     return None if value is None else convert(value)
 
@@ -46,10 +51,10 @@ def _shared(ranks: tuple[int, ...]) -> tuple[int, ...]:
 
 FIELDS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys("at time_ns thread pid attempt group world call earlier_call code round".split(), int),
-    **dict.fromkeys("enqueued completed root peer tag stream".split(), int),
+    **dict.fromkeys("issued enqueued completed root peer tag stream".split(), int),
     **dict.fromkeys("host cwd torch nccl hip how store backend device_id role name error device uuid".split(), str),
-    **dict.fromkeys("action type message ends cause signal reason op dtype reduce_op label".split(), str),
-    **dict.fromkeys("local_sync overlapped exact inside debugger stopped terminal partly is_async".split(), bool),
+    **dict.fromkeys("action type message ends cause signal reason op dtype reduce_op label counts_as".split(), str),
+    **dict.fromkeys("local_sync overlapped exact inside debugger stopped terminal partly is_async bound".split(), bool),
     **dict.fromkeys(("timeout_s", "cpu_s"), float),
     **dict.fromkeys(("rank", "size"), _rank),
     **dict.fromkeys(("ranks", "parent"), lambda values: _shared(_ints(values))),
@@ -60,6 +65,7 @@ FIELDS: dict[str, Callable[[Any], Any]] = {
     "packages": lambda values: tuple((str(name), str(version)) for name, version in values.items()),
     "env": lambda values: tuple(sorted((str(name), str(value)) for name, value in values.items())),
     "backends": lambda values: tuple((str(kind), str(name), _maybe(str, cls)) for kind, name, cls in values),
+    "groups": lambda values: tuple((int(group), tuple(map(_run, runs))) for group, runs in values),
     "positions": lambda values: tuple(
         (int(group), str(kind), _maybe(str, op), _maybe(int, peer), int(count))
         for group, kind, op, peer, count in values
@@ -82,6 +88,7 @@ TYPES: dict[str, type[facts.Fact]] = {
     "model": facts.ModelWrapped,
     "unfinished": facts.ReductionUnfinished,
     "unordered": facts.Unordered,
+    "queues": facts.Queues,
     "counters": facts.Counters,
     "sample": facts.Sampled,
     "vitals": facts.Vitals,
@@ -205,4 +212,5 @@ class Decoder:
             stack=self._plain_stack(raw["stack"]),
             native_id=_maybe(int, raw.get("native_id")),
             untimed=bool(raw.get("untimed")),
+            method=_maybe(str, raw.get("method")),
         )

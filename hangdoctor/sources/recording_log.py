@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from hangdoctor.model.evidence import CALL, MARK, Site, Table, Track
+from hangdoctor.model.evidence import CALL, MARK, Mark, Site, Table, Track
 from hangdoctor.model.facts import Blind, Ended, Fact, Sampled, Stopped, Vitals
 from hangdoctor.model.ops import Signature
 from hangdoctor.model.stacks import Stack
@@ -33,6 +33,7 @@ EVENT = np.dtype(
     ]
 )
 _FROM_OUTSIDE = (Stopped, Vitals, Sampled)  # these take no id, and bear that of the next record
+_IS_MARK = np.isin(np.arange(256), [mark.value for mark in Mark if mark is not Mark.COMPLETED])  # by an event's kind
 _BLOCKING_P2P = ("send", "recv")
 
 
@@ -162,7 +163,7 @@ class LogReader:
             events, ids, is_call = events[start:], ids[start:], is_call[start:]
         if not len(events):
             return []
-        is_mark = ~is_call & (events["kind"] > wire.CALL) & (events["kind"] <= wire.DROPPED)
+        is_mark = _IS_MARK[events["kind"]]
         sites, calls = self._calls(events.compress(is_call), ids[is_call])
         stacks, marks = self._marks(events.compress(is_mark), ids[is_mark])
         lost, self._lost = self._lost, False

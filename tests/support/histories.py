@@ -62,6 +62,7 @@ class Rank:
             self.numbers[op.group],
             dtype=shapes and op.dtype,
             device=self.device,
+            stream=None if self.device == "cpu" else 0,
             is_async=op.handle is not None,
             **{"outputs" if op.op == "scatter" else "inputs": shapes},
             **({"peer": peer, "tag": op.tag} if op.op in P2P else {"root": peer}),
@@ -140,18 +141,29 @@ class History:
             rank.fact(facts.Stopped if rank.blocked else facts.Ended)
         return self
 
-    def sampled(self):
+    def sampled(self, method=None, kernel_wait="futex"):
         """Every rank answers three rounds, with its one thread where it stands."""
         for number in (1, 2, 3):
             for rank in self.ranks:
-                thread = facts.ThreadSample(0, "MainThread", at_line(800), native_id=1)
+                thread = facts.ThreadSample(0, "MainThread", at_line(800), native_id=1, method=method)
                 rank.fact(facts.Sampled, round=number, threads=(thread,), inside=True)
-                threads = ((1, "S", 1.0, "futex"), (2, "S", 1.0, "epoll"))
+                threads = ((1, "S", 1.0, kernel_wait), (2, "S", 1.0, "epoll"))
                 rank.fact(facts.Vitals, round=number, threads=threads, time_ns=number * 10**9)
         return self
 
+    def queues(self, **completed):
+        """The Flight Recorder shows that many calls of each group as completed, on every rank."""
+        for rank in self.ranks:
+            groups = []
+            for group, count in completed.items():
+                calls = [event for event in rank.events if isinstance(event[1], Site)]
+                times = [call for call, site, *_ in calls if site.signature.group == rank.numbers[group]][count:]
+                groups.append((rank.numbers[group], (("pending", times[0], times[-1]),) if times else ()))
+            rank.fact(facts.Queues, issued=rank.next_id, groups=tuple(groups))
+        return self
+
     def counters(self, **completed):
-        """The backend has completed that many calls of each group, on every rank."""
+        """As `queues`, in the counters that older recordings have."""
         for rank in self.ranks:
             for group, count in completed.items():
                 if rank.rank in self.program.members(group):

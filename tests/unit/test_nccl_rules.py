@@ -1,17 +1,16 @@
-"""NCCL's profiles, on histories of Gloo runs that passed and of NCCL runs whose hosts ran ahead."""
+"""NCCL's profiles, and which of them a recording gets."""
 
 from dataclasses import replace
 
 import pytest
 
 from hangdoctor.analysis import rules, triage
-from hangdoctor.analysis.proof import find_proof
 from hangdoctor.model import facts
 from hangdoctor.model.diagnosis import Certainty, Verdict
 from hangdoctor.settings import Judging
 from tests.support import programs
 from tests.support.histories import History, blamed, diagnose, kinds, lines, replayed
-from tests.support.programs import all_reduce, barrier, broadcast, program, recv, send, wait
+from tests.support.programs import all_reduce, barrier, program, recv, send, wait
 
 PROFILES = {
     "LAZY": Judging(as_nccl=True, as_torch="2.13"),
@@ -104,65 +103,6 @@ def test_programs_in_one_global_order_are_clean_in_every_profile():
         assert not predicted_in(programs.valid(seed, steps=2)), seed
 
 
-def crossed():
-    """Both hosts have run far past the synchronous calls that their devices have in opposite orders."""
-    start, later = [all_reduce("tp"), all_reduce("dp")], [broadcast(0, line=90)] * 5
-    first, second = all_reduce("tp", line=50), all_reduce("dp", line=51)
-    return program([*start, first, second, *later], [*start, second, first, *later], tp=[0, 1], dp=[0, 1])
-
-
-def live(history):
-    replay = replayed(history.sampled().evidence())
-    return find_proof(replay), triage.diagnose(replay)
-
-
-def test_a_cycle_that_the_counters_confirm_is_proven_and_blames_the_oldest_calls():
-    proof, diagnosis = live(History(crossed(), backend="nccl").counters(tp=1, dp=1, world=0))
-
-    assert proof is not None
-    assert (kinds(diagnosis), diagnosis.findings[0].certainty) == (["wait-cycle"], Certainty.PROVEN)
-    assert lines(diagnosis.findings[0]) == {50, 51}
-
-
-@pytest.mark.parametrize(
-    "backend, torch, counted", [("nccl", "2.13.0", False), ("nccl", "2.15.0", True), ("xccl", "2.13.0", True)]
-)
-def test_without_counters_or_on_inferred_rules_a_cycle_is_only_likely(backend, torch, counted):
-    history = History(crossed(), backend=backend, torch=torch)
-    proof, diagnosis = live(history.counters(tp=1, dp=1, world=0) if counted else history)
-
-    assert proof is None
-    assert (kinds(diagnosis), diagnosis.findings[0].certainty) == (["wait-cycle"], Certainty.LIKELY)
-
-
-def test_a_cycle_that_buffering_may_resolve_stops_no_job():
-    made = program(*([send(1 - rank), recv(1 - rank)] for rank in (0, 1)))
-    proof, diagnosis = live(History(made, backend="nccl").counters(world=0))
-
-    assert (proof, kinds(diagnosis)) == (None, ["wait-cycle"])
-
-
-def test_counters_that_show_completion_overrule_the_rules():
-    proof, diagnosis = live(History(crossed(), backend="nccl").counters(tp=2, dp=2, world=5))
-
-    assert (proof, kinds(diagnosis)) == (None, [])
-
-
-def test_a_mismatch_is_proven_at_once_and_stops_no_job():
-    made = program([all_reduce(size=8), barrier()], [all_reduce(), barrier()], [all_reduce(), barrier()])
-    proof, diagnosis = live(History(made, backend="nccl").counters(world=0))
-
-    assert (proof, blamed(diagnosis), diagnosis.findings[0].certainty) == (None, [0], Certainty.PROVEN)
-
-
-def test_ranks_that_agree_and_have_all_entered_point_at_the_transport():
-    made = program(*[[all_reduce(), all_reduce(line=60), all_reduce()]] * 3)
-    proof, diagnosis = live(History(made, backend="nccl").counters(world=1))
-
-    assert (proof, kinds(diagnosis), blamed(diagnosis)) == (None, ["transport"], [])
-    assert lines(diagnosis.findings[0]) == {60} and "node" in diagnosis.findings[0].details[0]
-
-
 @pytest.mark.parametrize("uuids, wanted", [("aa", ["device-conflict"]), ("ab", [])])
 def test_a_shared_gpu_is_judged_by_its_uuid(uuids, wanted):
     history = History(program([all_reduce()], [all_reduce()]), backend="nccl")
@@ -173,7 +113,7 @@ def test_a_shared_gpu_is_judged_by_its_uuid(uuids, wanted):
 
 
 def test_a_rank_that_changes_its_device_alone():
-    history = History(program(*[[all_reduce(), all_reduce()]] * 2), backend="nccl").counters(world=1).sampled()
+    history = History(program(*[[all_reduce(), all_reduce()]] * 2), backend="nccl").queues(world=1).sampled()
     evidence = history.evidence()
     own = evidence.tracks[1]
     moved = replace(own.sites[1], signature=replace(own.sites[1].signature, device="cuda:1"))
@@ -215,3 +155,54 @@ def test_a_gloo_subgroup_unbalances_the_splits_only_before_nccl2(torch, wanted):
     judging = Judging(as_nccl=True, as_torch=torch, as_device_id=True)
 
     assert kinds(triage.diagnose(replayed(history.finished().evidence(), judging=judging))) == wanted
+
+
+@pytest.mark.parametrize("setting, blocks", [("1", True), ("True", True), ("y", True), ("0", False), ("no", False)])
+def test_settings_are_read_as_torch_reads_them(setting, blocks):
+    started = facts.Started(process="p", torch="2.13.0", env=(("TORCH_NCCL_BLOCKING_WAIT", setting),))
+
+    assert rules.recorded("nccl", "ProcessGroupNCCL", started, bound=False, world=True).wait_blocks_host == blocks
+
+
+def test_messages_leave_their_pair_communicators_with_torch_2_9():
+    old, new = (rules.profile((2, minor), bound=True, world=True) for minor in (8, 9))
+
+    assert (old.pair_communicators, new.pair_communicators, old.inferred) == (True, False, False)
+
+
+def test_another_librarys_backend_under_the_name_nccl_has_only_inferred_rules():
+    started = facts.Started(process="p", torch="2.13.0")
+
+    assert rules.recorded("nccl", "_BackendWrapper", started, bound=False, world=True).inferred
+
+
+@pytest.mark.parametrize("world, splits", [("gloo", False), ("nccl", True)])
+def test_members_split_only_a_world_that_has_a_communicator(world, splits):
+    history = History(program([], [], [], tp=[0, 1]), backend=world, torch="2.8.0", device_id="cuda:0")
+    history.ranks[0].facts[-1] = replace(history.ranks[0].facts[-1], backends=(("cuda", "nccl", "ProcessGroupNCCL"),))
+    chosen = replayed(history.evidence()).processes["rank0"].seats[1].rules("cuda")
+
+    assert (chosen.members_split is not None, chosen.creation_waits) == (splits, not splits)
+
+
+@pytest.mark.parametrize("torch, wanted", [("2.14", []), ("2.16", ["group-creation-mismatch"])])
+def test_nccl2_splits_for_a_group_of_some_ranks_even_without_device_id(torch, wanted):
+    history = History(program([barrier()], [barrier()], [barrier()], pair=[0, 1]))
+    for rank in history.ranks[:2]:
+        rank.facts[4] = replace(rank.facts[4], local_sync=True)
+    del history.ranks[2].facts[4:7]
+    judging = Judging(as_nccl=True, as_torch=torch)
+    diagnosis = triage.diagnose(replayed(history.finished().evidence(), judging=judging))
+
+    assert kinds(diagnosis) == wanted
+    assert not any("device_id" in finding.help for finding in diagnosis.findings)
+
+
+@pytest.mark.parametrize("hosts, worlds", [("ab", 1), ("aa", 2)])
+def test_only_one_hosts_restart_counts_tell_worlds_apart(hosts, worlds):
+    history = History(program([barrier()], [barrier()]))
+    for rank, host in zip(history.ranks, hosts, strict=True):
+        rank.facts[0] = replace(rank.facts[0], host=host, attempt=rank.rank)
+    found = replayed(history.evidence()).roster.worlds
+
+    assert (len(found), found[-1].id.attempt) == (worlds, 1)

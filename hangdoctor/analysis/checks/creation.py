@@ -169,12 +169,18 @@ def _splits(scene: Scene, wait: Wait) -> Finding:
     ahead = [each.seat.rank for each in scene.standstill.waits if each.lack is wait.lack]
     behind = [absent.rank for absent in wait.lack.on if absent.rank is not None]
     others = [waits[0] for a in wait.lack.on if a.process and (waits := scene.standstill.by_process.get(a.process))]
+    if (wait.seat.home or wait.seat).rules("cuda").always_bound:
+        advice = "make every NCCL group on every rank, without `use_local_synchronization=True`"
+        detail = "from torch 2.15 every NCCL group is a split of the world's communicator, which needs all ranks"
+    else:
+        advice = "do not pass `device_id` to `init_process_group`, or leave every rank out of equally many groups"
+        detail = "with `device_id`, `new_group` makes each non-member split, even for a Gloo group"
     return scene.finding(
         Kind.GROUP_CREATION_MISMATCH,
         scene.certainty,
         wait.world,
         f"{doing(ahead, 'splits')} the world's communicator more often than {named(behind)}, despite equal calls",
-        "do not pass `device_id` to `init_process_group`, or leave every rank out of equally many groups",
+        advice,
         calls=[labels.of_subject(each.subject) for each in (wait, *others)],
-        details=["with `device_id`, `new_group` makes each non-member split, even for a Gloo group"],
+        details=[detail],
     )

@@ -36,7 +36,7 @@ def has_left(scene: Scene, process: Process, world: World) -> bool:
     if process.blind or process.crash or scene.ended_by_signal(process) or not process.observes("calls"):
         return False
     if seat.closing is not None:
-        return not (seat.closing.stack and seat.closing.stack.handling) and not process.failed_waits
+        return not seat.closed_in_error and not process.failed_waits
     ended_well = process.ended is not None and process.ended.code == 0
     return (ended_well or (process.exiting is not None and not process.exiting.code)) and not process.failed_waits
 

@@ -8,13 +8,14 @@ from hangdoctor.analysis import labels, naming
 from hangdoctor.analysis.process import Call, Process
 from hangdoctor.analysis.scene import Scene
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind
-from hangdoctor.model.ops import RECV
+from hangdoctor.model.ops import BARRIERS, RECV
 from hangdoctor.model.ranks import doing, named
 
 
 def find(scene: Scene) -> Iterator[Finding]:
     firsts = [call for process in scene.processes for call in _first_of_each_kind(process)]
     yield from _unsupported(scene, firsts)
+    firsts = [call for call in firsts if call.signature.op not in BARRIERS]  # the backend chooses a barrier's GPU
     yield from _shared(scene, [call for call in firsts if not call.rules.shares_gpus and len(call.group.members) > 1])
     if any(process.crash or not process.exiting for process in scene.processes):
         yield from _changed(scene, [call for call in firsts if call.rules.one_kernel and call.channel >= 0])
@@ -30,7 +31,8 @@ def _first_of_each_kind(process: Process) -> list[Call]:
     firsts: dict[object, Call] = {}
     for call in (call for row in sorted(rows.values()) if (call := process.call_at(row))):
         signature = call.signature
-        firsts.setdefault((signature.group, signature.device, signature.op == RECV and signature.peer is None), call)
+        any_source = signature.op == RECV and signature.peer is None
+        firsts.setdefault((signature.group, signature.device, any_source, signature.op in BARRIERS), call)
     return list(firsts.values())
 
 

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from hangdoctor.analysis import agreement, arguments, divergence, labels
-from hangdoctor.analysis.history import State
 from hangdoctor.analysis.process import Call
 from hangdoctor.analysis.scene import Disagreement, Scene
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind
@@ -88,5 +87,5 @@ def _messages(scene: Scene) -> Iterator[tuple[Finding, bool]]:
 def _got_past(call: Call) -> bool:
     process = call.process
     finished = process.exiting is not None and process.crash is None
-    later = (process.history["id"] > call.id) & process.history.having(State.WAITED)
+    later = process.history.waited_after(call.id)
     return call.completed or finished or (not call.rules.queued and not call.wait_id and bool(later.any()))

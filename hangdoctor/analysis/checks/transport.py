@@ -34,6 +34,7 @@ def find(scene: Scene) -> Iterator[Finding]:
                 details=[
                     f"hosts: {naming.listed(hosts)}" if hosts else None,
                     f"GPUs: {naming.listed(gpus, 4)}" if gpus else None,
+                    "a GPU may also still be busy with an earlier kernel" if first.rules.queued else None,
                 ],
             )
             return
@@ -45,9 +46,10 @@ def _oldest_unfinished(scene: Scene) -> Iterator[Call]:
         call = step.subject
         if not isinstance(call, Call) or step.meeting is None or not call.process.current:
             continue
-        process, counters = call.process, call.process.counters.get(call.signature.group)
-        pending = counters is not None and counters.completed != counters.enqueued
+        process = call.process
+        # Any call is pending for a moment. Stacks are taken only once a rank has stood still.
+        stood = bool(process.samples) and process.samples[-1].at > process.last_id
         standing = step.thread is not None and not step.hidden and (process.sample is not None or step.failed)
-        if (pending or standing or not process.observes("waits")) and process not in seen:
+        if ((call.pending and stood) or standing or not process.observes("waits")) and process not in seen:
             seen.add(process)
             yield call

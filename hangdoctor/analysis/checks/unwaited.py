@@ -86,8 +86,7 @@ def _by_place(scene: Scene) -> list[list[Call]]:
 def _was_unwound(scene: Scene, call: Call) -> bool:
     process = call.process
     troubled = process.crash or process.failed_waits or scene.ended_by_signal(process) or process.blind
-    since = process.history["id"] > call.id
-    return bool(troubled) and not (since & process.history.having(State.WAITED)).any()
+    return bool(troubled) and not process.history.waited_after(call.id).any()
 
 
 def _left_at_exit(scene: Scene, process: Process) -> list[Call]:
@@ -118,7 +117,7 @@ def _is_harmless(call: Call) -> bool:
     if call.stack is None or call.stack.outside_torch[0].package is not None:
         return True
     history = call.process.history
-    later = (history["id"] > call.id) & (history["channel"] == call.channel) & history.having(State.WAITED)
+    later = history.waited_after(call.id) & (history["channel"] == call.channel)
     return call.rules.queued and (call.signature.op == "send" or bool(later.any()))
 
 

@@ -1,0 +1,70 @@
+"""Watches two things that the job does with its GPU: capturing a graph, and synchronising."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any, Callable, Set
+
+from . import torch_compat, wire
+from .recorder import Recorder, ThreadState
+
+
+class Captures:
+    """A query of a CUDA event from any thread spoils a capture, so none begins while `lock` is held."""
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self.lock = threading.RLock()
+        self.running: Set[int] = set()
+        self.has_calls = False  # some call has been captured, and now runs unseen at each replay
+
+
+captures = Captures()
+
+
+def install(recorder: Recorder) -> None:
+    recorder.on_fork.append(captures.forget)
+    for graph in torch_compat.graph_classes():
+        torch_compat.replace(graph, "capture_begin", _beginning)
+        torch_compat.replace(graph, "capture_end", _ending)
+    for name in torch_compat.SYNCHRONIZERS:
+        torch_compat.replace(torch_compat.torch()._C, name, lambda original: _synchronizing(recorder, original))
+
+
+def _beginning(original: Any) -> Callable[..., Any]:
+    def begin(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with captures.lock:
+            captures.running.add(id(self))
+        return original(self, *args, **kwargs)
+
+    return begin
+
+
+def _ending(original: Any) -> Callable[..., Any]:
+    def end(self: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(self, *args, **kwargs)
+        finally:
+            captures.running.discard(id(self))
+
+    return end
+
+
+def _synchronizing(recorder: Recorder, original: Any) -> Callable[..., Any]:
+    def note(state: ThreadState, issued: int, args: Any) -> None:
+        device = torch_compat.synchronized_device(args)
+        if recorder.spool is not None and device is not None and state.synchronized != (issued, device):
+            state.synchronized = issued, device
+            recorder.spool.event(wire.SYNCHRONIZED, 0, state.number, issued & wire.LOW_BITS, 0, device)
+
+    def synchronize(*args: Any, **kwargs: Any) -> Any:
+        state = getattr(recorder.local, "state", None)
+        issued = recorder.attempt(recorder.issued) if state else 0
+        result = original(*args, **kwargs)
+        if issued:
+            recorder.attempt(note, state, issued, args)
+        return result
+
+    return synchronize
