@@ -38,7 +38,7 @@ def of_other_threads() -> Dict[int, FrameType]:
     """The innermost frame of every thread but this one, by ident."""
     if sys.version_info[:2] == (3, 11) and gc.isenabled():
         # A collection inside that call can deadlock (CPython issue 106883). No other thread runs between the three.
-        steps: Any = gc.disable, sys._current_frames, gc.enable
+        steps: Any = (gc.disable, sys._current_frames, gc.enable)
         _, tops, _ = map(vars(operator)["call"], steps)
     else:
         tops = sys._current_frames()

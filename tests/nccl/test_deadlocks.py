@@ -151,7 +151,7 @@ x.sum().item()
     result = gpusim.check(tmp_path, jobs.ranks(2, gpusim.script(tmp_path, WARM + body)), "--timeout", "6")
 
     assert (result.report["job"]["ended"], result.first["culprits"]) == ("timeout", [1]), result.err
-    assert "waiting for its GPU" in result.first["message"]
+    assert "waiting for the GPU" in result.first["message"]
 
 
 def test_a_host_that_only_enqueues_makes_no_progress(gpusim, tmp_path):

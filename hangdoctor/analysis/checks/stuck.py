@@ -102,7 +102,7 @@ def activity(scene: Scene, process: Process) -> Activity:
         )
     if process.devices and threads.gpu_wait(main):
         advice = "no call holds it up, so a kernel is slow or never ends: see `nvidia-smi` and `dmesg` on its host"
-        return Activity("waiting for its GPU", advice, stack)
+        return Activity("waiting for the GPU", advice, stack)
     state, kernel = threads.kernel_wait(process, main.native_id) or ("", "")
     line = labels.line_of(scene.sources, stack.frames[0] if stack.frames else None)
     if re.search(r"\binput\(|stdin|getpass", line) or "tty_read" in kernel:
