@@ -8,6 +8,7 @@ from pathlib import Path
 
 from hangdoctor.errors import UsageError
 
+RUN_CONFIRM_S, QUEUED_CONFIRM_S = 30.0, 5.0
 UNITS_S = {"s": 1, "m": 60, "h": 3600}
 DURATION = "a number of seconds, or a time such as `90s`, `10m` or `2h`"
 
@@ -72,14 +73,24 @@ class Settings:
     grace_s: float = 30
     on_hang: str | None = None
     judging: Judging = Judging()
+    confirm_s: float | None = None  # from the report of a deadlock to the stop; None for the command's default
 
     def __post_init__(self) -> None:
         limits = {"timeout": self.timeout_s, "startup-timeout": self.startup_timeout_s, "warn-after": self.warn_after_s}
         for flag, seconds in limits.items():
             if seconds is not None and not seconds > 0:
                 raise UsageError(f"`--{flag}` must be above 0, not {seconds:g}", help="give a number of seconds")
-        if not self.grace_s >= 0:
-            raise UsageError(f"`--grace` must be 0 or more, not {self.grace_s:g}", help="give a number of seconds")
+        for flag, seconds in {"grace": self.grace_s, "confirm": self.confirm_s}.items():
+            if seconds is not None and not seconds >= 0:
+                raise UsageError(f"`--{flag}` must be 0 or more, not {seconds:g}", help="give a number of seconds")
+
+    def confirmation_s(self, *, queued: bool) -> float:
+        """`queued` says that the deadlock is on a backend that queues its calls, of which we see less."""
+        if self.confirm_s is not None:
+            return self.confirm_s
+        if not self.gate:
+            return RUN_CONFIRM_S
+        return QUEUED_CONFIRM_S if queued else 0
 
 
 CHECK = Settings(gate=True, timeout_s=120, startup_timeout_s=600, warn_after_s=None, grace_s=2)

@@ -22,10 +22,12 @@ def check(
     as_torch: options.AsTorch = None,
     as_device_id: options.AsDeviceId = False,
     as_all_groups: options.AsAllGroups = False,
+    confirm: options.Confirm = None,
 ) -> None:
     """Run a job as a CI gate: 0 clean, 1 a fault or a failed job, 3 inconclusive.
 
-    By default the timeout is 120 s, the start-up timeout 600 s and the grace 2 s.
+    By default the timeout is 120 s, the start-up timeout 600 s and the grace 2 s. A deadlock is stopped at once,
+    or after 5 s on a backend that queues its calls, such as NCCL.
     """
     from hangdoctor import api, config
     from hangdoctor.cli.output import INTERRUPTED, Output, verdict_code
@@ -39,6 +41,7 @@ def check(
         junit=junit,
         timeout=timeout,
         startup_timeout=startup_timeout,
+        confirm=confirm,
         grace=grace,
         expect_ranks=expect_ranks,
         as_=as_,
@@ -49,7 +52,10 @@ def check(
     output = Output(around_job=True, **chosen.reports)
     output.check_files()
     outcome = api.run(command, chosen.settings, listener=output, own_process=True)
-    if outcome.reporter is None or outcome.diagnosis.gaps:
+    if outcome.told and outcome.diagnosis.findings:  # it was printed while the job still ran
+        output.say(f"fault: {outcome.diagnosis.findings[0].message}; the report is above")
+        output.annotate(outcome.diagnosis)
+    elif outcome.reporter is None or outcome.diagnosis.gaps:
         output.report(outcome.diagnosis)
         output.annotate(outcome.diagnosis)
     else:

@@ -37,6 +37,10 @@ StartupTimeout = Annotated[
     Optional[str],
     Option("--startup-timeout", metavar="SECONDS", help="Stop the job after this long with no process group."),
 ]
+Confirm = Annotated[
+    Optional[str],
+    Option("--confirm", metavar="SECONDS", help="Stop the job only if its deadlock still stands this much later."),
+]
 Grace = Annotated[Optional[str], Option("--grace", metavar="SECONDS", help="From our SIGTERM to our SIGKILL.")]
 ExpectRanks = Annotated[Optional[int], Option("--expect-ranks", metavar="N", help="Fewer ranks is never clean.")]
 As = Annotated[Optional[Backend], Option("--as", help="Also judge a Gloo run by this backend's rules.")]

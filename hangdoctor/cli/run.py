@@ -48,11 +48,13 @@ def run(
     as_torch: options.AsTorch = None,
     as_device_id: options.AsDeviceId = False,
     as_all_groups: options.AsAllGroups = False,
+    confirm: options.Confirm = None,
 ) -> None:
     """Run a job, and report a hang when it happens.
 
     The exit code is the job's own, or 86 after a proven deadlock and 124 after a timeout. By default there is no
-    timeout, the first warning comes after 60 s, a deadlocked job is killed, and the grace is 30 s.
+    timeout, the first warning comes after 60 s, a deadlocked job is stopped 30 s after its report, and the grace is
+    30 s.
     """
     from hangdoctor import config
     from hangdoctor.cli.output import Output
@@ -70,6 +72,7 @@ def run(
         warn_after=warn_after,
         on_deadlock=on_deadlock,
         on_hang=on_hang,
+        confirm=confirm,
         grace=grace,
         expect_ranks=expect_ranks,
         as_=as_,

@@ -199,3 +199,4 @@ class Diagnosis:
     stacks: tuple[ThreadStack, ...] = ()
     lanes: tuple[Lane, ...] = ()
     sources: tuple[tuple[str, str], ...] = ()  # file and text of the user's files, as they were
+    deadlocked: bool = False  # the job still runs, and will be stopped unless its proven deadlock dissolves

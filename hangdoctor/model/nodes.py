@@ -65,6 +65,8 @@ class Order:
     go: int = 0  # that number, once every node has frozen its logs for it
     finished: tuple[str, ...] = ()  # the nodes whose ranks need not keep the store alive
     members: tuple[Member, ...] = ()
+    deadlocked: bool = False  # it has reported a deadlock, and waits to see whether that stands
+    news: str = ""  # of that deadlock, for every node to print
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

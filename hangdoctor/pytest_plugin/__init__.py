@@ -16,6 +16,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
     group.addoption("--hangdoctor-as", choices=["nccl"], help="also judge Gloo ranks by NCCL's rules; or just --as")
     group.addoption("--hangdoctor-timeout", metavar="SECONDS", help="how long ranks may make no progress")
+    group.addoption("--hangdoctor-confirm", metavar="SECONDS", help="how long a deadlock must stand to fail its test")
     group.addoption("--hangdoctor-dir", metavar="DIR", help="where the recordings of failed tests are kept")
 
 
@@ -28,7 +29,7 @@ def pytest_load_initial_conftests(parser: pytest.Parser, args: list[str]) -> Non
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", f"{MARKER}: --hangdoctor leaves this test alone, as it kills ranks on purpose")
     if not config.option.hangdoctor:
-        for name in ("as", "timeout", "dir"):
+        for name in ("as", "timeout", "confirm", "dir"):
             if config.getoption(f"hangdoctor_{name}") is not None:
                 raise pytest.UsageError(f"--hangdoctor-{name} does nothing by itself; add --hangdoctor")
     elif not (config.option.collectonly or config.option.help or config.getoption("setuponly", False)):

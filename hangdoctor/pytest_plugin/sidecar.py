@@ -20,6 +20,7 @@ from hangdoctor.model.diagnosis import Diagnosis, Ending, Verdict
 from hangdoctor.pytest_plugin.link import STOPPING, Result, interrupt_signal
 from hangdoctor.report import github, terminal
 from hangdoctor.report.plain import one_line
+from hangdoctor.report.wording import headline
 from hangdoctor.settings import Settings
 from hangdoctor.supervisor import inject
 from hangdoctor.supervisor.collector import Collector
@@ -123,7 +124,8 @@ class _Console:
         print(f"hangdoctor: {one_line(line)}", file=sys.stderr, flush=True)
 
     def report(self, diagnosis: Diagnosis, *, stall: bool) -> None:
-        print(f"\n{terminal.text(diagnosis)}", file=sys.stderr, flush=True)
+        """The whole report becomes the test's failure, if the deadlock stands."""
+        self.say(": ".join(headline(diagnosis)))
 
 
 def main(line: Connection, runner: psutil.Process) -> None:

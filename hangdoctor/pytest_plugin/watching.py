@@ -30,7 +30,7 @@ def register(config: pytest.Config) -> None:
         raise pytest.UsageError(f"--hangdoctor cannot watch ranks on {sys.platform}; run it on Linux")
     if os.environ.get(WATCHED_BY) and guest.has_probe():
         return  # Lightning starts each further rank by running pytest's command line again
-    flags = {name: config.getoption(f"hangdoctor_{name}") for name in ("as", "timeout", "dir")}
+    flags = {name: config.getoption(f"hangdoctor_{name}") for name in ("as", "timeout", "confirm", "dir")}
     try:
         settings = stored.load("pytest", config.rootpath, **flags).settings
     except HangdoctorError as error:

@@ -152,9 +152,10 @@ def distinct(texts: Iterable[str | None]) -> list[str]:
 
 
 def title(diagnosis: Diagnosis, finding: Finding) -> str:
-    """`deadlock (proven)` for the finding that stopped the job, else its kind and certainty."""
-    stopped = diagnosis.job is not None and diagnosis.job.ended is Ending.DEADLOCK and finding is diagnosis.findings[0]
-    return f"{'deadlock' if stopped else finding.kind.value} ({finding.certainty.value})"
+    """`deadlock (proven)` for the finding that stops the job, else its kind and certainty."""
+    stopped = diagnosis.job is not None and diagnosis.job.ended is Ending.DEADLOCK
+    deadlock = (stopped or diagnosis.deadlocked) and finding is diagnosis.findings[0]
+    return f"{'deadlock' if deadlock else finding.kind.value} ({finding.certainty.value})"
 
 
 def headline(diagnosis: Diagnosis) -> tuple[str, str]:

@@ -66,7 +66,7 @@ class Supervision:
         watching.join(DISK_PATIENCE_S)
         diagnosis = self._after_stop(child, self.stopped) if self.stopped else self._after_exit(child, watching)
         interrupted = self.signalled is not None and self.signalled[1] == signal.SIGINT
-        told, reporter = self.told >= set(map(place_of, diagnosis.findings)), self.watcher.reporter
+        told, reporter = self._was_told(diagnosis), self.watcher.reporter
         return Outcome(diagnosis, self.run.path, interrupted, told, reporter.host if reporter else None)
 
     def say(self, line: str) -> None:
@@ -78,6 +78,13 @@ class Supervision:
         if stall:
             self.outlet.save(diagnosis)
             self.outlet.call_hook(self.watcher.stalls)
+
+    def _was_told(self, diagnosis: Diagnosis) -> bool:
+        return self.told >= set(map(place_of, diagnosis.findings))
+
+    def _report_stop(self, diagnosis: Diagnosis) -> None:
+        if not (self.watcher.confirmation and self._was_told(diagnosis)):
+            self.listener.report(diagnosis, stall=True)
 
     def _wait(self, child: subprocess.Popen[bytes]) -> None:
         # `check` also waits for ranks that a successful launcher left in the background.
@@ -100,7 +107,7 @@ class Supervision:
 
     def _mark_cuts(self) -> None:
         """A signal that ends a stalled job wipes out the scene, so remember how far the logs had come."""
-        if self.watcher.stalled_s > FIRST_LOOK_S + 1 and not self.cuts:
+        if (self.watcher.stalled_s > FIRST_LOOK_S + 1 or self.watcher.is_confirming) and not self.cuts:
             self.cut_in_stall, self.cuts = self.watcher.replay.completions, self.collector.cuts()
 
     def _watch(self) -> None:
@@ -136,7 +143,7 @@ class Supervision:
         self.restarted.append(diagnosis)
         self.outlet.save_as(stem, diagnosis)
         if self.watcher.reporter is None:
-            self.listener.report(diagnosis, stall=True)
+            self._report_stop(diagnosis)
             self.outlet.call_hook(self.watcher.stalls, stem)
         self.say(f"ending the ranks for the launcher to restart them; the report is in {self.run.path / stem}.txt")
         ranks = self.collector.processes()
@@ -145,7 +152,7 @@ class Supervision:
 
     def _after_stop(self, child: subprocess.Popen[bytes], diagnosis: Diagnosis) -> Diagnosis:
         if not self.settings.gate and self.watcher.reporter is None:
-            self.listener.report(diagnosis, stall=True)
+            self._report_stop(diagnosis)
         _patiently(lambda: self.outlet.save(diagnosis), DISK_PATIENCE_S)
         if self.watcher.reporter is None:
             self.outlet.call_hook(self.watcher.stalls)

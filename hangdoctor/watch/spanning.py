@@ -38,6 +38,7 @@ class JobWatcher(Watcher):
         self._verdict: Diagnosis | None = None  # on the whole job, whose ranks have all ended
         self._quiet, self._own = Ages(self._clock), Vigour()
         self._cut_at = -1
+        self._news = ""  # the last that the leading node has given
         self._scene: Replay | None = None  # the stall that a signal has ended, as it was last seen on all nodes
 
     @property
@@ -47,6 +48,11 @@ class JobWatcher(Watcher):
     @property
     def has_whole_verdict(self) -> bool:
         return self._verdict is not None or self._ordered is not None
+
+    @property
+    def is_confirming(self) -> bool:
+        leader = self._following()
+        return leader.order.deadlocked if leader else self.confirmation is not None
 
     def tick(self) -> Ending | None:
         ended = super().tick() if self._following() is None else self._follow()
@@ -97,6 +103,7 @@ class JobWatcher(Watcher):
         self.replay, self._view, self._ordered = Replay(self.settings.judging), None, None
         self.node.job, self.reporter, self._leader = Job(), None, None
         self.restart_timeouts()
+        self._end_stall()
 
     def signalled(self, job: Job, cuts: Cuts) -> None:
         """A signal may be about to end the job, and us with it."""
@@ -156,7 +163,10 @@ class JobWatcher(Watcher):
             return None
         if exchange.ruling and exchange.ruling[1].number > exchange.status.obeyed:
             return self._obey(exchange, *exchange.ruling)
-        order = leader.order
+        order, self.confirmation = leader.order, None
+        if order.news != self._news and order.news:
+            self.listener.say(order.news[:200])
+        self._news = order.news
         if self.node.round < order.round < 1 << 31:
             self.node.round = order.round
             if order.sample:
@@ -198,7 +208,7 @@ class JobWatcher(Watcher):
             self._verdict, self.reporter = self.diagnose(Job(signalled_ns=min(signals, default=None))), None
             leader.rule(Action.END, self._verdict)
         finished = (*own, *(peer.status.member.name for peer in done)) if not exchange.seeking else ()
-        leader.order(members=tuple(exchange.members), finished=finished)
+        leader.order(members=tuple(exchange.members), finished=finished, deadlocked=self.is_confirming)
 
     def _release_exits(self) -> None:
         """The last ranks to leave keep their launcher's store alive until the nodes have compared their calls."""
@@ -283,4 +293,12 @@ class JobWatcher(Watcher):
         super()._tell(diagnosis)
         self.print_digest()
         if leader := self._leading():
+            leader.order(deadlocked=self.is_confirming, news="")
             leader.rule(Action.TELL, diagnosis)
+
+    def _announce(self, news: str) -> None:
+        if self.node.job.signalled_ns and self.node.cuts:  # what moves the ranks now is the signal
+            return
+        super()._announce(news)
+        if leader := self._leading():
+            leader.order(news=news)

@@ -79,7 +79,7 @@ class Suite:
         while not self._frozen and self._moved() and may_be_deadlocked(self._watcher.replay):
             self._look(replace(self.settings, timeout_s=None))
             time.sleep(TICK_S)
-            if time.monotonic() > deadline:
+            if time.monotonic() > deadline and self._watcher.confirmation is None:
                 break
         diagnosis = self.stopped or (self._judge(passed) if self._moved() and not self._frozen else None)
         self._judged, self.phase = self._state(), None

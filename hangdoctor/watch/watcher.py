@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from dataclasses import replace
 from typing import Protocol
 
 from hangdoctor.analysis import triage
@@ -18,7 +19,9 @@ from hangdoctor.settings import Settings
 from hangdoctor.sources.recording import RunReader
 from hangdoctor.supervisor.collector import Collector
 from hangdoctor.supervisor.sampler import Sampler
+from hangdoctor.watch import confirmation
 from hangdoctor.watch.clock import Ages, Clock
+from hangdoctor.watch.confirmation import MOST_DOUBTS, Confirmation
 from hangdoctor.watch.distant import Distant
 
 TICK_S = 0.2
@@ -28,7 +31,6 @@ BETWEEN_ROUNDS_S = 0.4
 BETWEEN_PROOFS_S = 1.5
 FIRST_LOOK_S = 3.0
 STRAGGLERS_S = 10.0  # a deadlock of some ranks waits this long for the others: with them, the culprit is clearer
-PAST_OWN_TIMEOUT_S = 5.0
 
 
 class Listener(Protocol):
@@ -45,10 +47,9 @@ class Watcher:
         self.replay = Replay(settings.judging)
         self.stalled_s = 0.0  # how long some rank has been waiting in one call
         self.stalls = 0  # counts up each time that a stall is over
+        self.confirmation: Confirmation | None = None  # of a deadlock that has been reported
         self._reader, self._sampler, self._clock = RunReader(run), Sampler(collector), Clock()
-        self._silence, self._no_world, self._pending, self._collectives, self._proofs = (
-            Ages(self._clock) for _ in range(5)
-        )
+        self._silence, self._no_world, self._pending, self._collectives = (Ages(self._clock) for _ in range(4))
         self._distant = Distant(run, collector, self.poll)
         self._told: set[object] = set()
         self._mismatches, self._tell_at_s = 0, float("inf")
@@ -67,17 +68,20 @@ class Watcher:
     def tick(self) -> Ending | None:
         """Call this after each `pause_s`. It returns why the job must be stopped, if it must."""
         self.poll()
-        if self.stalled_s < SUSPECT_AFTER_S:
+        if self.confirmation is not None:
+            if self._confirmed(self.confirmation):
+                return Ending.DEADLOCK
+        elif self.stalled_s < SUSPECT_AFTER_S:
             self._end_stall()
         elif self._deadlocked():
             return Ending.DEADLOCK
         elif self.stalled_s >= self._look_at_s:
             self._look_at_s *= 2
             self._sample(1)
-        if not self.settings.gate:
+        if not self.settings.gate and self.confirmation is None:
             self._warn()
             self._tell_wrong_results()
-        return Ending.TIMEOUT if self._timed_out() else None
+        return self._timed_out()
 
     def poll(self, *, last: bool = False) -> None:
         for evidence in self._reader.poll(last=last):
@@ -110,6 +114,8 @@ class Watcher:
         """The last word on a job that has ended."""
         self.collector.settle()
         self.poll(last=True)
+        if self.confirmation and job.exit_code == 0 and self.confirmation.has_moved(self.replay):
+            self._call_off("the deadlock has dissolved, and the job has ended")
         return self.diagnose(job)
 
     def restart_timeouts(self) -> None:
@@ -120,7 +126,7 @@ class Watcher:
         self.stalls += 1
         self._look_at_s, self._warn_at_s = FIRST_LOOK_S, self.settings.warn_after_s
         self._prove_at_s = 0.0
-        self._proofs.update(())
+        self.confirmation = None
 
     def _pulse(self) -> Pulse:
         return take_pulse(self.replay)
@@ -132,7 +138,12 @@ class Watcher:
         return may_be_deadlocked(self.view)
 
     def _tell(self, diagnosis: Diagnosis) -> None:
+        self._told.update(map(place_of, diagnosis.findings))
         self.listener.report(diagnosis, stall=True)
+
+    def _announce(self, news: str) -> None:
+        """What is to become of a deadlock, or has become of it."""
+        self.listener.say(news)
 
     def _take_round(self, number: int, thorough: bool) -> None:
         own, self._sampler.round = self._sampler.round, number - 1
@@ -161,26 +172,61 @@ class Watcher:
             self._prove_at_s = self._clock.now_s + min(BETWEEN_PROOFS_S + self.stalled_s / 60, 30)
         else:
             self._prove_at_s = self._clock.now_s + SUSPECT_AFTER_S
-        self._proofs.update([proof.identity] if proof else [])
         if proof is None or not (proof.whole or self.stalled_s > STRAGGLERS_S):
             return False
-        waiting = proof.own_timeout_s is not None and self._proofs.oldest_s < proof.own_timeout_s + PAST_OWN_TIMEOUT_S
-        if self.settings.kill_on_deadlock and not waiting:
-            if proof.needs_dumps:
-                self._sample(1, thorough=True)
-                return find_proof(self.view) is not None
-            return True
+        if not self.settings.kill_on_deadlock:
+            self._leave_for_a_debugger(proof)
+            return False
+        if proof.needs_dumps:
+            self._sample(1, thorough=True)
+            if (proof := find_proof(self.view)) is None:
+                return False
+        delay_s = confirmation.delay_s(proof, self.settings)
+        if delay_s:
+            self.confirmation = Confirmation(proof, self._clock.now_s + delay_s)
+            self._tell(replace(self.diagnose(Job()), deadlocked=True))
+            left_s = (self.settings.timeout_s or float("inf")) - self._without_progress_s()
+            self._announce(confirmation.notice(proof, min(delay_s, left_s)))
+        return not delay_s
+
+    def _leave_for_a_debugger(self, proof: Proof) -> None:
         if self._first_time(proof.identity):
             self._warn_at_s = None
             self._tell(self.diagnose(Job()))
-            own = f"the job's own timeout of {proof.own_timeout_s or 0:g} s may fire first, so it is left running"
-            self.listener.say(own if waiting else "the deadlocked job is left running for a debugger")
+            self.listener.say("the deadlocked job is left running for a debugger")
         self._prove_at_s += 10
+
+    def _confirmed(self, waiting: Confirmation) -> bool:
+        """The ranks are left in peace until it is due, and must then give the proof once more."""
+
+        def has_moved() -> bool:
+            return self.stalled_s < SUSPECT_AFTER_S or waiting.has_moved(self.replay) or waiting.has_moved(self.view)
+
+        if self._clock.now_s >= waiting.due_s and not has_moved():
+            self._sample(3, thorough=waiting.proof.needs_dumps)
+            if waiting.is_upheld_by(find_proof(self.view)):
+                return True
+            waiting.doubts, waiting.due_s = waiting.doubts + 1, self._clock.now_s + BETWEEN_PROOFS_S
+        if waiting.has_lost_a_rank(self.replay) or waiting.has_lost_a_rank(self.view):
+            self._call_off("a rank of the deadlock has ended, so hangdoctor does not stop the job")
+        elif has_moved():
+            self._call_off("the deadlock has dissolved; the job is left running")
+        elif waiting.doubts >= MOST_DOUBTS:
+            self._call_off("the deadlock can no longer be proven; the job is left running", same_stall=True)
         return False
+
+    def _call_off(self, why: str, *, same_stall: bool = False) -> None:
+        self.confirmation = None
+        if not same_stall:
+            self._end_stall()
+        self._announce(why)
+
+    def _without_progress_s(self) -> float:
+        return max(self._silence.oldest_s, self._longest_collective_s())
 
     def _warn(self) -> None:
         # A thread that listens for a message may wait for days in a job that moves.
-        held_up_s = min(self.stalled_s, max(self._silence.oldest_s, self._longest_collective_s()))
+        held_up_s = min(self.stalled_s, self._without_progress_s())
         if self._warn_at_s is None or held_up_s < self._warn_at_s:
             return
         self._warn_at_s, stalls = self._warn_at_s * 2 + held_up_s, self.stalls
@@ -203,21 +249,23 @@ class Watcher:
         if new:
             self.listener.report(Diagnosis(verdict=diagnosis.verdict, findings=new, root=diagnosis.root), stall=False)
 
-    def _timed_out(self) -> bool:
+    def _timed_out(self) -> Ending | None:
         if self._overdue() is None:
-            return False
+            return None
         self._sample(3, thorough=True)
         if paused_ranks(self.view):
             self.restart_timeouts()
-            return False
-        gap = self._overdue()
-        if gap is not None:
-            self.view.advance(Evidence(gaps=(gap,)))
-        return gap is not None
+            return None
+        if (gap := self._overdue()) is None:
+            return None
+        if self.confirmation is not None and self.confirmation.is_upheld_by(find_proof(self.view)):
+            return Ending.DEADLOCK
+        self.view.advance(Evidence(gaps=(gap,)))
+        return Ending.TIMEOUT
 
     def _overdue(self) -> Gap | None:
         limit_s, startup_s = self.settings.timeout_s, self.settings.startup_timeout_s
-        if limit_s is not None and max(self._silence.oldest_s, self._longest_collective_s()) >= limit_s:
+        if limit_s is not None and self._without_progress_s() >= limit_s:
             message = f"the job was stopped after {limit_s:g} s without progress"
             return Gap(message, "if it was only slow, raise `--timeout`")
         if startup_s is not None and self._no_world.oldest_s >= startup_s:

@@ -127,7 +127,7 @@ def test_as_pid_1_with_a_read_only_folder_and_no_home(tmp_path):
         k: v for k, v in jobs.environment(TMPDIR=str(tmp_path / "tmp")).items() if k not in ("HOME", "XDG_STATE_HOME")
     }
     enter = ["sh", "-c", 'mount -t tmpfs -o ro none "$0" && cd "$0" && exec "$@"', str(tmp_path / "work")]
-    command = [*container, *enter, *jobs.HANGDOCTOR, "run", *jobs.ranks(2, job)]
+    command = [*container, *enter, *jobs.HANGDOCTOR, "run", "--confirm", "0", *jobs.ranks(2, job)]
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=jobs.DEADLINE_S)
 
     assert done.returncode == 86, done.stderr

@@ -72,6 +72,8 @@ class Result:
 
 
 def start(folder, verb, command, *options, env=None, **popen):
+    if verb == "run":  # so that no test waits half a minute; its own options come later, and win
+        options = ("--confirm", "0", *options)
     arguments = [*HANGDOCTOR, verb, "--dir", str(folder / "runs"), "--json", "report.json", *options, "--", *command]
     with open(folder / "out.txt", "w") as out, open(folder / "err.txt", "w") as err:
         streams = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err, "start_new_session": True, **popen}

@@ -33,6 +33,7 @@ hangdoctor.cli.main()
         (["check", "--timeout", "-1", "true"], 2, "above 0"),
         (["run", "--warn-after", "1d", "true"], 2, "`10m`"),
         (["attach", "--seconds", "2h", "1"], 2, "not 7200"),
+        (["run", "--confirm", "-1", "true"], 2, "0 or more"),
         (["check", "--as-torch", "2.4", "true"], 2, "--as nccl"),
         (["check", "--json", "tests", "true"], 2, "cannot be written"),
         (["demo", "nothing"], 2, "rank0-logs"),

@@ -48,6 +48,15 @@ def test_every_time_takes_a_unit(project, monkeypatch):
     assert (settings.grace_s, settings.startup_timeout_s) == (90, 7)
 
 
+def test_how_long_a_deadlock_must_stand(project, monkeypatch):
+    def seconds(command, **flags):
+        return [config.load(command, **flags).settings.confirmation_s(queued=queued) for queued in (False, True)]
+
+    assert [seconds(command) for command in ("run", "check", "pytest")] == [[30, 30], [0, 5], [0, 5]]
+    monkeypatch.setenv("HANGDOCTOR_CONFIRM", "1m")
+    assert (seconds("pytest"), seconds("run", confirm="0")) == ([60, 60], [0, 0])
+
+
 def test_a_commands_table_leaves_the_others_alone(project):
     project("""
         [tool.hangdoctor]
