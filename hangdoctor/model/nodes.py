@@ -62,7 +62,7 @@ class Order:
     thorough: bool = False
     excerpt: bool = False
     ruling: int = 0  # the number of its newest ruling
-    go: int = 0  # that number, once every node has frozen its logs for it
+    go: int = 0  # that number, once the nodes may end their ranks for it
     finished: tuple[str, ...] = ()  # the nodes whose ranks need not keep the store alive
     members: tuple[Member, ...] = ()
     deadlocked: bool = False  # it has reported a deadlock, and waits to see whether that stands

@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 
 from hangdoctor.probe import spool
-from hangdoctor.supervisor import pyspy, ras
+from hangdoctor.supervisor import pyspy
 from hangdoctor.supervisor.collector import Collector, Rank
 
 ANSWER_S = 1.0
@@ -28,7 +28,7 @@ class Sampler:
         """One round. Ranks answer from inside, which needs no ptrace and pauses nothing.
 
         A thorough round turns py-spy on those that cannot (stopped, or holding the GIL) and on their DataLoader
-        workers, and has the Flight Recorder's dumps and NCCL's RAS status saved.
+        workers, and has the Flight Recorder's dumps saved.
         """
         self.round += 1
         with self.collector.ranks() as ranks:
@@ -38,9 +38,6 @@ class Sampler:
         outside: dict[Rank, dict[str, Any] | None] = {}
         workers: dict[Rank, list[Any]] = {}
         if thorough:
-            for rank in ranks:
-                if rank.process and ras.save(rank.process, Path(_run_folder(rank))):
-                    break
             with ThreadPoolExecutor(4) as pool:
                 outside = dict(zip(silent, pool.map(self._from_outside, silent), strict=True))
                 workers = dict(zip(ranks, pool.map(_workers, ranks), strict=True))

@@ -22,7 +22,7 @@ from hangdoctor.supervisor import launch
 from hangdoctor.supervisor.collector import Collector
 from hangdoctor.supervisor.signals import ENDING, Forwarder
 from hangdoctor.watch.outlet import Outlet
-from hangdoctor.watch.spanning import LAST_WORDS_S, JobWatcher
+from hangdoctor.watch.spanning import LAST_WORDS_S, LEAVE_S, JobWatcher
 from hangdoctor.watch.start import Outcome, unknown
 from hangdoctor.watch.watcher import FIRST_LOOK_S, Listener, place_of
 
@@ -146,6 +146,7 @@ class Supervision:
             self._report_stop(diagnosis)
             self.outlet.call_hook(self.watcher.stalls, stem)
         self.say(f"ending the ranks for the launcher to restart them; the report is in {self.run.path / stem}.txt")
+        self.watcher.take_leave()
         ranks = self.collector.processes()
         launch.end(lambda: launch.family(ranks), self.settings.grace_s)
         self.watcher.begin_attempt()
@@ -156,6 +157,8 @@ class Supervision:
         _patiently(lambda: self.outlet.save(diagnosis), DISK_PATIENCE_S)
         if self.watcher.reporter is None:
             self.outlet.call_hook(self.watcher.stalls)
+        if not self.failure:
+            _patiently(self.watcher.take_leave, LEAVE_S + DISK_PATIENCE_S)
         launch.end(self._processes, self.settings.grace_s)
         child.poll()
         _patiently(self.collector.settle, DISK_PATIENCE_S)

@@ -105,9 +105,12 @@ class Leader:
         order = replace(self.exchange.status.order, ruling=number)
         self.exchange.update(values={"ruling": packed}, order=order, obeyed=number)
         self._await(lambda peer: peer.status.obeyed == number, OBEY_S)
-        self.order(go=number)
         if action in (Action.STOP, Action.END):  # beside logs that go on, an excerpt would soon be a stale view
             self._keep_excerpts()
+
+    def let_go(self) -> None:
+        """After a ruling to stop: the nodes may now end their ranks."""
+        self.order(go=self.exchange.status.order.ruling)
 
     def _calls(self) -> list[int]:
         return [status.vigour.calls for status in (self.exchange.status, *(p.status for p in self.exchange.peers))]

@@ -20,7 +20,7 @@ from hangdoctor.sources import digest, excerpt_cut
 from hangdoctor.sources.nodes import Membership
 from hangdoctor.supervisor.boards import StoreBoard, node_name
 from hangdoctor.supervisor.collector import Collector
-from hangdoctor.watch.exchange import Exchange, key_of
+from hangdoctor.watch.exchange import ALERT_S, Exchange, key_of
 
 EXCERPT_BYTES = 256 << 10
 # How long a world must lack ranks before we look for them on other nodes: once it has started, and before.
@@ -116,6 +116,22 @@ class Node:
 
     def digest(self) -> list[str]:
         return digest.lines(self.excerpt(digest.MOST_BYTES)) if self.spans_nodes and self.processes else []
+
+    def release_exits(self, replay: Replay) -> None:
+        """The last ranks to leave keep their launcher's store alive until the nodes have compared their calls."""
+        exchange = self.exchange
+        if exchange and exchange.needs_store and self.phase is Phase.FINISHED and not self.tripped:
+            order = (exchange.leader or exchange.status).order
+            if exchange.seeking or (exchange.present and exchange.name not in order.finished):
+                return
+        self.collector.release_exits([process.name for process in replay.processes.values() if process.exiting])
+
+    def await_go(self, ruling: int, patience_s: float) -> None:
+        """Until the leading node lets the others act on that ruling."""
+        exchange, deadline = self.exchange, time.monotonic() + patience_s
+        while exchange and (leader := exchange.leader) and leader.order.go < ruling and time.monotonic() < deadline:
+            exchange.alert()
+            time.sleep(ALERT_S / 2)
 
     def close(self) -> None:
         if self.exchange is not None:

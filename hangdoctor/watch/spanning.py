@@ -13,6 +13,7 @@ from hangdoctor.model.diagnosis import Diagnosis, Ending, Job
 from hangdoctor.model.nodes import Action, Member, Phase, Ruling, Status, Vigour
 from hangdoctor.rundir import Run
 from hangdoctor.settings import Settings
+from hangdoctor.supervisor import launch, ras
 from hangdoctor.supervisor.collector import Collector
 from hangdoctor.watch.clock import Ages
 from hangdoctor.watch.exchange import ALERT_S, Exchange
@@ -23,6 +24,7 @@ from hangdoctor.watch.watcher import SUSPECT_AFTER_S, Listener, Watcher
 LOST_AT_THE_END_S = 5.0
 LAST_WORDS_S = 10.0  # `run` waits this long for the verdict on the whole job, and `check` for as long as nodes work
 GATE_LAST_WORDS_S = 500.0
+LEAVE_S = ras.PATIENCE_S + 3
 
 
 class JobWatcher(Watcher):
@@ -58,7 +60,7 @@ class JobWatcher(Watcher):
         ended = super().tick() if self._following() is None else self._follow()
         if leader := self._leading():
             self._lead(leader)
-        self._release_exits()
+        self.node.release_exits(self.replay)
         return ended
 
     def poll(self, *, last: bool = False) -> None:
@@ -90,13 +92,20 @@ class JobWatcher(Watcher):
         if ordered is not None and exchange is not None:
             diagnosis, self.restarts = ordered.diagnosis, ordered.action is Action.RESTART
             exchange.update(obeyed=ordered.number)
-            deadline = time.monotonic() + OBEY_S
-            while exchange.leader and exchange.leader.order.go < ordered.number and time.monotonic() < deadline:
-                time.sleep(ALERT_S / 2)
         elif leader := self._leading():
             leader.rule(Action.RESTART if self.restarts else Action.STOP, diagnosis)
-        self.collector.release_exits(None)
         return diagnosis
+
+    def take_leave(self) -> None:
+        """Between a freeze and the first signal. One node asks NCCL, and the others keep their ranks until it has."""
+        leader = self._leading()
+        if self._ordered is not None:
+            self.node.await_go(self._ordered.number, OBEY_S + LEAVE_S)
+        elif leader or not self.node.spans_nodes:  # nodes that have not met cannot tell which of them is to ask
+            ras.save(launch.family(self.collector.processes()), self.node.run.path)
+        if leader:
+            leader.let_go()
+        self.collector.release_exits(None)
 
     def begin_attempt(self) -> None:
         """After a freeze: forget the ranks that were stopped."""
@@ -210,15 +219,6 @@ class JobWatcher(Watcher):
         finished = (*own, *(peer.status.member.name for peer in done)) if not exchange.seeking else ()
         leader.order(members=tuple(exchange.members), finished=finished, deadlocked=self.is_confirming)
 
-    def _release_exits(self) -> None:
-        """The last ranks to leave keep their launcher's store alive until the nodes have compared their calls."""
-        exchange, node = self.node.exchange, self.node
-        if exchange and exchange.needs_store and node.phase is Phase.FINISHED and not node.tripped:
-            order = (exchange.leader or exchange.status).order
-            if exchange.seeking or (exchange.present and exchange.name not in order.finished):
-                return
-        self.collector.release_exits([process.name for process in self.replay.processes.values() if process.exiting])
-
     def _last_words(self, exchange: Exchange) -> None:
         exchange.lost_after_s, began_s = LOST_AT_THE_END_S, time.monotonic()
         patience_s = GATE_LAST_WORDS_S if self.settings.gate and not self.node.job.exit_code else LAST_WORDS_S
@@ -228,6 +228,7 @@ class JobWatcher(Watcher):
             exchange.alert()
             if ended := self.tick():
                 diagnosis = self.freeze(ended)
+                self.take_leave()
                 self._ordered = Ruling(number=0, action=Action.STOP, round=0, diagnosis=diagnosis)
             time.sleep(ALERT_S)
         if self._verdict is None and self._ordered is None and (leader := self._leading()):
