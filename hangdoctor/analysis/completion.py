@@ -87,7 +87,8 @@ class Completions:
     def open_calls(self) -> list[Call]:
         """The calls on a backend that queues which are not known to be done, oldest first."""
         history = self.process.history
-        rows = np.flatnonzero(~history.having(State.COMPLETED) & (history["flags"] & CallFlag.CAPTURED.value == 0))
+        captured = history["flags"] & CallFlag.CAPTURED.value != 0
+        rows = np.flatnonzero((history["id"] > self._all_done_up_to()) & ~history.having(State.COMPLETED) & ~captured)
         calls = self.process.calls(rows[-MOST_OPEN_CALLS:])
         return [call for call in calls if call.rules.queued and self.of(call) is not Completion.DONE]
 
@@ -96,6 +97,13 @@ class Completions:
         runs = (run for group in self._reports if self._still_holds(group) for run in self._reading(group).runs)
         calls = (self.process.call(first) for state, first, _ in runs if state is Completion.PENDING)
         return [call for call in calls if call and self.of(call) is Completion.PENDING]
+
+    def _all_done_up_to(self) -> int:
+        """It spares a look at each of the older calls."""
+        newest = self._newest
+        if newest is None or newest.reason is not None:
+            return 0
+        return min([newest.issued, *(run[1] - 1 for group, _ in newest.groups for run in self._reading(group).runs)])
 
     def _still_holds(self, group: int) -> bool:
         """What was pending stays so until the process moves on, or stops saying so."""

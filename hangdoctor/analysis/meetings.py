@@ -189,7 +189,7 @@ def _has_left(group: Group, rank: int) -> bool:
     if seat is None or seat.process.crash is not None or seat.process.failed_waits:
         return False
     if (exiting := seat.process.exiting) is not None:
-        return not exiting.code
+        return seat.process.gone and not exiting.code  # until then an `atexit` handler may make the call
     return any(each and each.closing and not each.closed and not each.closed_in_error for each in (seat, seat.home))
 
 

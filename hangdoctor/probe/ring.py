@@ -68,6 +68,12 @@ class Ring:
     def ask(self, round: int) -> None:
         spool.WORD.pack_into(self.map, spool.ASKED_AT, round)
 
+    @property
+    def answering(self) -> bool:
+        """Whether the writer has yet to do all that was last asked of it. Its stacks come first, and dumps last."""
+        asked, finished = (spool.WORD.unpack_from(self.map, at)[0] for at in (spool.ASKED_AT, spool.FINISHED_AT))
+        return bool(asked != finished)
+
     def release_exit(self) -> None:
         spool.WORD.pack_into(self.map, spool.RELEASED_AT, 1)
 

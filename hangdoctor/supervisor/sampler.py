@@ -56,7 +56,8 @@ class Sampler:
             time.sleep(0.05)
             with self.collector.ranks() as ranks:
                 silent = [rank for rank in ranks if rank.copier.answered != self.round]
-            if not silent or time.monotonic() > deadline:
+                busy = any(rank.copier.ring.answering for rank in ranks)
+            if not (silent or busy) or time.monotonic() > deadline:
                 return silent
 
     def _from_outside(self, rank: Rank) -> dict[str, Any] | None:

@@ -90,8 +90,8 @@ x.sum().item()
 
 @pytest.mark.parametrize("graph", ["torch.cuda.CUDAGraph", "torch.accelerator.Graph"])
 def test_no_event_is_queried_while_a_graph_is_captured(gpusim, tmp_path, graph):
-    if "accelerator" in graph and gpusim.torch < (2, 13):
-        pytest.skip("this torch has no such class")
+    if "accelerator" in graph and gpusim.torch < (2, 16):
+        pytest.skip("this torch cannot capture CUDA work with it")
     body = f"""
 x = torch.ones(8, device=device)
 dist.all_reduce(x)
