@@ -6,9 +6,12 @@ import shutil
 import pytest
 
 
+def is_required(name):
+    return name in os.environ.get("REQUIRE_PROGRAMS", "").split()
+
+
 def missing(name, reason):
-    required = name in os.environ.get("REQUIRE_PROGRAMS", "").split()
-    (pytest.fail if required else pytest.skip)(reason)
+    (pytest.fail if is_required(name) else pytest.skip)(reason)
 
 
 def program(*names):
