@@ -87,18 +87,38 @@ def complaint_of_sbatch(row, case, programs):
     return None if (code, output.count(wanted[1])) == wanted[::2] else f"exit code {code}:\n{output[-3000:]}"
 
 
+def passes_on_gpusim(programs):
+    """Runs the tests that `.ci/nccl` runs, with this environment's torch."""
+    python, env = programs / "python", jobs.environment(REQUIRE_PROGRAMS="gpusim")
+    steps = [
+        [python, "-m", *environments.UV_INSTALL, "--quiet", "--editable", ".[dev]"],  # each time: checkouts move
+        [python, "tests/gpusim/build.py"],
+        [python, "-m", "pytest", "-q", "-n", "3", "-m", "gpusim and not slow"],
+    ]
+    return all(subprocess.run(step, cwd=jobs.ROOT, env=env).returncode == 0 for step in steps)
+
+
+def complaints(name, folder):
+    """Each case of a row, with what is wrong or None."""
+    if name in environments.GPUSIM:
+        yield "tests", None if passes_on_gpusim(environments.provide(folder, name)) else "failed; see above"
+        return
+    programs = environments.provide(folder, ROWS[name].environment)
+    for case in ("healthy", *ROWS[name].faults):
+        yield case, (complaint_of_sbatch if name == "sbatch" else complaint)(ROWS[name], case, programs)
+
+
 def main():
+    names = [*ROWS, *environments.GPUSIM]
     parser = argparse.ArgumentParser(prog="python -m tests.matrix", description=__doc__)
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {', '.join(ROWS)}; by default all")
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {', '.join(names)}; by default all")
     parser.add_argument("--environments", type=Path, default=Path.home() / ".cache" / "hangdoctor-matrix")
     options = parser.parse_args()
-    if unknown := set(options.rows) - set(ROWS):
+    if unknown := set(options.rows) - set(names):
         parser.error(f"no such row: {', '.join(sorted(unknown))}")
     failures = 0
-    for name in options.rows or ROWS:
-        programs = environments.provide(options.environments, ROWS[name].environment)
-        for case in ("healthy", *ROWS[name].faults):
-            wrong = (complaint_of_sbatch if name == "sbatch" else complaint)(ROWS[name], case, programs)
+    for name in options.rows or names:
+        for case, wrong in complaints(name, options.environments):
             failures += wrong is not None
             print(f"{name:12} {case:9} {wrong or 'right'}", flush=True)
     return int(failures > 0)

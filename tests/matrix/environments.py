@@ -1,4 +1,4 @@
-"""The environments of the matrix, and how each is made. None of them has hangdoctor installed."""
+"""The environments of the matrix, and how each is made. Only those for gpusim get hangdoctor installed."""
 
 import subprocess
 import sys
@@ -11,11 +11,13 @@ FRAMEWORKS = """
     torch==2.13.0 numpy tensorboard lightning==2.6.6 torchmetrics==1.9.0 megatron-core==0.16.1 accelerate==1.16.0
     transformers==5.27.1 deepspeed==0.20.3 ninja fabric click psutil tqdm packaging PyYAML
 """.split()
+GPUSIM = {"gpusim-2.8": "2.8.0", "gpusim-2.11": "2.11.0", "gpusim-2.16": "2.16.0"}
+UV_INSTALL = ["uv", "pip", "install", "--compile-bytecode"]
 INSTALLS = {  # the arguments of `python -m`, in order
-    "torch-2.16": [
-        ["pip", "install", "uv"],
-        ["uv", "pip", "install", "--compile-bytecode", "torch==2.16.0", "numpy"],
-    ],
+    **{
+        name: [["pip", "install", "uv"], [*UV_INSTALL, f"torch=={release}", "numpy"]]
+        for name, release in {"torch-2.16": "2.16.0", **GPUSIM}.items()
+    },
     "frameworks": [
         ["pip", "install", "torch==2.13.0"],
         ["pip", "install", *FRAMEWORKS],
