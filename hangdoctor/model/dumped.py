@@ -19,7 +19,7 @@ class DumpedCall:
     outputs: tuple[Shape, ...] | None
     dtype: str | None
     stack: Stack | None
-    finished: bool  # Gloo says so of a call that failed, too
+    finished: bool | None  # None where the dump cannot say; Gloo calls a failed one finished, too
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,4 +41,4 @@ class Dumped(Said):
     size: int
     groups: tuple[DumpedGroup, ...]
     calls: tuple[DumpedCall, ...]
-    hides_messages: bool = False  # it made sends or receives that its backend does not record
+    hides_messages: bool = False  # it made sends or receives that its backend does not record, or not to their end

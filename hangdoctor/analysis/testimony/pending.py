@@ -87,7 +87,8 @@ class Pending:
             group = groups[call.group]
             filled = self._filled[key(group)]
             needs_all = call.op not in ROOTED or dump.backend == "gloo"
-            if not call.finished or (needs_all and call.seq is not None and filled is not None and call.seq > filled):
+            lacks_a_member = needs_all and call.seq is not None and filled is not None and call.seq > filled
+            if call.finished is False or lacks_a_member:
                 yield Open(rank, call, group)
 
     @cached_property
@@ -95,7 +96,7 @@ class Pending:
         """Whether the dumps were taken at different moments of a job that still moved."""
         for name, views in self.views.items():
             filled, ends = self._filled[name], {view.finished for view in views.values()} - {None}
-            calm = not any(not each.call.finished for rank in views for each in self.open[rank])
+            calm = not any(each.call.finished is False for rank in views for each in self.open[rank])
             beyond = [end - filled for end in ends if end is not None and filled is not None and end > filled]
             if calm and beyond and (max(beyond) > MOST_FAILED or len(beyond) > 1):
                 return True

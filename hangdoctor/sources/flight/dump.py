@@ -19,7 +19,8 @@ from hangdoctor.sources.text.record import frame
 
 COALESCED = "coalesced"
 ROW = np.dtype([(name, "i8") for name in COLUMNS])
-KEPT = np.dtype([("site", "i4"), ("seq", "i8"), ("finished", "?")])
+KEPT = np.dtype([("site", "i4"), ("seq", "i8"), ("finished", "?"), ("unknown", "?")])
+_OWN_RECORDER = ("gloo", "nccl", "xccl", None)  # torch records the other backends through `FlightRecorderHook`
 _NAME = re.compile(r"(?:([\w-]+):)?(\S*)(?: \d+(?:->|<-)(\d{1,7}))?")
 _LAST_NUMBER = re.compile(r"(\d{1,7})(?:\.[A-Za-z]\w{0,6}){0,3}$")
 
@@ -51,13 +52,17 @@ class Dump:
     largest: int  # of all the ranks that it lists
     roles: dict[str, str]
     entries: tuple[Entry, ...]
-    rows: Table  # of KEPT; `seq` is 0 where it cannot be compared between ranks
-    counted: dict[str, int]  # by group, the backend's last number, which may be a message's
+    rows: Table  # of KEPT; `seq` is 0 where it cannot be compared between ranks, and an `unknown` one may be finished
+    counted: dict[str, int]  # by group, the backend's last number, which may be a message's; -1 for none
     with_messages: set[str]  # groups on which it has sent or received
     wrapped: bool
     whole: bool  # finished calls are in it too
     sends: bool  # messages were made that it does not hold
     last_ns: int | None
+
+    @property
+    def hooked(self) -> bool:
+        return self.backend not in _OWN_RECORDER
 
 
 def read_dump(file: str, decoded: dict[str, Any]) -> Dump:
@@ -80,17 +85,8 @@ def read_dump(file: str, decoded: dict[str, Any]) -> Dump:
         raise Refused(
             f"its name says rank {rank}, which is not in its groups", "name each dump after its rank: `rank_3`"
         )
-    status = _status(decoded)
-    groups = np.array([entry.group for entry in entries] or [""])[rows["site"]]
-    if backend == "gloo":  # its state stays `scheduled`
-        rows["finished"] = rows["retired"]
-    else:
-        keep = _settle_batches(rows, entries, groups, _version(decoded["version"]) < (2, 4))
-        _settle_by_status(rows, entries, groups, status)
+    kept = _calls(rows, entries, backend, _version(decoded["version"]))
     records = rows["record"]
-    kept = np.zeros(len(rows), KEPT)
-    for name in KEPT.names or ():
-        kept[name] = rows[name]
     return Dump(
         file=file,
         rank=rank,
@@ -100,8 +96,8 @@ def read_dump(file: str, decoded: dict[str, Any]) -> Dump:
         largest=max((max(_members(ranks), default=0) for _, _, ranks in decoded["config"]), default=0),
         roles={site[0]: site[1] for site in sites} | {name: role for name, role, _ in decoded["config"]},
         entries=tuple(entries),
-        rows=kept if backend == "gloo" else kept[keep],
-        counted={name: max(enqueued, 0) for name, (enqueued, _) in status.items()},
+        rows=kept,
+        counted=_enqueued(decoded),
         with_messages={entries[site].group for site in np.unique(rows["site"][rows["p2p_seq"] > 0]).tolist()},
         wrapped=bool(len(rows) and records[0] > 0),
         whole=bool(rows["retired"].any() and records[-1] - records[0] + 1 == len(rows)),
@@ -156,16 +152,33 @@ def _entry(
     return Entry(group, op, int(parts[3]) if parts[3] else None, inputs or None, outputs or None, dtype, stack)
 
 
-def _status(decoded: dict[str, Any]) -> dict[str, tuple[int, int]]:
+def _enqueued(decoded: dict[str, Any]) -> dict[str, int]:
     """`pg_status` goes by a local id. Entries give its name; so does order, as both are given out at creation."""
-    status = decoded["status"]
+    status = decoded["enqueued"]
     known = {site[2]: site[0] for site in decoded["sites"]}
     listed = [name for name, _, _ in decoded["config"]]
     if len(listed) == len(status) and all(name.isascii() and name.isdigit() for name in listed):
         by_order = dict(zip(sorted(status), sorted(listed, key=int), strict=True))
         if all(by_order.get(local_id, name) == name for local_id, name in known.items()):
             known = by_order
-    return {known[local_id]: counts for local_id, counts in status.items() if local_id in known}
+    return {known[local_id]: max(number, -1) for local_id, number in status.items() if local_id in known}
+
+
+def _calls(rows: Table, entries: list[Entry], backend: str | None, version: tuple[int, ...]) -> Table:
+    """The rows that are calls, as KEPT. Only entries say what has finished, and never the groups' counters."""
+    groups = np.array([entry.group for entry in entries] or [""])[rows["site"]]
+    keep, kept = np.ones(len(rows), bool), np.zeros(len(rows), KEPT)
+    if backend == "gloo":  # its state stays `scheduled`
+        rows["finished"] = rows["retired"]
+    else:
+        keep = _settle_batches(rows, entries, groups, version < (2, 4))
+        if backend not in _OWN_RECORDER:  # the hook retires a call at once if the backend will not report its end
+            kept["unknown"] = (rows["retired"] != 0) & (rows["finished"] == 0)
+        elif not rows["retired"].any():
+            kept["unknown"] = _settle_left_out(rows, entries, groups)
+    for name in ("site", "seq", "finished"):
+        kept[name] = rows[name]
+    return kept[keep]
 
 
 def _settle_batches(rows: Table, entries: list[Entry], groups: Table, drifts: bool) -> Table:
@@ -186,7 +199,7 @@ def _settle_batches(rows: Table, entries: list[Entry], groups: Table, drifts: bo
                 start
                 and not stops[start - 1]
                 and batch[start - 1] == batch[end - 1]
-                and _belongs(batch[end - 1], batch[end])
+                and _belongs(batch[end - 1], batch[end], drifts)
             ):
                 start -= 1
             rows["finished"][start:end] = rows["finished"][end]
@@ -200,17 +213,30 @@ def _settle_batches(rows: Table, entries: list[Entry], groups: Table, drifts: bo
     return keep
 
 
-def _belongs(member: tuple[str, bool, int, int], closing: tuple[str, bool, int, int]) -> bool:
-    return member[0] == closing[0] and (member[1] or member[2] == closing[2])
+def _belongs(member: tuple[str, bool, int, int], closing: tuple[str, bool, int, int], drifts: bool) -> bool:
+    """Coalesced collectives have no entry but the closing one, which takes a new number and may follow any message."""
+    return member[0] == closing[0] and (member[2] == closing[2] or (drifts and member[1]))
 
 
-def _settle_by_status(rows: Table, entries: list[Entry], groups: Table, status: dict[str, tuple[int, int]]) -> None:
-    """A dump of active entries keeps a finished batch's messages, but not the entry that says so."""
-    is_p2p = np.array([entry.is_p2p for entry in entries] or [False])[rows["site"]]
-    for group in set(groups[is_p2p & (rows["finished"] == 0)].tolist()) & status.keys():
-        enqueued, completed = (min(max(count, -1), 1 << 62) for count in status[group])
-        own = is_p2p & (groups == group)
-        if enqueued == completed:
-            rows["finished"][own] = True
-        elif completed < enqueued == rows["p2p_seq"][own].max():
-            rows["finished"][own & (rows["p2p_seq"] <= completed)] = True
+def _settle_left_out(rows: Table, entries: list[Entry], groups: Table) -> Table:
+    """A dump of active entries keeps a finished batch's messages, but not the `coalesced` entry that says so.
+
+    Returns which rows are unknown: messages that may be a finished batch of one, or else an unfinished plain call.
+    """
+    unknown = np.zeros(len(rows), bool)
+    records = set(rows["record"].tolist())
+    none_left_out = records == set(range(len(rows)))
+    runs: dict[tuple[str, int], list[int]] = {}
+    for place, (site, number) in enumerate(rows[["site", "p2p_seq"]].tolist()):
+        if entries[site].is_p2p and number > 0:  # the messages of a batch share one
+            runs.setdefault((groups[place], number), []).append(place)
+    for places in runs.values():
+        last = rows[places[-1]]
+        if last["finished"] or int(last["record"]) + 1 in records:  # that is where a `coalesced` entry would be
+            continue
+        stack = entries[last["site"]].stack
+        if len(places) > 1 or (stack and stack.passes("distributed_c10d.py", "batch_isend_irecv")):
+            rows["finished"][places] = True
+        elif stack is None and not none_left_out:
+            unknown[places] = True
+    return unknown

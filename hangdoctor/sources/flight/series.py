@@ -22,12 +22,12 @@ def evidence(dumps: Sequence[Dump]) -> Iterator[Evidence]:
     for number, job in enumerate(_jobs(dumps)):
         members = _members(job)
         mixed = {group for dump in job for group in dump.with_messages}
+        hooked = any(dump.hooked for dump in job)  # a dump without entries does not name its backend
         store = f"dumps {number}"
         yield Evidence(facts=tuple(fact for dump in job for fact in _facts(dump, store, members)))
         for dump in job:
-            yield Evidence(
-                facts=(_statement(dump, store, members, mixed),), tracks=tuple(_tracks(dump, store, members))
-            )
+            statement = _statement(dump, store, members, _counts(dump, mixed, hooked))
+            yield Evidence(facts=(statement,), tracks=tuple(_tracks(dump, store, members)))
 
 
 def _jobs(dumps: Sequence[Dump]) -> list[list[Dump]]:
@@ -130,12 +130,18 @@ def _tracks(dump: Dump, store: str, members: Members) -> Iterator[Track]:
     yield Track(f"{store} {dump.file}", sites, calls, marks[stated], after_loss=dump.wrapped)
 
 
-def _statement(dump: Dump, store: str, members: Members, mixed: set[str]) -> Dumped:
+def _counts(dump: Dump, mixed: set[str], hooked: bool) -> dict[str, int]:
+    """How many collectives it has enqueued on each group without messages. The hook numbers them from 0."""
+    return {name: last + 1 if hooked else max(last, 0) for name, last in dump.counted.items() if name not in mixed}
+
+
+def _statement(dump: Dump, store: str, members: Members, counts: dict[str, int]) -> Dumped:
     rows = dump.rows
-    wanted = np.union1d(np.flatnonzero(~rows["finished"])[:_PENDING], np.arange(max(0, len(rows) - _RECENT), len(rows)))
+    oldest = np.flatnonzero(~rows["finished"] & ~rows["unknown"])[:_PENDING]
+    wanted = np.union1d(oldest, np.arange(max(0, len(rows) - _RECENT), len(rows)))
     calls = []
-    for site, seq, finished in rows[wanted.astype(int)].tolist():
-        e = dump.entries[site]
+    for site, seq, done, unknown in rows[wanted.astype(int)].tolist():
+        e, finished = dump.entries[site], None if unknown else done
         calls.append(DumpedCall(e.group, e.op, seq or None, e.peer, e.inputs, e.outputs, e.dtype, e.stack, finished))
     used = {entry.group for entry in dump.entries}
     of_row = np.array([entry.group for entry in dump.entries] or [""])[rows["site"]]
@@ -153,7 +159,7 @@ def _statement(dump: Dump, store: str, members: Members, mixed: set[str]) -> Dum
                 dump.members.get(name) or members[name],
                 reached,
                 int(pending.min()) - 1 if len(pending) else reached,
-                None if name in mixed else dump.counted.get(name),
+                counts.get(name),
             )
         )
     return Dumped(
@@ -165,5 +171,5 @@ def _statement(dump: Dump, store: str, members: Members, mixed: set[str]) -> Dum
         size=len(members["0"]),
         groups=tuple(groups),
         calls=tuple(calls),
-        hides_messages=dump.sends,
+        hides_messages=dump.sends or any(call.finished is None and call.peer is not None for call in calls),
     )

@@ -45,17 +45,16 @@ def decode(data: bytes) -> dict[str, Any]:
     raw = _PlainUnpickler(buffered).load() if data[:1] == b"\x80" else json.loads(data)
     if isinstance(raw, list):  # late 2023
         raw = {"entries": raw}
-    status = {
-        int(key): (int(counts["last_enqueued_collective"]), int(counts["last_completed_collective"]))
-        for key, counts in raw.get("pg_status", {}).items()
-    }
+    # `last_completed_collective` proves nothing: messages and collectives are numbered apart and both go into it, and
+    # the watchdog can set it back.
+    enqueued = {int(key): int(counts["last_enqueued_collective"]) for key, counts in raw.get("pg_status", {}).items()}
     config = [
         (_text(name), _text(group.get("desc", "")), _ranks(group.get("ranks", "[]")))
         for name, group in raw.get("pg_config", {}).items()
     ]
     return {
         "version": _text(raw.get("version", "")),
-        "status": status,
+        "enqueued": enqueued,
         "config": config,
         **_entries(raw.get("entries", [])),
     }

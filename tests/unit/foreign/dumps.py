@@ -17,12 +17,13 @@ def dump(rank, calls, groups, *, backend="nccl", version="2.10", start=0, active
     mine = {name: ranks for name, ranks in groups.items() if rank in ranks}
     ids = {name: 2 * number for number, name in enumerate(sorted(mine, key=int))}
     collectives, messages = dict.fromkeys(mine, start), dict.fromkeys(mine, 0)
-    status = {name: [start or -1, start or -1] for name in mine}
+    status = {name: [(start or -1) if backend == "nccl" else start - 1] * 2 for name in mine}
     entries = []
     for number, (op, group, done, size, fields) in enumerate(calls):
         counter = messages if op.startswith(("send", "recv")) else collectives
         counter[group] += op != "coalesced"
-        status[group] = [counter[group], counter[group] if done else status[group][1]]
+        last = counter[group] if backend == "nccl" else collectives[group] + messages[group] - 1  # NCCL2's are from 0
+        status[group] = [last, last if done else status[group][1]]
         entry = {
             "record_id": start + number,
             "pg_id": ids[group],

@@ -71,6 +71,13 @@ def test_a_rank_that_holds_what_its_peers_finished_has_a_stalled_gpu():
     assert found(analyze_files(files(histories, start=70, active_only=True))) == [("rank-stuck", [2])]
 
 
+@pytest.mark.parametrize("backend", ["nccl", "nccl2"])
+def test_a_rank_with_no_active_entry_has_finished_all_that_it_counted(backend):
+    histories = {0: [call("all_reduce")], 1: [call("all_reduce"), waits("all_gather", "1")], 2: [OPEN]}
+    dumped = files(histories, {"0": range(3), "1": [1, 2]}, backend=backend, start=70, active_only=True)
+    assert found(analyze_files(dumped)) == [("rank-stuck", [2])]
+
+
 def test_a_counter_that_messages_have_moved_does_not_mean_finished():
     chatty = [call("send 1->2")] * 9
     histories = {0: [waits("all_reduce", p2p_seq_id=4)], 1: chatty, 2: [waits("all_reduce", p2p_seq_id=9)]}
@@ -112,6 +119,13 @@ def test_a_finished_batch_leaves_nothing_pending():
     diagnosis = analyze_files(files({0: [*DONE, *batch], 1: DONE}))
     assert found(diagnosis) == []
     assert "no unfinished call" in said(diagnosis)
+
+
+def test_a_message_before_coalesced_collectives_is_no_part_of_them():
+    collectives = call("coalesced", collective_seq_id=3)
+    diagnosis = analyze_files(files({0: [*DONE, waits("recv 0<-1"), collectives], 1: [*DONE, collectives]}))
+    assert found(diagnosis) == [("missing-call", [1])]
+    assert "never reaches the `recv`" in said(diagnosis)
 
 
 def test_positions_that_batches_shifted_in_old_formats_are_not_compared():

@@ -42,8 +42,17 @@ def gaps(hearing: Hearing) -> Iterator[Gap]:
             f"there is no dump of {named(missing)}; they may have died, frozen, or only been ended first",
             "add their dumps, or their console logs",
         )
+    elif not pending.heads and (unsure := _unsure(pending)):
+        yield Gap(
+            f"the dumps hold no call that is known to be unfinished, but do not say whether the last of {named(unsure)}"
+            " has ended"
+        )
     elif not pending.heads:
         yield Gap("the dumps hold no unfinished call; they show neither Gloo's messages nor a communicator's creation")
+
+
+def _unsure(pending: Pending) -> set[int]:
+    return {rank for rank, dump in pending.dumps.items() if dump.calls and dump.calls[-1].finished is None}
 
 
 def _cited(pending: Pending, calls: list[Open]) -> list[Citation]:
@@ -107,7 +116,7 @@ def _roots(hearing: Hearing, pending: Pending) -> Finding | None:
     meeting = (
         max(lacking, key=lambda pair: (pair[0][0].meeting in heads, len(pair[1]), len(pair[0])))[0] if lacking else []
     )
-    # Gloo does not record messages, so one of several idle ranks may only be waiting for another's.
+    # Where dumps hide messages, as Gloo's do, one of several idle ranks may only be waiting for another's.
     hidden = len(roots) > 1 and any(pending.dumps[rank].hides_messages for rank in roots)
     culprits = roots if len(roots) <= len(waiting) and not hidden else set(stalled)
     wanted = f"the `{meeting[0].call.op}` {meeting[0].where}" if meeting else "the calls that their peers wait in"
@@ -131,6 +140,9 @@ def _roots(hearing: Hearing, pending: Pending) -> Finding | None:
             else "",
             f"{doing(behind_them, 'waits')} behind them"
             if (behind_them := waiting - {each.rank for each in meeting})
+            else "",
+            f"the dumps do not say whether the last call of {named(unsure)} has ended"
+            if (unsure := roots & _unsure(pending))
             else "",
             _missing(pending),
         ],
