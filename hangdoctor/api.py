@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from hangdoctor import config, rundir
-from hangdoctor.analysis import listing, postmortem, triage
+from hangdoctor.analysis import listing, postmortem
 from hangdoctor.analysis.replay import Replay
 from hangdoctor.errors import EvidenceError, HangdoctorError, UsageError
 from hangdoctor.model.diagnosis import Diagnosis, Gap, Note
@@ -83,7 +83,7 @@ def analyze(
     if not runs and not excerpts and not any(isinstance(fact, Said) for fact in foreign.foreign):
         why = next(iter(foreign.gaps), Gap(f"no recording, log or dump under {', '.join(given[:3])}"))
         raise EvidenceError(why.message, help=why.help or "pass a run folder, the job's output, or its dumps")
-    diagnosis = postmortem.diagnose(triage.diagnose(replay) if runs or excerpts else None, foreign)
+    diagnosis = postmortem.diagnose(postmortem.of_recording(replay) if runs or excerpts else None, foreign)
     if not diagnosis.findings and any(process.lost_before for process in replay.processes.values()):
         seen = {message: run.path / "report.txt" for run in runs for message in recording.reported(run)[:3]}
         gone = [Gap(f"the supervisor saw what the logs no longer hold: {m}", f"read {at}") for m, at in seen.items()]

@@ -4,14 +4,31 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from hangdoctor.analysis import triage
+from hangdoctor.analysis import endings, triage
 from hangdoctor.analysis.replay import Replay
 from hangdoctor.analysis.testimony import Testimony, hear, unknowns
-from hangdoctor.model.diagnosis import Citation, Diagnosis, Finding, Kind, Note, Verdict
+from hangdoctor.model.diagnosis import Certainty, Citation, Diagnosis, Finding, Job, Kind, Note, Verdict
 from hangdoctor.model.dumped import Dumped
 
 # These throw calls out of step. Any other message is more likely to follow from calls that are.
 _BEFORE_A_MISMATCH = (Kind.DDP_UNUSED_PARAMETERS, Kind.DDP_MODEL_MISMATCH, Kind.DEVICE_CONFLICT, Kind.THREAD_UNSAFE)
+
+
+def of_recording(replay: Replay, job: Job | None = None) -> Diagnosis:
+    """Of a job that has ended. Ranks that were killed where they stood, with nobody watching, are judged as they stood.
+
+    That is how a time limit leaves a job when it takes the supervisor too. `replay` then forgets their deaths.
+    """
+    diagnosis = triage.diagnose(replay, job)
+    unwatched = diagnosis.job is None or diagnosis.job.exit_code is None
+    guesses = all(each.kind is Kind.RANK_CRASHED and each.certainty is Certainty.LIKELY for each in diagnosis.findings)
+    if diagnosis.findings and not (unwatched and guesses):
+        return diagnosis
+    killed = endings.killed_standing(replay)
+    for process in killed:
+        process.ended, process.stopped = None, True
+    before = triage.diagnose(replay, job) if killed else diagnosis
+    return replace(before, notes=(*before.notes, endings.note(None))) if killed and before.findings else diagnosis
 
 
 def diagnose(recorded: Diagnosis | None, foreign: Replay) -> Diagnosis:

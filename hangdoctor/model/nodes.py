@@ -65,7 +65,8 @@ class Order:
     go: int = 0  # that number, once the nodes may end their ranks for it
     finished: tuple[str, ...] = ()  # the nodes whose ranks need not keep the store alive
     members: tuple[Member, ...] = ()
-    deadlocked: bool = False  # it has reported a deadlock, and waits to see whether that stands
+    stalled: bool = False  # ranks wait, and the job has made no progress for some seconds
+    deadlocked: bool = False  # it has reported a deadlock, which still stands
     news: str = ""  # of that deadlock, for every node to print
 
 

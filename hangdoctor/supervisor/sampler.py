@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -24,11 +25,11 @@ class Sampler:
         self.collector = collector
         self.round = 0
 
-    def take(self, *, thorough: bool = False) -> None:
+    def take(self, *, thorough: bool = False, hiding: Collection[str] = ()) -> None:
         """One round. Ranks answer from inside, which needs no ptrace and pauses nothing.
 
         A thorough round turns py-spy on those that cannot (stopped, or holding the GIL) and on their DataLoader
-        workers, and has the Flight Recorder's dumps saved.
+        workers, and has the Flight Recorder's dumps saved. Any round turns py-spy on the ranks named in `hiding`.
         """
         self.round += 1
         with self.collector.ranks() as ranks:
@@ -37,10 +38,11 @@ class Sampler:
         silent = self._silent()
         outside: dict[Rank, dict[str, Any] | None] = {}
         workers: dict[Rank, list[Any]] = {}
-        if thorough:
+        if chosen := [rank for rank in ranks if thorough or rank.name in hiding]:
+            silent = [rank for rank in silent if rank in chosen]
             with ThreadPoolExecutor(4) as pool:
                 outside = dict(zip(silent, pool.map(self._from_outside, silent), strict=True))
-                workers = dict(zip(ranks, pool.map(_workers, ranks), strict=True))
+                workers = dict(zip(chosen, pool.map(_workers, chosen), strict=True))
         with self.collector.ranks() as ranks:
             for rank in ranks:
                 if (sample := outside.get(rank)) and rank.copier.answered != self.round:

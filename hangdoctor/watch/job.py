@@ -8,27 +8,26 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import psutil
 
 from hangdoctor.analysis import triage
-from hangdoctor.analysis.replay import Replay
 from hangdoctor.model.diagnosis import Diagnosis, Ending, Gap, Job, Note
 from hangdoctor.rundir import Run
 from hangdoctor.settings import Settings
-from hangdoctor.sources import recording
 from hangdoctor.supervisor import launch
 from hangdoctor.supervisor.collector import Collector
 from hangdoctor.supervisor.signals import ENDING, Forwarder
 from hangdoctor.watch.outlet import Outlet
 from hangdoctor.watch.spanning import LAST_WORDS_S, LEAVE_S, JobWatcher
 from hangdoctor.watch.start import Outcome, unknown
-from hangdoctor.watch.watcher import FIRST_LOOK_S, Listener, place_of
+from hangdoctor.watch.watcher import Listener, place_of
 
 T = TypeVar("T")
 DISK_PATIENCE_S = 10.0
 VERDICT_PATIENCE_S = 600.0
+REREAD_S = 60.0  # logs that are cut at a stall are read once more
 
 
 class Supervision:
@@ -51,8 +50,6 @@ class Supervision:
         self.stopped: Diagnosis | None = None
         self.failure: Gap | None = None
         self.signalled: tuple[int, signal.Signals] | None = None
-        self.cuts: list[tuple[str, dict[str, Any]]] = []
-        self.cut_in_stall = -1
         self.signal_noted = False
         self.told: set[object] = set()
         self.seen: set[psutil.Process] = set()
@@ -92,23 +89,21 @@ class Supervision:
             woken = self.signals.hears_children and child.returncode is None
             if received := self.signals.receive(0.4 if woken else 0.05):
                 if received.name in ENDING:
-                    self._mark_cuts()
-                    self.signalled = time.time_ns(), received
+                    self._take_signal(time.time_ns(), received)
                 self.signals.forward(received, child)
             if self.own_process:
                 hooks = (hook.pid for hook in self.outlet.hooks)
                 launch.reap_orphans([child.pid, self.signals.witness_pid or 0, *hooks])
-        if received := self.signals.receive(0):
-            self.signalled = (time.time_ns() - int(1e9), received) if received.name in ENDING else self.signalled
+        if (received := self.signals.receive(0)) and received.name in ENDING:
+            self._take_signal(time.time_ns() - int(1e9), received)
 
     def _has_stragglers(self, child: subprocess.Popen[bytes]) -> bool:
         healthy = child.returncode == 0 and not self.signalled and not self.failure
         return self.settings.gate and healthy and bool(self.collector.processes())
 
-    def _mark_cuts(self) -> None:
-        """A signal that ends a stalled job wipes out the scene, so remember how far the logs had come."""
-        if (self.watcher.stalled_s > FIRST_LOOK_S + 1 or self.watcher.is_confirming) and not self.cuts:
-            self.cut_in_stall, self.cuts = self.watcher.replay.completions, self.collector.cuts()
+    def _take_signal(self, time_ns: int, received: signal.Signals) -> None:
+        self.signalled = time_ns, received
+        self.watcher.keeper.take_signal(time_ns)
 
     def _watch(self) -> None:
         try:
@@ -135,7 +130,7 @@ class Supervision:
         """SIGKILL may follow at any moment, so all that is known is saved now."""
         if self.signalled and not self.signal_noted:
             self.signal_noted, job = True, Job(Ending.SIGNAL, None, self.signalled[0])
-            self.watcher.signalled(job, self.cuts)
+            self.watcher.signalled(job)
             self.outlet.save(triage.diagnose(self.watcher.replay, job))
 
     def _restart(self, diagnosis: Diagnosis) -> None:
@@ -172,6 +167,7 @@ class Supervision:
         diagnosis = None
         if not watching.is_alive() and not self.failure:
             patience_s = VERDICT_PATIENCE_S if self.settings.gate else DISK_PATIENCE_S
+            patience_s += REREAD_S if self.watcher.keeper.has_stall else 0
             patience_s += 2 * LAST_WORDS_S if self.watcher.node.exchange else 0
             diagnosis = _patiently(lambda: self._conclude(job), patience_s)
         if self.settings.gate:
@@ -186,13 +182,6 @@ class Supervision:
     def _conclude(self, job: Job) -> Diagnosis:
         self._note_signal()
         diagnosis = self.watcher.conclude(job)
-        if self.cuts and self.watcher.replay.completions == self.cut_in_stall:
-            self.collector.write_cuts(self.cuts)
-            if not self.watcher.has_whole_verdict:
-                replay = Replay(self.settings.judging)
-                for evidence in recording.read(self.run):
-                    replay.advance(evidence)
-                diagnosis = triage.diagnose(replay, job)
         if self.restarted and not self.watcher.replay.processes:  # the launcher did not start them again
             diagnosis = self.restarted[-1]
         elif self.restarted:

@@ -21,11 +21,11 @@ from hangdoctor.sources.nodes import Membership
 from hangdoctor.supervisor.boards import StoreBoard, node_name
 from hangdoctor.supervisor.collector import Collector
 from hangdoctor.watch.exchange import ALERT_S, Exchange, key_of
+from hangdoctor.watch.stall import Cuts
 
 EXCERPT_BYTES = 256 << 10
 # How long a world must lack ranks before we look for them on other nodes: once it has started, and before.
 STARTED_S, STARTING_S = 0.5, 10.0
-Cuts = list[tuple[str, dict[str, Any]]]
 
 
 class Node:
@@ -36,7 +36,7 @@ class Node:
         self.spans_nodes = False  # its newest world has ranks that this run folder does not hold
         self.job = Job()
         self.round = 0
-        self.cuts: Cuts = []  # where the logs end, while a signal is ending a stalled job
+        self.cuts: Cuts = []  # where the logs end, while a stalled job is being ended
         self.phase = Phase.RUNNING
         self._member: Member | None = None
         self._store: str | None = None

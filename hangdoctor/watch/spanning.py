@@ -6,7 +6,7 @@ import contextlib
 import time
 from dataclasses import replace
 
-from hangdoctor.analysis import nodes
+from hangdoctor.analysis import nodes, postmortem
 from hangdoctor.analysis.pulse import Pulse
 from hangdoctor.analysis.replay import Replay
 from hangdoctor.model.diagnosis import Diagnosis, Ending, Job
@@ -16,10 +16,12 @@ from hangdoctor.settings import Settings
 from hangdoctor.supervisor import launch, ras
 from hangdoctor.supervisor.collector import Collector
 from hangdoctor.watch.clock import Ages
+from hangdoctor.watch.confirmation import Confirmation
 from hangdoctor.watch.exchange import ALERT_S, Exchange
 from hangdoctor.watch.leader import OBEY_S, Leader
-from hangdoctor.watch.node import Cuts, Node
-from hangdoctor.watch.watcher import SUSPECT_AFTER_S, Listener, Watcher
+from hangdoctor.watch.node import Node
+from hangdoctor.watch.stall import Cuts, StallKeeper
+from hangdoctor.watch.watcher import FIRST_LOOK_S, SUSPECT_AFTER_S, Listener, Watcher
 
 LOST_AT_THE_END_S = 5.0
 LAST_WORDS_S = 10.0  # `run` waits this long for the verdict on the whole job, and `check` for as long as nodes work
@@ -31,6 +33,7 @@ class JobWatcher(Watcher):
     def __init__(self, run: Run, settings: Settings, collector: Collector, listener: Listener) -> None:
         super().__init__(run, settings, collector, listener)
         self.node = Node(run, settings.run_id, collector)
+        self.keeper = StallKeeper(collector, self._clock)
         self.reporter: Member | None = None  # the other node that has printed the newest report
         self.restarts = False  # only the ranks are to be stopped, for their launcher will start them again
         collector.holds_exits = True
@@ -39,22 +42,12 @@ class JobWatcher(Watcher):
         self._ordered: Ruling | None = None  # to stop
         self._verdict: Diagnosis | None = None  # on the whole job, whose ranks have all ended
         self._quiet, self._own = Ages(self._clock), Vigour()
-        self._cut_at = -1
         self._news = ""  # the last that the leading node has given
-        self._scene: Replay | None = None  # the stall that a signal has ended, as it was last seen on all nodes
+        self._scene: Replay | None = None  # the stall that is being ended, as it was last seen on all nodes
 
     @property
     def view(self) -> Replay:
         return self._view if self._view is not None and self._leading() else self.replay
-
-    @property
-    def has_whole_verdict(self) -> bool:
-        return self._verdict is not None or self._ordered is not None
-
-    @property
-    def is_confirming(self) -> bool:
-        leader = self._following()
-        return leader.order.deadlocked if leader else self.confirmation is not None
 
     def tick(self) -> Ending | None:
         ended = super().tick() if self._following() is None else self._follow()
@@ -64,19 +57,18 @@ class JobWatcher(Watcher):
         return ended
 
     def poll(self, *, last: bool = False) -> None:
+        cuts = self.collector.cuts()
         super().poll(last=last)
-        if self.node.cuts and self.replay.completions != self._cut_at:  # the job has outlived the signal
-            self.node.cuts, self._scene = [], None
-        self.node.observe(self.replay)
-        self._own = replace(self._own, stalled_s=self.stalled_s, collective_s=self._collectives.oldest_s)
+        self._own = replace(self._own, stalled_s=self.stalled_s, collective_s=self._timeouts.collectives.oldest_s)
         if exchange := self.node.exchange:
             leader = exchange.leader
             others = [leader.vigour.job_stalled_s] if leader else [v.stalled_s for v in self._vigours()]
             self.stalled_s = max([self.stalled_s, *others])
             exchange.update(calm=True, vigour=replace(self._own, job_stalled_s=self.stalled_s))
-            self.node.offer()
+        self._keep_stall(cuts)
+        self.node.offer()
         if self.node.phase is Phase.RUNNING and self._ordered is None:
-            self._verdict = self.reporter = None
+            self._verdict = self.reporter = self._scene = None
 
     def diagnose(self, job: Job) -> Diagnosis:
         diagnosis, others = super().diagnose(job), self.node.exchange.peers if self.node.exchange else ()
@@ -86,7 +78,8 @@ class JobWatcher(Watcher):
 
     def freeze(self, ended: Ending) -> Diagnosis:
         diagnosis, exchange, ordered = super().freeze(ended), self.node.exchange, self._ordered
-        self.node.job = Job(ended)
+        self.node.job, self.node.cuts = Job(ended), []
+        self.keeper.forget()
         self.restarts = ended is Ending.DEADLOCK and not self.settings.gate and nodes.has_restarts_left(self.replay)
         self.print_digest()
         if ordered is not None and exchange is not None:
@@ -111,31 +104,36 @@ class JobWatcher(Watcher):
         """After a freeze: forget the ranks that were stopped."""
         self.replay, self._view, self._ordered = Replay(self.settings.judging), None, None
         self.node.job, self.reporter, self._leader = Job(), None, None
+        self.keeper.notes.clear()
         self.restart_timeouts()
         self._end_stall()
 
-    def signalled(self, job: Job, cuts: Cuts) -> None:
+    def signalled(self, job: Job) -> None:
         """A signal may be about to end the job, and us with it."""
-        self.node.job, self.node.cuts, self._cut_at = job, cuts, self.replay.completions
-        if cuts and self._leader and self._leader.is_current:
-            self._scene = self._view
-        self.node.observe(self.replay)
+        self.node.job = job
+        self._keep_stall([])
         self.node.offer()
         self.print_digest()
 
     def conclude(self, job: Job) -> Diagnosis:
+        """The last word on a job that has ended."""
         self.node.job = job
         self.collector.settle()
         self.poll()
         if self.node.exchange is not None:
             self._last_words(self.node.exchange)
         self._view, verdict = None, self._ordered.diagnosis if self._ordered else self._verdict
-        diagnosis = super().conclude(job)
+        self.collector.settle()
+        self.poll(last=True)
+        if self.confirmation and job.exit_code == 0 and self.confirmation.has_moved(self.replay):
+            self._call_off("the deadlock has dissolved, and the job has ended")
+        self.keeper.cut(self.replay)
+        diagnosis = postmortem.of_recording(self.keeper.rewound(self.node.run, self.replay), job)
         if verdict is not None:
             diagnosis = verdict if self._ordered else nodes.combined(verdict, diagnosis, self.replay)
-        if (diagnosis.findings or job.exit_code) and not self.node.cuts:
+        if (diagnosis.findings or job.exit_code) and not self.keeper.is_signalled:
             self.print_digest()
-        return diagnosis
+        return replace(diagnosis, notes=(*diagnosis.notes, *self.keeper.notes[-1:]))
 
     def give_up(self) -> None:
         """Neither the other nodes nor this one's ranks must wait for a watcher that has failed."""
@@ -147,6 +145,23 @@ class JobWatcher(Watcher):
         with contextlib.suppress(OSError):
             for line in self.node.digest():
                 self.listener.say(line)
+
+    def _state(self) -> tuple[bool, bool]:
+        """Whether the whole job is stalled, and whether it is deadlocked."""
+        if leader := self._following():
+            return leader.order.stalled, leader.order.deadlocked
+        deadlocked = self.confirmation is not None or self._left_deadlocked
+        return deadlocked or self._held_up_s() >= FIRST_LOOK_S - 1, deadlocked
+
+    def _keep_stall(self, cuts: Cuts) -> None:
+        stalled, proven = self._state()
+        self.keeper.follow(self.replay, stalled=stalled)
+        if stalled and self.node.job.ended in (None, Ending.SIGNAL):
+            self.keeper.remember(self.replay, cuts, self.stalled_s, proven=proven, whole=not self.node.spans_nodes)
+        if self.keeper.cuts and not self.node.cuts and self._leader and self._leader.is_current:
+            self._scene = self._view
+        self.node.cuts = self.keeper.cuts
+        self.node.observe(self.replay)
 
     def _following(self) -> Status | None:
         exchange = self.node.exchange
@@ -217,7 +232,8 @@ class JobWatcher(Watcher):
             self._verdict, self.reporter = self.diagnose(Job(signalled_ns=min(signals, default=None))), None
             leader.rule(Action.END, self._verdict)
         finished = (*own, *(peer.status.member.name for peer in done)) if not exchange.seeking else ()
-        leader.order(members=tuple(exchange.members), finished=finished, deadlocked=self.is_confirming)
+        stalled, deadlocked = self._state()
+        leader.order(members=tuple(exchange.members), finished=finished, stalled=stalled, deadlocked=deadlocked)
 
     def _last_words(self, exchange: Exchange) -> None:
         exchange.lost_after_s, began_s = LOST_AT_THE_END_S, time.monotonic()
@@ -286,6 +302,9 @@ class JobWatcher(Watcher):
         self.poll()
         self._view = leader.view() if judged else self._view
 
+    def _confirmed(self, waiting: Confirmation) -> bool:
+        return not self.keeper.awaits_watchdog and super()._confirmed(waiting)
+
     def _warn(self) -> None:
         if self.node.exchange is None or not self.node.exchange.seeking:
             super()._warn()
@@ -294,11 +313,11 @@ class JobWatcher(Watcher):
         super()._tell(diagnosis)
         self.print_digest()
         if leader := self._leading():
-            leader.order(deadlocked=self.is_confirming, news="")
+            leader.order(stalled=True, deadlocked=self._state()[1], news="")
             leader.rule(Action.TELL, diagnosis)
 
     def _announce(self, news: str) -> None:
-        if self.node.job.signalled_ns and self.node.cuts:  # what moves the ranks now is the signal
+        if self.keeper.is_signalled:
             return
         super()._announce(news)
         if leader := self._leading():

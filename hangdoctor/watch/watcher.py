@@ -6,7 +6,7 @@ import time
 from dataclasses import replace
 from typing import Protocol
 
-from hangdoctor.analysis import triage
+from hangdoctor.analysis import endings, triage
 from hangdoctor.analysis.proof import Proof, find_proof, may_be_deadlocked
 from hangdoctor.analysis.pulse import Pulse, paused_ranks, take_pulse
 from hangdoctor.analysis.replay import Replay
@@ -23,6 +23,7 @@ from hangdoctor.watch import confirmation
 from hangdoctor.watch.clock import Ages, Clock
 from hangdoctor.watch.confirmation import MOST_DOUBTS, Confirmation
 from hangdoctor.watch.distant import Distant
+from hangdoctor.watch.timeouts import Timeouts
 
 TICK_S = 0.2
 CALM_TICK_S = 0.6  # a tick's cost hardly depends on how many calls it reads
@@ -49,7 +50,8 @@ class Watcher:
         self.stalls = 0  # counts up each time that a stall is over
         self.confirmation: Confirmation | None = None  # of a deadlock that has been reported
         self._reader, self._sampler, self._clock = RunReader(run), Sampler(collector), Clock()
-        self._silence, self._no_world, self._pending, self._collectives = (Ages(self._clock) for _ in range(4))
+        self._timeouts, self._pending = Timeouts(self._clock), Ages(self._clock)
+        self._sampled_s = 0.0
         self._distant = Distant(run, collector, self.poll)
         self._told: set[object] = set()
         self._mismatches, self._tell_at_s = 0, float("inf")
@@ -75,9 +77,8 @@ class Watcher:
             self._end_stall()
         elif self._deadlocked():
             return Ending.DEADLOCK
-        elif self.stalled_s >= self._look_at_s:
-            self._look_at_s *= 2
-            self._sample(1)
+        else:
+            self._look()
         if not self.settings.gate and self.confirmation is None:
             self._warn()
             self._tell_wrong_results()
@@ -93,11 +94,8 @@ class Watcher:
                     self.listener.say(f"{reason}; the job runs on, unrecorded")
         self._clock.advance()
         pulse = self._pulse()
-        timed = [pulse.progress] if pulse.sees_progress or self.settings.gate else []  # a gate always ends
-        self._silence.update(timed if pulse.has_world else [])
-        self._no_world.update([] if pulse.has_world else timed)
+        self._timeouts.update(pulse, self.settings)
         self._pending.update(pulse.pending)
-        self._collectives.update(pulse.collectives)
         self.stalled_s = self._pending.oldest_s
 
     def diagnose(self, job: Job) -> Diagnosis:
@@ -110,29 +108,20 @@ class Watcher:
         self.poll(last=True)
         return self.diagnose(Job(ended))
 
-    def conclude(self, job: Job) -> Diagnosis:
-        """The last word on a job that has ended."""
-        self.collector.settle()
-        self.poll(last=True)
-        if self.confirmation and job.exit_code == 0 and self.confirmation.has_moved(self.replay):
-            self._call_off("the deadlock has dissolved, and the job has ended")
-        return self.diagnose(job)
-
     def restart_timeouts(self) -> None:
-        for ages in (self._silence, self._no_world, self._collectives):
-            ages.restart()
+        self._timeouts.restart()
 
     def _end_stall(self) -> None:
         self.stalls += 1
         self._look_at_s, self._warn_at_s = FIRST_LOOK_S, self.settings.warn_after_s
-        self._prove_at_s = 0.0
+        self._prove_at_s, self._left_deadlocked = 0.0, False
         self.confirmation = None
 
     def _pulse(self) -> Pulse:
         return take_pulse(self.replay)
 
     def _longest_collective_s(self) -> float:
-        return self._collectives.oldest_s
+        return self._timeouts.collectives.oldest_s
 
     def _suspect(self) -> bool:
         return may_be_deadlocked(self.view)
@@ -148,7 +137,7 @@ class Watcher:
     def _take_round(self, number: int, thorough: bool) -> None:
         own, self._sampler.round = self._sampler.round, number - 1
         with self._distant.round(self.replay, number, thorough):
-            self._sampler.take(thorough=thorough)
+            self._sampler.take(thorough=thorough, hiding=endings.hiding(self.replay))
         self._sampler.round = own + 1  # a leading node's numbers lie far above our own
         self.poll()
 
@@ -159,8 +148,20 @@ class Watcher:
 
     def _sample(self, rounds: int, *, thorough: bool = False) -> None:
         self._sample_rounds(rounds, thorough)
+        self._sampled_s = self._clock.now_s
         if (paused := paused_ranks(self.view)) and self._first_time(("paused", self.stalls)):
             self.listener.say(f"{doing(paused, 'is paused')} in a debugger; timeouts are held")
+
+    def _look(self) -> None:
+        """Leaves stacks in the logs, for a job that may be ended before it is warned of."""
+        if self.stalled_s >= self._look_at_s:
+            self._look_at_s *= 2
+        elif not FIRST_LOOK_S <= self._timeouts.silence.oldest_s < self._clock.now_s - self._sampled_s:
+            return  # else the job has fallen silent anew, inside a wait that is older
+        hiding = endings.hiding(self.replay)
+        self._sample(1)
+        if endings.hiding(self.replay) - hiding:
+            self._sample(1)
 
     def _deadlocked(self) -> bool:
         if self._clock.now_s < self._prove_at_s:
@@ -191,7 +192,7 @@ class Watcher:
 
     def _leave_for_a_debugger(self, proof: Proof) -> None:
         if self._first_time(proof.identity):
-            self._warn_at_s = None
+            self._warn_at_s, self._left_deadlocked = None, True
             self._tell(self.diagnose(Job()))
             self.listener.say("the deadlocked job is left running for a debugger")
         self._prove_at_s += 10
@@ -222,11 +223,14 @@ class Watcher:
         self._announce(why)
 
     def _without_progress_s(self) -> float:
-        return max(self._silence.oldest_s, self._longest_collective_s())
+        return max(self._timeouts.silence.oldest_s, self._longest_collective_s())
+
+    def _held_up_s(self) -> float:
+        """A thread that listens for a message may wait for days in a job that moves."""
+        return min(self.stalled_s, self._without_progress_s())
 
     def _warn(self) -> None:
-        # A thread that listens for a message may wait for days in a job that moves.
-        held_up_s = min(self.stalled_s, self._without_progress_s())
+        held_up_s = self._held_up_s()
         if self._warn_at_s is None or held_up_s < self._warn_at_s:
             return
         self._warn_at_s, stalls = self._warn_at_s * 2 + held_up_s, self.stalls
@@ -264,14 +268,7 @@ class Watcher:
         return Ending.TIMEOUT
 
     def _overdue(self) -> Gap | None:
-        limit_s, startup_s = self.settings.timeout_s, self.settings.startup_timeout_s
-        if limit_s is not None and self._without_progress_s() >= limit_s:
-            message = f"the job was stopped after {limit_s:g} s without progress"
-            return Gap(message, "if it was only slow, raise `--timeout`")
-        if startup_s is not None and self._no_world.oldest_s >= startup_s:
-            message = f"the job was stopped after {startup_s:g} s with no process group"
-            return Gap(message, "if it was only slow, raise `--startup-timeout`")
-        return None
+        return self._timeouts.overdue(self.settings, self._without_progress_s())
 
     def _first_time(self, key: object) -> bool:
         new = key not in self._told

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator
 
 from hangdoctor.analysis import labels, naming
-from hangdoctor.analysis.process import Process
+from hangdoctor.analysis.process import Call, Process
+from hangdoctor.analysis.rules import Rules
 from hangdoctor.analysis.scene import Scene
+from hangdoctor.analysis.worlds import Seat
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Label
 from hangdoctor.model.facts import Raised
 from hangdoctor.model.ranks import doing, named
@@ -21,6 +24,7 @@ _OF_COMMUNICATION = re.compile(
 _TORCH_ERRORS = ("DistBackendError", "DistNetworkError", "DistStoreError")
 RECENT_CALLS = 4
 AFTERMATH_NS = 1_000_000_000
+ABOUT_THE_TIMEOUT = 0.8  # by default, torch aborts a rank whose watchdog is itself stuck after 480 s of the 600
 SIGNAL_HELP = {
     "SIGKILL": "look for the kernel's out-of-memory killer in `dmesg`, or for a limit of the scheduler",
     "SIGTERM": "find out who sent the signal: a scheduler's pre-emption, or another tool",
@@ -44,6 +48,12 @@ def find(scene: Scene) -> Iterator[Finding]:
 
 def is_of_communication(error: Raised) -> bool:
     return error.type in _TORCH_ERRORS or bool(_OF_COMMUNICATION.search(f"{error.message} {error.cause or ''}"))
+
+
+def watchdog_after_s(seat: Seat, rules: Rules) -> float | None:
+    """From how long a wait on that group a watchdog may abort the rank. None for a backend that raises instead."""
+    timeout_s = seat.opening.timeout_s or (seat.opened and seat.opened.timeout_s) or rules.default_timeout_s
+    return ABOUT_THE_TIMEOUT * timeout_s if rules.queued else None
 
 
 def _error(process: Process) -> Raised | None:
@@ -82,12 +92,34 @@ def _own_cause(scene: Scene, process: Process) -> str | None:
     if ended is None or ended.signal in (None, "SIGTERM", "SIGINT", "SIGHUP"):
         return None
     # A launcher follows its SIGTERM with SIGKILL, and a backend's watchdog aborts a rank that has waited too long.
-    waited = process in scene.standstill.by_process and ended.signal == "SIGABRT"
+    waited = ended.signal == "SIGABRT" and (_was_overdue(scene, process) or _lost_a_peer(scene, process))
     late = any(
         other.ended and other.ended.time_ns < ended.time_ns - AFTERMATH_NS and _failed(other)
         for other in _local(scene, process)
     )
     return None if waited or late else ended.signal
+
+
+def _was_overdue(scene: Scene, process: Process) -> bool:
+    """Whether it died with a call that was not known to be done, and was about as old as its watchdog allows."""
+    calls = (step.subject for step in scene.standstill.steps if step.process is process and step.meeting is not None)
+    return process.ended is not None and any(
+        limit_s is not None and process.ended.time_ns - call.entered_ns >= limit_s * 1e9
+        for call in calls
+        if isinstance(call, Call)
+        for limit_s in [watchdog_after_s(call.seat, call.rules)]
+    )
+
+
+def _lost_a_peer(scene: Scene, process: Process) -> bool:
+    """A watchdog also aborts a waiting rank when another has failed. On one host, their order says which did."""
+    later = {each for each in _local(scene, process) if _failed_at_ns(each) >= _failed_at_ns(process)}
+    others = (each for each in scene.processes if each is not process and each not in later)
+    return process in scene.standstill.by_process and any((each.ended or each.crash) for each in others)
+
+
+def _failed_at_ns(process: Process) -> float:
+    return min((fact.time_ns for fact in (process.crash, process.exiting, process.ended) if fact), default=math.inf)
 
 
 def _failed(process: Process) -> bool:

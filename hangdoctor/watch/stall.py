@@ -1,0 +1,120 @@
+"""Remembers where the logs stood while the job was stalled, and cuts them there if the stall is what ends it.
+
+The cut is written into the logs, so a later `analyze` sees what the final report saw.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+from hangdoctor.analysis import endings, triage
+from hangdoctor.analysis.endings import Fate, Stall
+from hangdoctor.analysis.replay import Replay
+from hangdoctor.model.diagnosis import Note
+from hangdoctor.rundir import Run
+from hangdoctor.sources import recording
+from hangdoctor.supervisor.collector import Collector
+from hangdoctor.watch.clock import Clock
+
+AFTERMATH_S = 10.0  # a job that still gets on this long after what looked like its end has outlived it
+Cuts = list[tuple[str, dict[str, Any]]]
+
+
+class StallKeeper:
+    def __init__(self, collector: Collector, clock: Clock) -> None:
+        self.collector, self.clock = collector, clock
+        self.notes: list[Note] = []  # one for each time that logs were cut
+        self._signalled_ns: int | None = None
+        self._stall: Stall | None = None
+        self._cuts: Cuts = []
+        self._fate = Fate.STANDS
+        self._shaken_s: float | None = None  # when the stall was first seen to be ending
+        self._completions = 0
+        self._nobody_waited_in: object = None
+
+    @property
+    def cuts(self) -> Cuts:
+        """Where the logs end, while a stalled job is being ended."""
+        return self._cuts if self._fate in (Fate.ENDED, Fate.SIGNALLED) else []
+
+    @property
+    def is_signalled(self) -> bool:
+        """Whether what moves the ranks of a stalled job is a signal."""
+        return bool(self.cuts or self.notes) and self._signalled_ns is not None
+
+    @property
+    def awaits_watchdog(self) -> bool:
+        """Whether ranks that have moved may only have been freed by the abort of their communicator."""
+        return self._fate is Fate.SHAKEN and self._stall is not None and self._stall.overdue
+
+    @property
+    def has_stall(self) -> bool:
+        return self._stall is not None or bool(self.notes)
+
+    def take_signal(self, time_ns: int) -> None:
+        """Any thread may call this. Of the signals that a stalled job gets, the first is the one that counts."""
+        if not self.is_signalled:
+            self._signalled_ns = time_ns
+
+    def follow(self, replay: Replay, *, stalled: bool) -> None:
+        """Call this after each poll. Another node's ranks may be the ones that wait, and may die first."""
+        if (stall := self._stall) is None:
+            return
+        self._fate = endings.fate(replay, stall, self._signalled_ns)
+        if self._fate is Fate.STANDS:
+            if not stalled and stall.whole:
+                self.forget()
+        elif self._fate is Fate.OVER or self._is_outlived(replay):
+            self.forget()
+        elif all(replay.processes[name].gone for name in stall.cuts):  # the launcher may be about to start others
+            self.cut(replay)
+
+    def remember(self, replay: Replay, cuts: Cuts, stalled_s: float, *, proven: bool, whole: bool) -> None:
+        """The job is stalled. `cuts` were taken before the poll that `replay` has just had."""
+        if self._fate is not Fate.STANDS or not cuts:
+            return
+        ids = {folder.rpartition("/")[2]: fact["at"] for folder, fact in cuts}
+        stall = endings.stall_of(replay, ids, cuts[0][1]["time_ns"], stalled_s, proven=proven, whole=whole)
+        if stall is not None and (self._stall or proven or not whole or self._anybody_waits(replay)):
+            self._stall, self._cuts = stall, cuts
+
+    def cut(self, replay: Replay) -> None:
+        """The ranks, or their launcher, have ended. If that was the stall's doing, the logs now end at the stall."""
+        if self._stall is not None and self.cuts:
+            how = endings.how_it_ended(replay, self._stall)
+            with contextlib.suppress(OSError):
+                self.collector.write_cuts(self._cuts)
+                self.notes.append(endings.note(how))
+        self.forget()
+
+    def forget(self) -> None:
+        self._stall, self._cuts, self._fate, self._shaken_s = None, [], Fate.STANDS, None
+
+    def rewound(self, run: Run, replay: Replay) -> Replay:
+        """`replay` without what the cuts have taken off its logs."""
+        if not self.notes:
+            return replay
+        again = Replay(replay.judging)
+        for evidence in recording.read(run):
+            again.advance(evidence)
+        # Only `replay` knows of a disagreement that is older than what the logs still hold.
+        lossy = any(process.lost_before for process in again.processes.values())
+        forgotten = lossy and triage.mismatches(replay).findings and not triage.mismatches(again).findings
+        return replay if forgotten else again
+
+    def _is_outlived(self, replay: Replay) -> bool:
+        self._shaken_s = self.clock.now_s if self._shaken_s is None else self._shaken_s
+        moved, self._completions = replay.completions != self._completions, replay.completions
+        if self.clock.now_s - self._shaken_s < AFTERMATH_S:
+            return False
+        return moved or not self.cuts
+
+    def _anybody_waits(self, replay: Replay) -> bool:
+        """This is not cheap, so it is asked once for each round of sampling."""
+        rounds = [process.vitals[-1].round for process in replay.processes.values() if process.vitals]
+        if rounds == self._nobody_waited_in:
+            return False
+        waits = triage.anybody_waits(replay)
+        self._nobody_waited_in = None if waits else rounds
+        return waits
