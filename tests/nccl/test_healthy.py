@@ -47,6 +47,7 @@ def test_a_job_on_torch_alone(gpusim, tmp_path, name):
     assert_clean(gpusim, tmp_path, jobs.ranks(2, FOLDER / f"{name}.py"), TORCH_ONLY[name])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FRAMEWORKS)
 def test_a_job_on_a_framework(gpusim, tmp_path, name):
     packages, ops = FRAMEWORKS[name]

@@ -88,10 +88,10 @@ x.sum().item()
     assert states_once(gpusim, tmp_path, gpusim.script(tmp_path, body), ready, **off) == ["done", "done", "unknown"]
 
 
-@pytest.mark.parametrize("graph", ["torch.cuda.CUDAGraph", "torch.accelerator.Graph"])
+@pytest.mark.parametrize(
+    "graph", ["torch.cuda.CUDAGraph", pytest.param("torch.accelerator.Graph", marks=pytest.mark.torch(since=(2, 16)))]
+)
 def test_no_event_is_queried_while_a_graph_is_captured(gpusim, tmp_path, graph):
-    if "accelerator" in graph and gpusim.torch < (2, 16):
-        pytest.skip("this torch cannot capture CUDA work with it")
     body = f"""
 x = torch.ones(8, device=device)
 dist.all_reduce(x)
