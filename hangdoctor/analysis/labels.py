@@ -14,9 +14,11 @@ from hangdoctor.model.diagnosis import MOST_CALLS, Excerpt, GroupRef, Label
 from hangdoctor.model.stacks import Frame, Stack
 
 CALLS_BEFORE = 1
+_NAMELESS = "native thread"  # as the probe records one that Python did not start, such as autograd's
 
 
 def of_call(call: Call, *, with_group: bool = False, with_thread: bool = False, stack: Stack | None = None) -> Label:
+    thread = call.process.thread_names.get(call.thread)
     return Label(
         ranks=(call.rank,),
         text=naming.describe(call, with_group=with_group),
@@ -24,7 +26,7 @@ def of_call(call: Call, *, with_group: bool = False, with_thread: bool = False, 
         group=call.group.ref,
         index=call.index,
         stack=stack or call.stack,
-        thread=call.process.thread_names.get(call.thread) if with_thread or call.thread else None,
+        thread=thread if with_thread or (call.thread and thread != _NAMELESS) else None,
     )
 
 

@@ -156,11 +156,16 @@ class Attendant:
         return {
             "thread": state.number if state and current else None,
             "name": thread_name(ident),
-            "native_id": getattr(thread, "native_id", None),
+            "native_id": _native_id(thread),
             "stack": frames.plain(top),
             "untimed": _waits_without_timeout(top),
             "method": next(map(frames.method_called, frames.walk(top)), None) if current else None,
         }
+
+
+def _native_id(thread: Any) -> Optional[int]:
+    """After a fork, most releases of Python leave the main thread with the id of its parent."""
+    return os.getpid() if thread is sys.modules["threading"].main_thread() else getattr(thread, "native_id", None)
 
 
 def _waits_without_timeout(top: FrameType) -> bool:

@@ -49,10 +49,10 @@ dist.barrier()
         "dist.broadcast(x, 1, group=side)",
     ),
     "one rank runs out of batches and ends": (
-        2,
+        3,
         """
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8).to(device))
-for step in range(6 - rank):
+for step in range(5 if rank == 1 else 6):
     loss = model(x).sum()
     loss.backward()
     loss.item()
@@ -104,7 +104,7 @@ def test_a_deadlock_is_proven_and_stopped(gpusim, tmp_path, name):
 
     assert (result.report["job"]["ended"], result.first["certainty"]) == ("deadlock", "proven"), result.err
     assert result.first["kind"] in kinds and culprits in (None, result.first["culprits"]), result.err
-    assert line in result.lines()
+    assert line in result.lines() and "native thread" not in result.err
 
 
 def test_their_repaired_twins_are_clean(gpusim, tmp_path):
