@@ -88,6 +88,30 @@ x.sum().item()
     assert states_once(gpusim, tmp_path, gpusim.script(tmp_path, body), ready, **off) == ["done", "done", "unknown"]
 
 
+def test_the_recorder_of_a_rocm_build_is_never_read(gpusim, tmp_path):
+    body = f"""
+torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+x = torch.ones(8, device="cuda")
+torch.version.hip = "7.0"
+dist.init_process_group("nccl")
+dist.all_reduce(x)
+{STAND}"""
+    script = gpusim.script(tmp_path, body, started=False)
+
+    assert states_once(gpusim, tmp_path, script, lambda process, _: process.completions.reason) == ["unknown"]
+
+
+def test_the_job_does_not_see_that_the_recorder_is_turned_on(gpusim, tmp_path):
+    body = """
+dist.barrier()
+os.system("env | grep _BUFFER_SIZE")
+dist.destroy_process_group()
+"""
+    result = gpusim.check(tmp_path, jobs.ranks(2, gpusim.script(tmp_path, body)))
+
+    assert (result.code, "_BUFFER_SIZE" in result.out) == (0, False), result.err
+
+
 @pytest.mark.parametrize(
     "graph", ["torch.cuda.CUDAGraph", pytest.param("torch.accelerator.Graph", marks=pytest.mark.torch(since=(2, 16)))]
 )
