@@ -124,6 +124,28 @@ dist.destroy_process_group()
     assert (result.code, result.report["verdict"]) == (0, "clean"), result.err
 
 
+@pytest.mark.torch(since=(2, 9))
+@pytest.mark.parametrize("group", ["None", "dist.new_group()"])
+def test_a_receive_that_is_posted_ahead_holds_back_its_groups_collectives(gpusim, tmp_path, group):
+    body = f"""
+y, group = torch.ones(8, device=device), {group}
+dist.recv(y, 1, group) if rank == 0 else dist.send(y, 0, group)
+work = dist.irecv(y, 1, group) if rank == 0 else None
+dist.all_reduce(x)
+x.sum().item()
+work.wait() if rank == 0 else dist.send(y, 0, group)
+dist.destroy_process_group()
+"""
+    script = gpusim.script(tmp_path, WARM + body, init="device_id=device")
+    result = gpusim.check(tmp_path, jobs.ranks(2, script), "--confirm", "0")
+
+    if group == "None":
+        assert (result.report["job"]["ended"], result.first["kind"]) == ("deadlock", "wait-cycle"), result.err
+        assert result.first["help"].startswith("post the `irecv` after the `all_reduce`")
+    else:
+        assert (result.code, result.report["verdict"]) == (0, "clean"), result.err
+
+
 def test_a_dead_gpu_is_not_the_codes_fault(gpusim, tmp_path):
     body = """
 if rank == 1:

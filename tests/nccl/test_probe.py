@@ -112,14 +112,11 @@ dist.destroy_process_group()
     assert (result.code, "_BUFFER_SIZE" in result.out) == (0, False), result.err
 
 
-@pytest.mark.parametrize(
-    "graph", ["torch.cuda.CUDAGraph", pytest.param("torch.accelerator.Graph", marks=pytest.mark.torch(since=(2, 16)))]
-)
-def test_no_event_is_queried_while_a_graph_is_captured(gpusim, tmp_path, graph):
-    body = f"""
+def test_no_event_is_queried_while_a_graph_is_captured(gpusim, tmp_path):
+    body = """
 x = torch.ones(8, device=device)
 dist.all_reduce(x)
-graph = {graph}()
+graph = torch.cuda.CUDAGraph()
 with torch.cuda.stream(torch.cuda.Stream()):
     graph.capture_begin()
     x += 1

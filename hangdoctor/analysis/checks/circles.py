@@ -24,7 +24,15 @@ MOST_CANDIDATES = 16
 def find(scene: Scene) -> Iterator[Finding]:
     for circle in scene.standstill.circles:
         if all(wait.process.current for wait in circle) and not all(scene.was_given_up(w.call) for w in circle):
-            explanations = (_near_miss, wrong_group.in_circle, _first_batch, _lonely_collective, _count, _circle)
+            explanations = (
+                _near_miss,
+                wrong_group.in_circle,
+                _first_batch,
+                _lonely_collective,
+                _posted_ahead,
+                _count,
+                _circle,
+            )
             yield next(finding for explain in explanations if (finding := explain(scene, circle)))
             return
 
@@ -91,6 +99,29 @@ def _was_skipped(scene: Scene, call: Call, other: Stand, by_few: bool) -> bool:
     # A helper thread's call that the other side has not made by the time it reaches a barrier will not come.
     too_late = other.call.signature.op in BARRIERS and call.thread != other.call.thread
     return (by_few or too_late) and never_made and call.signature.op not in BARRIERS
+
+
+def _posted_ahead(scene: Scene, circle: list[Wait]) -> Finding | None:
+    """A message that nobody waits for yet, but that holds back a collective on the same communicator."""
+    for wait in circle[:MOST_CANDIDATES]:
+        call = wait.call
+        if call is None or not call.signature.is_p2p or not call.rules.queued or not call.returned or call.holds_up:
+            continue
+        theirs = (w.call for a in wait.lack.on if a.process for w in scene.standstill.by_process.get(a.process, ()))
+        other = next((each for each in theirs if each and each.channel >= 0 and each.group is call.group), None)
+        if other is not None and reached(scene.replay.channels[other.channel], call.rank, other.index):
+            message, collective = naming.api(call), naming.api(other)
+            return scene.finding(
+                Kind.WAIT_CYCLE,
+                scene.certainty,
+                wait.world,
+                f"rank {call.rank} has queued `{collective}` behind its `{message}`, which rank {other.rank} does not"
+                f" answer before that `{collective}`",
+                f"post the `{message}` after the `{collective}`, or give the messages a group of their own",
+                calls=[labels.of_call(call), labels.of_call(other)],
+                details=["the two share a communicator, which runs its calls in the order of issue"],
+            )
+    return None
 
 
 def _count(scene: Scene, circle: list[Wait]) -> Finding | None:
