@@ -310,6 +310,7 @@ class JobWatcher(Watcher):
             super()._warn()
 
     def _tell(self, diagnosis: Diagnosis) -> None:
+        self.poll()  # keeps the stall first, since the answer to a report may be a signal
         super()._tell(diagnosis)
         self.print_digest()
         if leader := self._leading():
