@@ -119,6 +119,7 @@ class Process:
         self.exiting: facts.Exiting | None = None
         self.ended: facts.Ended | None = None
         self.stopped = False
+        self.stopped_ns: int | None = None  # when its log was ended, at a stop or a stall
         self.blind: facts.Blind | None = None
         self.crash: facts.Raised | None = None
         self.errors: deque[facts.Raised] = deque(maxlen=MOST_KEPT)  # of calls, waits and helper threads
@@ -243,7 +244,7 @@ class Process:
             case facts.Ended():
                 self.ended = self.ended or fact
             case facts.Stopped():
-                self.stopped = True
+                self.stopped, self.stopped_ns = True, fact.time_ns
             case facts.Blind():
                 self.blind = self.blind or fact
             case facts.Raised(ends="process"):

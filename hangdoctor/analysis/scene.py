@@ -70,7 +70,15 @@ class Scene:
         if process.crash is not None and process.crash.type == "KeyboardInterrupt":
             return True
         asked_ns = self.job.signalled_ns
-        return asked_ns is not None and bool(ends) and min(ends) >= asked_ns - SIGNAL_SLACK_NS
+        asked = asked_ns is not None and bool(ends) and min(ends) >= asked_ns - SIGNAL_SLACK_NS
+        return asked or self.ended_after_the_stall(process)
+
+    def ended_after_the_stall(self, process: Process) -> bool:
+        """Whether it got SIGTERM, and no more, when a node that it had not met already knew the job to be stalled."""
+        ended = process.ended
+        if ended is None or ended.signal != "SIGTERM" or process.crash or process.exiting:
+            return False
+        return any(each.stopped_ns is not None and each.stopped_ns <= ended.time_ns for each in self.processes)
 
     def was_given_up(self, call: Call | None) -> bool:
         """Whether the job set this call a short timeout, caught it, and went on to end well."""

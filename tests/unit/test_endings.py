@@ -98,6 +98,18 @@ def test_ranks_that_were_killed_with_nobody_watching_are_judged_as_they_stood(fi
     assert (kinds(diagnosis), blamed(diagnosis)) == (["rank-stuck"], [1])
 
 
+@pytest.mark.parametrize(
+    ("signal", "at_s", "kind"),
+    [("SIGTERM", 601, "rank-stuck"), ("SIGTERM", 1, "rank-crashed"), ("SIGKILL", 601, "rank-crashed")],
+)
+def test_a_node_that_never_heard_of_the_stall_is_ended_by_its_launcher(signal, at_s, kind):
+    history = stalled()
+    history.ranks[0].fact(facts.Stopped, time_ns=600 * SECOND)
+    diagnosis = diagnosed(die(history, (1, signal, at_s)))
+
+    assert (kinds(diagnosis), blamed(diagnosis)) == ([kind], [1])
+
+
 def test_a_rank_that_died_while_another_still_answered_stays_dead():
     history = die(stalled(), (1, None, 20))
     sample = next(fact for fact in history.ranks[0].facts if isinstance(fact, facts.Sampled))

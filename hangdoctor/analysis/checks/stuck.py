@@ -64,7 +64,8 @@ def find(scene: Scene) -> Iterator[Finding]:
 
 def _is_outside(scene: Scene, process: Process) -> bool:
     """Alive, and known not to be in a call: not even one that its log has lost, or that we cannot see."""
-    if not process.current or process.gone or process.crash is not None or unseen_library(process):
+    dead = process.gone and not scene.ended_after_the_stall(process)
+    if not process.current or dead or process.crash is not None or unseen_library(process):
         return False
     main = threads.main_thread(process)
     waiting = {*process.waits, *(wait.thread for wait in scene.standstill.host_waits[process])}
@@ -91,6 +92,9 @@ def activity(scene: Scene, process: Process) -> Activity:
         return Activity(
             "stopped by a signal", f"resume it with `kill -CONT {pid}`, and find out what stopped it", stack
         )
+    if process.gone:
+        advice = "its node took no stacks before SIGTERM; give all nodes one shared `--dir`, and run it again"
+        return Activity("outside communication", advice, stack)
     if main is None or stack is None:
         advice = "allow ptrace so that py-spy can show where it is; the line shown is its last call"
         return Activity("silent and gives no stack", advice, stack)
