@@ -103,9 +103,7 @@ EAGER = replace(
     _NCCL, releases="torch 2.9 to 2.14 with `device_id`", non_members_split=True, members_split="at creation"
 )
 EAGER_OLD = replace(EAGER, releases="torch 2.3 to 2.8 with `device_id`", pair_communicators=True)
-NCCL2 = replace(
-    EAGER, releases="torch 2.15 and later", creation_waits=True, splits_for_gloo=False, always_bound=True
-)
+NCCL2 = replace(EAGER, releases="torch 2.15 and later", creation_waits=True, splits_for_gloo=False, always_bound=True)
 _LEGACY_CLASS, _NCCL2_CLASS = "ProcessGroupNCCL", "ProcessGroupNCCL2"
 
 

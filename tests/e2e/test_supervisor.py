@@ -87,7 +87,7 @@ def test_a_background_job_that_handles_sigint_gets_it_once(tmp_path, send):
 
 def test_a_background_job_goes_on_ignoring_sigint(tmp_path):
     waits = "import os, time\nopen('ready', 'w').close()\nwhile not os.path.exists('go'): time.sleep(0.01)\n"
-    process = start_in_background(tmp_path, waits + "time.sleep(0.5)")
+    process = start_in_background(tmp_path, waits + "time.sleep(3)")  # it must still be there to be looked at
     os.killpg(process.pid, signal.SIGINT)
     (tmp_path / "go").touch()
 
