@@ -102,9 +102,9 @@ def _close(output: Output, outcome: Outcome) -> None:
         why = diagnosis.findings[0].message if diagnosis.findings else "no progress"
         output.say(f"stopped the job ({diagnosis.job.ended.value}): {why}; {saved}")
     elif diagnosis.verdict == Verdict.CLEAN:
-        notes = f"; {len(diagnosis.notes)} harmless notes are in {outcome.folder / 'report.txt'}" * bool(
-            diagnosis.notes
-        )
+        count = len(diagnosis.notes)
+        harmless = "1 harmless note is" if count == 1 else f"{count} harmless notes are"
+        notes = f"; {harmless} in {outcome.folder / 'report.txt'}" if count else ""
         output.say(f"clean: {diagnosis.ranks_seen} ranks agreed on {diagnosis.calls_seen} calls{notes}")
     elif diagnosis.findings and not outcome.told and not outcome.reporter:
         output.report(diagnosis)
