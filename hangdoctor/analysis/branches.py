@@ -37,7 +37,7 @@ def find_branch(
     frames = [stack.outside_torch[::-1] for stack in stacks]
     depth = next((n for n, (a, b) in enumerate(zip(*frames, strict=False)) if a != b), min(map(len, frames)))
     a, b = (side[depth] if depth < len(side) else None for side in frames)
-    paths = [_path(sources, frame) if frame else [] for frame in (a, b)]
+    paths = [enclosing(sources, frame) if frame else [] for frame in (a, b)]
     order = [0, 1]
     previous = None
     if a and b and (a.file, a.function) == (b.file, b.function) and a.line and b.line:
@@ -69,7 +69,7 @@ def _innermost_guard(sources: Mapping[str, str], side: int, frames: tuple[Frame,
     guards = [
         _guard("if", side, frame, node, (frame.line or 0,), taken=part == "body")
         for depth, frame in enumerate(frames)
-        for node, part in (own if depth == 0 else _path(sources, frame))
+        for node, part in (own if depth == 0 else enclosing(sources, frame))
         if isinstance(node, ast.If) and part in ("body", "orelse") and "__name__" not in ast.unparse(node.test)
         if frame.package is None or (depth == 0 and own) or _picks_one_rank(node)
     ]
@@ -112,7 +112,7 @@ def _led_past(
 ) -> Branch | None:
     """An `except`, `continue` or `return` by which the other side may have got round this side's call."""
     for depth, frame in enumerate(frames):
-        path = _path(sources, frame) if frame.package is None or depth == 0 else []
+        path = enclosing(sources, frame) if frame.package is None or depth == 0 else []
         line = frame.line or 0
         for node, part in reversed(path):
             handlers = node.handlers if isinstance(node, ast.Try) and part == "body" else []
@@ -158,7 +158,7 @@ def _part(node: ast.AST, part: str) -> list[ast.stmt]:
     return [each for each in found if isinstance(each, ast.stmt)] if isinstance(found, list) else []
 
 
-def _path(sources: Mapping[str, str], frame: Frame) -> Path:
+def enclosing(sources: Mapping[str, str], frame: Frame) -> Path:
     node: ast.AST | None = _tree(sources.get(frame.file, ""))
     path: Path = []
     while node is not None and frame.line:

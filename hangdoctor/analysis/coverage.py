@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from hangdoctor.analysis import naming
+from hangdoctor.analysis import naming, rescaling
 from hangdoctor.analysis.checks.crashes import is_of_communication
 from hangdoctor.analysis.checks.stuck import unseen_library
 from hangdoctor.analysis.process import Process
@@ -26,8 +26,9 @@ def gaps(replay: Replay, worlds: list[World], job: Job | None, *, explained: boo
     if not worlds and not replay.foreign and not replay.unreadable:
         yield ONLY_PRETENDED if replay.roster.worlds else NOTHING_RECORDED
     yield from _blind(replay)
+    rescaled = _rescaled(replay)
     for world in worlds:
-        yield from _of_world(world, explained)
+        yield from [_unsure(world)] if world.is_unsure else _of_world(world, explained or world in rescaled)
     expected, seen = replay.judging.expect_ranks, max((len(world.claims) for world in worlds), default=0)
     if expected is not None and worlds and seen < expected:
         yield Gap(f"{seen} of the {expected} expected ranks were recorded", "check the launcher's number of processes")
@@ -42,6 +43,21 @@ def notes(replay: Replay) -> Iterator[Note]:
         yield Note(f"on torch {each.torch} only calls from Python and DDP's steps are recorded: {unseen}")
     if any(process.observes("excerpt") and process.lost_before for process in replay.processes.values()):
         yield Note("between nodes only the newest calls were compared one by one; `analyze` on their folders does all")
+    for world in _rescaled(replay):
+        yield Note(f"torchrun ended a world of {world.size} and started its ranks anew, as it does when nodes change")
+
+
+def _rescaled(replay: Replay) -> list[World]:
+    ended = rescaling.ended_by_launcher(replay.processes.values())
+    return [world for world in replay.roster.worlds if not ended.isdisjoint(world.ranks)]
+
+
+def _unsure(world: World) -> Gap:
+    store = (world.store or "").removeprefix("class:")
+    return Gap(
+        f"it is not known which processes belong together in the store `{store}`, so their calls are not compared",
+        "give each world's store a prefix of its own, with `PrefixStore`",
+    )
 
 
 def _name(process: Process) -> int | None:
@@ -95,7 +111,8 @@ def _was_cut(process: Process, world: World) -> bool:
 
 
 def _of_job(replay: Replay, job: Job) -> Iterator[Gap]:
-    crash = next((process.crash for process in replay.processes.values() if process.crash), None)
+    restarted = {process for world in _rescaled(replay) for process in world.ranks}
+    crash = next((each.crash for each in replay.processes.values() if each.crash and each not in restarted), None)
     reasons = {each.completions.reason for each in replay.processes.values()} - {None}
     for reason in sorted(map(str, reasons))[:1] if job.ended == Ending.TIMEOUT else ():
         advice = "run it with `NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=COLL`, and pass that log too"

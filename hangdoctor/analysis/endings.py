@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from hangdoctor.analysis import timeouts
 from hangdoctor.analysis.checks.crashes import AFTERMATH_NS, is_of_communication, watchdog_after_s
 from hangdoctor.analysis.nodes import has_failed, newest_launch
 from hangdoctor.analysis.process import Process
@@ -54,7 +55,7 @@ def stall_of(
     if not quiet or any(each.gone for each in live.values()) or any(live[name].last_id >= cuts[name] for name in quiet):
         return None
     seats = (seat for process in live.values() for seat in process.seats.values() if not seat.closed)
-    limits_s = [watchdog_after_s(seat, seat.rules("cuda")) for seat in seats if seat.group is not None]
+    limits_s = [watchdog_after_s(timeouts.of_group(seat, "cuda"), seat.rules("cuda")) for seat in seats if seat.group]
     overdue = any(limit_s is not None and stalled_s + SEEN_LATE_S >= limit_s for limit_s in limits_s)
     whole &= all(process.gone or process.stopped or name in live for name, process in replay.processes.items())
     return Stall(time_ns, {name: cuts[name] for name in live}, quiet, replay.completions, proven, overdue, whole)

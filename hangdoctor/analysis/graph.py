@@ -33,6 +33,7 @@ class Step:
     stack: Stack | None = None
     hidden: bool = False  # the wait itself was not recorded
     on_gpu: bool = False  # its thread waits for the GPU, and may spin as it does
+    callback: bool = False  # a future's callback runs once it is taken
     failed: bool = False
     timeout_s: float | None = None
 

@@ -61,6 +61,8 @@ class Lowering:
         sample = None if self.predicting else self.process.sample
         for thread in sample.threads if sample else ():
             self._wait_for_gpu(thread, calls)
+        for call in filter(None, map(self.process.call, sample.callbacks if sample else ())):
+            self._await_callback(call)
         return self.steps
 
     def _open_calls(self) -> list[Call]:
@@ -242,6 +244,12 @@ class Lowering:
             step = self._step(call, meeting=self.meetings.of(call))
         step.thread, step.stack, step.hidden = wait.thread, wait.stack, wait.hidden
         step.failed, step.timeout_s = wait.failed, wait.timeout_s
+
+    def _await_callback(self, call: Call) -> None:
+        step = self._step(call)
+        step.callback = True
+        end = self._ends.get(call.id) if call.rules.queued else self.meetings.of(call)
+        step.needs += [] if end is None else [(end, rule.PROGRAM)]
 
     def _wait_for_gpu(self, thread: ThreadSample, calls: list[Call]) -> None:
         """Which stream is current is not recorded, so a read is taken to wait only for the default one."""

@@ -1,7 +1,8 @@
 """Decides whether a job can never move again. This is the only ground on which one is stopped unasked.
 
 A rank counts as stuck only if it has answered three rounds of sampling without doing anything, and each of its threads
-is in a wait that cannot end, or can only be woken by another of them. Whatever is unknown counts as able to move.
+is in a wait that cannot end, or can only be woken by another of them. Whatever is unknown counts as able to move,
+and so does a rank for which `wakeups` finds another way out. docs/deadlock-proof.md lists all assumptions.
 
 On a backend that queues, only calls that are known to be pending count. Where those can never complete whatever the
 hosts do, as in a mismatch, it is enough that the hosts stand still and are not seen to do anything else.
@@ -9,10 +10,10 @@ hosts do, as in a mismatch, it is enough that the hosts stand still and are not 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from hangdoctor.analysis import threads
+from hangdoctor.analysis import threads, timeouts, wakeups
 from hangdoctor.analysis.graph import Absent, Step, unfinished
 from hangdoctor.analysis.process import Call, Process
 from hangdoctor.analysis.replay import Replay
@@ -27,7 +28,9 @@ ROUNDS = 3
 class Proof:
     identity: frozenset[tuple[str, int]]  # equal for as long as nobody in it has moved
     whole: bool  # every live rank is in it
-    own_timeout_s: float | None  # the shortest timeout in it that the job may mean to catch
+    own_timeout_s: (
+        float | None
+    )  # the shortest timeout in it that the job has set; code that we do not read may catch it
     needs_dumps: bool
 
 
@@ -41,24 +44,25 @@ def may_be_deadlocked(replay: Replay) -> bool:
 def find_proof(replay: Replay, standstill: Standstill | None = None) -> Proof | None:
     standstill = standstill or _standstill(replay)
     rounds = max(([sample.round for sample in each.samples] for each in standstill.processes), default=[])
-    stuck = _deadlocked(standstill, lambda process, steps: _cannot_act(process, steps, rounds))
+    stuck = _deadlocked(standstill, lambda process, steps: _cannot_act(process, steps, rounds, replay.sources))
     waits = [step for step in stuck if step.meeting in stuck and step.process is not None]
     inside = {step.process for step in stuck if step.process}
     if not waits or not all(_stands_still(process, standstill, stuck, rounds) for process in _on_devices(stuck)):
         return None
     live = [process for process in standstill.processes if not process.gone and process.exiting is None]
     worlds = {seat.world for process in inside for seat in process.seats.values() if seat.world}
-    timeouts = [seconds for step in stuck if step.process and (seconds := _own_timeout_s(step)) is not None]
+    own_timeouts_s = filter(None, (timeouts.own_of_step(step) for step in stuck if step.process))
     return Proof(
         identity=frozenset((process.name, process.last_id) for process in inside),
         whole=all(each in inside or not any(each in world.ranks for world in worlds) for each in live),
-        own_timeout_s=min(timeouts, default=None),
+        own_timeout_s=min(own_timeouts_s, default=None),
         needs_dumps=any(isinstance(step.subject, Call) and step.subject.rules.queued for step in waits),
     )
 
 
 def _standstill(replay: Replay) -> Standstill:
-    return Standstill(replay, [process for process in replay.processes.values() if not process.gone])
+    unsure = {process for world in replay.roster.worlds if world.is_unsure for process in world.ranks}
+    return Standstill(replay, [each for each in replay.processes.values() if not each.gone and each not in unsure])
 
 
 def _deadlocked(standstill: Standstill, cannot_act: Callable[[Process, list[Step]], bool]) -> set[Step]:
@@ -73,7 +77,10 @@ def _deadlocked(standstill: Standstill, cannot_act: Callable[[Process, list[Step
         if not process.gone and process.blind is None and not any(step.failed for step in steps)
         if cannot_act(process, steps)
     }
-    everyone = standstill.meetings.replay.processes.values()
+    callbacks = [step for step in standstill.steps if step.callback]
+    replay = standstill.meetings.replay
+    caught = [step for each in held for step in standing[each] if _is_caught_collective(step, replay.sources)]
+    everyone = replay.processes.values()
     anyone_gone = any(process.gone and _is_recent(process, held) for process in everyone)
 
     def may_come(absent: Absent) -> bool:
@@ -85,9 +92,24 @@ def _deadlocked(standstill: Standstill, cannot_act: Callable[[Process, list[Step
     while True:
         stuck = unfinished(standstill.steps, may_come, Strength.ALWAYS, trust_inferred=False)
         freed = {process for process in held if not _all_threads_stuck(standing[process], stuck)}
+        freed |= {step.process for step in callbacks if step.process in held and step not in stuck}
+        freed |= _exposed_to_errors(caught, held)
         if not freed:
             return {step for step in stuck if step.process is None or step.process in held or _is_on_device(step)}
         held -= freed
+
+
+def _is_caught_collective(step: Step, sources: Mapping[str, str]) -> bool:
+    call = step.subject
+    return isinstance(call, Call) and call.channel >= 0 and not call.rules.queued and wakeups.is_caught(step, sources)
+
+
+def _exposed_to_errors(caught: list[Step], held: set[Process]) -> set[Process]:
+    """On Gloo any member that is free can make a collective fail, by its own timeout or by leaving the group."""
+    calls = [step.subject for step in caught if isinstance(step.subject, Call) and step.process in held]
+    groups = {call.group for call in calls}
+    open_groups = {group for group in groups if any(group.world.process(rank) not in held for rank in group.members)}
+    return {call.process for call in calls if call.group in open_groups}
 
 
 def _is_recent(process: Process, held: set[Process]) -> bool:
@@ -120,7 +142,7 @@ def _stands_still(process: Process, standstill: Standstill, stuck: set[Step], ro
     callers = {call.thread for call in calls} | {each.thread for each in process.sample.threads if _is_main(each)}
     waiting = [step for step in own if step.thread is not None]
     guessed = [Step(process, thread=thread, on_gpu=True) for thread in behind if thread in callers - {None}]
-    return _cannot_act(process, [*waiting, *guessed], rounds)
+    return _cannot_act(process, [*waiting, *guessed], rounds, standstill.meetings.replay.sources)
 
 
 def _hold_up(calls: list[Call]) -> bool:
@@ -131,8 +153,10 @@ def _is_main(thread: ThreadSample) -> bool:
     return thread.name == "MainThread"
 
 
-def _cannot_act(process: Process, steps: list[Step], rounds: list[int]) -> bool:
+def _cannot_act(process: Process, steps: list[Step], rounds: list[int], sources: Mapping[str, str]) -> bool:
     if not steps or not _answered(process, rounds) or threads.in_debugger(process):
+        return False
+    if wakeups.find(process, steps, sources) is not None:
         return False
     own = [[thread for thread in sample.threads if not threads.is_service(thread)] for sample in process.samples]
     if any(set(earlier) != set(own[-1]) for earlier in own):
@@ -164,15 +188,3 @@ def _is_on_device(step: Step) -> bool:
 
 def _is_queued(step: Step) -> bool:
     return isinstance(step.subject, Call) and step.subject.rules.queued
-
-
-def _own_timeout_s(step: Step) -> float | None:
-    subject = step.subject
-    if subject is None or (step.thread is None and step.meeting is None):
-        return None
-    seat = subject.seat if isinstance(subject, Call) else subject
-    rules = subject.rules if isinstance(subject, Call) else seat.rules("cpu")
-    seconds = step.timeout_s or seat.opening.timeout_s or (seat.opened and seat.opened.timeout_s)
-    if isinstance(subject, Call) and subject.signature.op == "monitored_barrier":
-        return seconds or rules.default_timeout_s  # its own timeout is not recorded, and it is made to be caught
-    return seconds if seconds and seconds < rules.default_timeout_s else None

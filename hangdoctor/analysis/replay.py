@@ -15,8 +15,9 @@ from hangdoctor.analysis.collectives import Channel
 from hangdoctor.analysis.history import MESSAGE, UNPAIRED, State
 from hangdoctor.analysis.messages import RECEIVES, SENDS, Link, Route, pair_runs
 from hangdoctor.analysis.process import MOST_KEPT, Call, Process
+from hangdoctor.analysis.roster import Roster
 from hangdoctor.analysis.rules import Rules
-from hangdoctor.analysis.worlds import Group, Roster, Seat
+from hangdoctor.analysis.worlds import Group, Seat
 from hangdoctor.model import facts
 from hangdoctor.model.diagnosis import Gap, Job
 from hangdoctor.model.evidence import CallFlag, Evidence, Mark, Table, Track

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from hangdoctor.analysis import agreement, frameworks, labels, naming
+from hangdoctor.analysis import agreement, frameworks, labels, naming, rescaling, timeouts
 from hangdoctor.analysis.collectives import Channel
 from hangdoctor.analysis.process import Call, Process
 from hangdoctor.analysis.proof import find_proof
@@ -18,6 +19,7 @@ from hangdoctor.model.diagnosis import Certainty, Edge, Excerpt, Finding, Job, K
 
 MOST_EDGES = 24
 _NOT_ABOUT_WAITS = (Kind.ARGUMENT_MISMATCH, Kind.UNSUPPORTED_CALL, Kind.DEVICE_CONFLICT, Kind.DDP_MODEL_MISMATCH)
+_TIMED_OUT = re.compile("Timed out waiting|Application timeout caused")
 SIGNAL_SLACK_NS = 300_000_000  # a signal to a whole process group can reach a rank before it reaches us
 
 
@@ -64,6 +66,10 @@ class Scene:
             return Certainty.PREDICTED
         return Certainty.PROVEN if find_proof(self.replay, self.standstill) else Certainty.LIKELY
 
+    @cached_property
+    def rescaled(self) -> set[Process]:
+        return rescaling.ended_by_launcher(self.replay.processes.values())
+
     def ended_by_signal(self, process: Process) -> bool:
         """Whether it ended after the job had been asked from outside to end, which is no fault of its own."""
         ends = [fact.time_ns for fact in (process.crash, process.exiting, process.ended) if fact is not None]
@@ -71,7 +77,7 @@ class Scene:
             return True
         asked_ns = self.job.signalled_ns
         asked = asked_ns is not None and bool(ends) and min(ends) >= asked_ns - SIGNAL_SLACK_NS
-        return asked or self.ended_after_the_stall(process)
+        return asked or process in self.rescaled or self.ended_after_the_stall(process)
 
     def ended_after_the_stall(self, process: Process) -> bool:
         """Whether it got SIGTERM, and no more, when a node that it had not met already knew the job to be stalled."""
@@ -80,13 +86,18 @@ class Scene:
             return False
         return any(each.stopped_ns is not None and each.stopped_ns <= ended.time_ns for each in self.processes)
 
-    def was_given_up(self, call: Call | None) -> bool:
-        """Whether the job set this call a short timeout, caught it, and went on to end well."""
-        if call is None or call.process.crash or not call.process.exiting or call.process.exiting.code:
-            return False
-        failures = [wait for wait in call.process.failed_waits if wait.call == call.id]
-        seconds = failures and (failures[0].timeout_s or (call.seat.opened and call.seat.opened.timeout_s))
-        return bool(seconds and seconds < call.rules.default_timeout_s)
+    def were_given_up(self, calls: Sequence[Call | None]) -> bool:
+        """Whether the job set one of these calls a timeout, caught the failure of each, and went on to end well."""
+        timed = False
+        for call in calls:
+            if call is None or call.process.crash or not call.process.exiting or call.process.exiting.code:
+                return False
+            failure = next((wait for wait in call.process.failed_waits if wait.call == call.id), None)
+            if failure is None:
+                return False
+            errors = (error.message for error in call.process.errors if error.call == call.id)
+            timed |= bool(timeouts.own_of_call(call, failure.timeout_s)) or any(map(_TIMED_OUT.search, errors))
+        return timed
 
     def world_of(self, process: Process) -> World:
         """The world in which it is best known: the one in which somebody waits for it, or else its latest."""

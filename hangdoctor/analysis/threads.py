@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 from enum import Enum
+from itertools import takewhile
 
 from hangdoctor.analysis.history import State
 from hangdoctor.analysis.process import Call, Process
@@ -19,10 +20,10 @@ SERVICE_PACKAGES = frozenset(
     """aim clearml codecarbon comet_ml debugpy dvclive execnet mlflow neptune pydevd sentry_sdk swanlab tensorboard
     tensorboardX tqdm trackio wandb""".split()
 )
+QUEUE_CONSUMERS = (("multiprocessing/queues.py", "_feed"), ("logging/handlers.py", "_monitor"))
 SERVICE_FUNCTIONS = (
-    ("multiprocessing/queues.py", "_feed"),
+    *QUEUE_CONSUMERS,
     ("multiprocessing/resource_sharer.py", "_serve"),
-    ("logging/handlers.py", "_monitor"),
     ("utils/data/_utils/pin_memory.py", "_pin_memory_loop"),
     ("_inductor/compile_worker/subproc_pool.py", "_read_thread"),
     ("_inductor/compile_worker/timer.py", "check"),
@@ -143,12 +144,18 @@ def is_service(thread: ThreadSample) -> bool:
     return any(thread.stack.passes(file, function) for file, function in SERVICE_FUNCTIONS)
 
 
+def is_draining_a_queue(thread: ThreadSample) -> bool:
+    """A service thread at work on one of the job's own queues. A `join` on that queue or thread will end."""
+    return is_service(thread) and not thread.untimed and any(thread.stack.passes(*each) for each in QUEUE_CONSUMERS)
+
+
 def is_passive(thread: ThreadSample) -> bool:
     """Asleep until another thread of its process wakes it."""
     frames = thread.stack.frames
     if frames and frames[0].function == "_worker" and frames[0].file.endswith("concurrent/futures/thread.py"):
         return True
-    by_service = any(frame.package in SERVICE_PACKAGES for frame in frames[:4])
+    inside_library = takewhile(lambda frame: frame.package is not None, frames)
+    by_service = any(frame.package in SERVICE_PACKAGES for frame in inside_library)
     return thread.untimed and not by_service and not thread.stack.passes("_inductor/async_compile.py")
 
 

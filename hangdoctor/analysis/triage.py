@@ -68,7 +68,7 @@ def diagnose(replay: Replay, job: Job | None = None) -> Diagnosis:
     if replay.prediction is not None and not found:
         found = [(s, each) for s in _scenes(replay.prediction, job) for each in sieve.sift(prediction.findings(s))]
         notes += prediction.notes(replay.prediction)
-    worlds = [world for scene in scenes for world in scene.worlds]
+    worlds = [world for scene in _all_scenes(replay, job) for world in scene.worlds]
     findings = tuple(finding for _, finding in found)
     explained = bool(findings) or sieve.explains
     gaps = tuple(dict.fromkeys([*replay.gaps, *coverage.gaps(replay, worlds, job, explained=explained)]))
@@ -137,6 +137,11 @@ def _given_up(scene: Scene) -> Iterator[Note]:
 
 
 def _scenes(replay: Replay, job: Job | None) -> list[Scene]:
+    """Nothing is concluded where it is not known which processes belong together."""
+    return [scene for scene in _all_scenes(replay, job) if not any(world.is_unsure for world in scene.worlds)]
+
+
+def _all_scenes(replay: Replay, job: Job | None) -> list[Scene]:
     """Worlds that share a process are looked at together. The latest attempt comes first."""
     together: list[list[World]] = []
     for world in (world for world in replay.roster.worlds if world.is_real):

@@ -1,8 +1,8 @@
-"""Sorts processes into worlds by their store, and their groups into groups by name and members."""
+"""Worlds, their groups, and each process's part in them."""
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -24,6 +24,8 @@ class World:
     groups: dict[tuple[object, ...], Group] = field(default_factory=dict)
     ranks: dict[Process, int] = field(default_factory=dict)
     attempts: dict[str | None, int] = field(default_factory=dict)  # by host
+    fingerprint: str | None = None  # as `GroupOpened` has it
+    has_lookalike: bool = False  # its Python store cannot be told from another world's by its name
 
     def process(self, rank: int | None) -> Process | None:
         seats = None if rank is None else self.claims.get(rank)
@@ -32,6 +34,14 @@ class World:
     @property
     def seats(self) -> list[Seat]:
         return [seat for rank in sorted(self.claims) for seat in self.claims[rank]]
+
+    @property
+    def is_unsure(self) -> bool:
+        """Whether some of its processes may really belong to another world."""
+        if not self.has_lookalike:
+            return False
+        fingerprints = {seat.opened and seat.opened.fingerprint for seat in self.seats}
+        return self.fingerprint is None or fingerprints != {self.fingerprint}
 
     @property
     def is_real(self) -> bool:
@@ -138,124 +148,3 @@ def listed(members: Sequence[int]) -> tuple[int, ...]:
 @lru_cache(maxsize=8)
 def _whole(members: range) -> tuple[int, ...]:
     return tuple(members)
-
-
-class Roster:
-    def __init__(self, judging: Judging) -> None:
-        self.judging = judging
-        self.worlds: list[World] = []
-        self._by_store: dict[str | None, list[World]] = defaultdict(list)
-        self._hosted: dict[str | None, list[World]] = {}  # by the other names of their store's host
-
-    def take(self, process: Process, fact: facts.Fact) -> None:
-        if isinstance(fact, facts.GroupOpening):
-            self._opening(process, fact)
-            return
-        seat = process.seats.get(getattr(fact, "group", -1))
-        if seat is None:
-            return
-        if isinstance(fact, facts.GroupNamed):
-            self._named(seat, fact)
-        elif isinstance(fact, facts.GroupOpened):
-            seat.opened = fact
-            seat._rules.clear()
-            if seat.ready and seat.group is None and seat.home is None:
-                self._place(seat)
-        elif isinstance(fact, facts.GroupClosing):
-            seat.closing = fact
-        elif isinstance(fact, facts.GroupClosed):
-            seat.closed = True
-
-    def _opening(self, process: Process, fact: facts.GroupOpening) -> None:
-        seat = Seat(process, fact, self.judging, ranks=fact.ranks)
-        if fact.world is None:
-            self._claim(seat, fact.rank, fact.size)
-        elif (home := process.seats.get(fact.world)) and home.world:
-            seat.home, seat.world, seat.rank = home, home.world, home.rank
-        else:
-            return
-        process.seats[fact.group] = seat
-
-    def _named(self, seat: Seat, fact: facts.GroupNamed) -> None:
-        if seat.group is not None:
-            return
-        seat.name = fact.name
-        if seat.home is not None:
-            seat.ranks = fact.ranks if fact.ranks is not None else seat.ranks
-        elif seat.world is None:
-            self._claim(seat, fact.rank, fact.size)
-        self._place(seat)
-
-    def _place(self, seat: Seat) -> None:
-        world = seat.world
-        if world is None or seat.rank not in seat.members:
-            return
-        key: tuple[object, ...] = ()
-        if seat.home is not None:
-            whole = seat.ranks is None or seat.ranks == listed(range(world.size))
-            named = (seat.name, None if whole else seat.ranks)
-            seat.home.names[named] += 1  # a hashed name comes back once its group has been destroyed
-            key = (*named, seat.home.names[named])
-        if key not in world.groups:
-            role = None if seat.opening.role in ("undefined", "default_pg") else seat.opening.role
-            world.groups[key] = Group(world, seat.name, seat.members, seat.home is None, role)
-        seat.group, seat.group_rank = world.groups[key], seat.members.index(seat.rank)
-        seat.group.seats.setdefault(seat.rank, seat)
-
-    def _claim(self, seat: Seat, rank: int | None, size: int | None) -> None:
-        if rank is None or size is None or not 0 <= rank < size:
-            return
-        attempt = seat.process.started.attempt if seat.process.started else 0
-        earlier, aliases = self._by_store[seat.opening.store], _aliases(seat)
-        elsewhere = [world for key in aliases for world in self._by_store.get(key, ())]
-        candidates = (*earlier, *self._hosted.get(seat.opening.store, ()), *elsewhere)
-        fitting = (world for world in candidates if _is_same_attempt(world, seat, attempt))
-        world = next((world for world in fitting if _has_room(world, seat, rank, size)), None)
-        if world is not None and world.id.attempt < attempt:
-            world.id = self._next_id(attempt)
-        if world is None:
-            world = World(self._next_id(attempt), size, seat.opening.store)
-            self.worlds.append(world)
-            earlier.append(world)
-            for key in aliases:
-                self._hosted.setdefault(key, []).append(world)
-        world.claims.setdefault(rank, []).append(seat)
-        world.ranks.setdefault(seat.process, rank)
-        world.attempts.setdefault(_host(seat), attempt)
-        seat.world, seat.rank = world, rank
-
-    def _next_id(self, attempt: int) -> WorldId:
-        return WorldId(attempt, sum(world.id.attempt == attempt for world in self.worlds))
-
-
-def _host(seat: Seat) -> str | None:
-    return seat.process.started.host if seat.process.started else None
-
-
-def _is_same_attempt(world: World, seat: Seat, attempt: int) -> bool:
-    """torchrun counts a restart only on the node where a rank has failed, so hosts may differ on the number."""
-    if attempt in (world.id.attempt, world.attempts.get(_host(seat))):
-        return True
-    return _host(seat) not in world.attempts and not any(seats[0].left for seats in world.claims.values())
-
-
-def _aliases(seat: Seat) -> list[str]:
-    """What other nodes may call a store that this process finds on its own host, as at `localhost`."""
-    started, store = seat.process.started, seat.opening.store or ""
-    host = (started.host or "").lower() if started else ""
-    if started is None or not store.startswith(f"tcp:{host}:"):
-        return []
-    names = {*started.addresses, host.partition(".")[0]} - {host}
-    return [store.replace(f"tcp:{host}:", f"tcp:{name}:", 1) for name in sorted(names)]
-
-
-def _has_room(world: World, seat: Seat, rank: int, size: int) -> bool:
-    """Whether a process that comes to this world's store means this world, and not its successor."""
-    if seat.process in world.ranks:
-        return False
-    if rank in world.claims:
-        full = len(world.claims) >= world.size and all(other.ready for other in world.seats)
-        return not full and not world.claims[rank][0].left
-    if not all(seats[0].left for seats in world.claims.values()):
-        return size == world.size or len(world.claims) < world.size
-    return size == world.size and all(other.ready for other in world.seats)

@@ -51,6 +51,7 @@ def app() -> typer.Typer:
 
 
 def main() -> None:
+    _fill_closed_streams()
     try:
         app()(prog_name="hangdoctor")
     except HangdoctorError as error:
@@ -61,6 +62,13 @@ def main() -> None:
         if os.environ.get("HANGDOCTOR_TRACEBACK"):
             raise
         _fail(f"hangdoctor itself failed: {error!r}", "please report this; HANGDOCTOR_TRACEBACK=1 shows where", 125)
+
+
+def _fill_closed_streams() -> None:
+    """`print` takes standard output in place of a closed standard error. The job still finds them closed."""
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:  # the lowest free descriptor is this stream's, and is not inherited
+            setattr(sys, name, open(os.devnull, "r" if name == "stdin" else "w"))
 
 
 def _fail(message: str, help: str | None, code: int) -> None:

@@ -23,6 +23,7 @@ class Fact:
 class Started(Fact):
     host: str | None = None
     pid: int | None = None
+    launcher_pid: int | None = None  # its parent, if that gave it a session of its own
     attempt: int = 0
     cwd: str | None = None
     torch: str | None = None
@@ -45,6 +46,7 @@ class GroupOpening(Fact):
     how: str  # init_process_group, new_group, split_group, or `found` where the creation was not seen
     world: int | None = None  # the number of the group that is its world; None for a world itself
     store: str | None = None  # worlds only: processes with equal text meet in one store
+    python_store: bool = False  # worlds only: the store is Python code, so equal text may stand for different ones
     rank: int | None = None  # worlds only
     size: int | None = None  # worlds only
     ranks: tuple[int, ...] | None = None  # global ranks in group order; None for all
@@ -76,6 +78,7 @@ class GroupOpened(Fact):
     timeout_s: float | None = None
     error: str | None = None
     bound: bool | None = None  # to a device, by `device_id` or by the backend itself
+    fingerprint: str | None = None  # worlds in a Python store only: equal in those processes that have really met
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -131,6 +134,7 @@ class Ended(Fact):
 
     code: int | None = None
     signal: str | None = None
+    replaced: bool = False  # by another program, through `exec`; the code is then 0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -202,6 +206,10 @@ class Sampled(Fact):
     debugger: bool = False  # a debugger's client is attached
     # The calls so far: group, device type, op and peer (both None for collectives), count.
     positions: tuple[tuple[int, str, str | None, int | None, int], ...] | None = None
+    timeouts: tuple[tuple[int, str, float], ...] = ()  # those changed since creation: group, device type, seconds
+    handled_signals: tuple[str, ...] = ()  # those for which the job has a Python handler
+    callbacks: tuple[int, ...] = ()  # the calls whose futures have a callback yet to run; 0 for any other future
+    serves_rpc: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

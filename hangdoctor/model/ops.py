@@ -40,6 +40,7 @@ class Signature:
     stream: int | None = None
     is_async: bool | None = None
     label: str | None = None  # what torch uses the call for: `gradient bucket 3`
+    timeout_s: float | None = None  # its own, or its group's where that was changed after the group was made
     counts_as: str | None = None  # another device type, where one backend object serves both
 
     @property

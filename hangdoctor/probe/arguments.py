@@ -30,6 +30,7 @@ SCALARS = {
     "tag": "tag",
     "async_op": "async",
     "asyncOp": "async",
+    "timeout": "timeout_ms",
 }
 SPLITS = {"input_split_sizes": "input_splits", "output_split_sizes": "output_splits"}
 
@@ -87,6 +88,9 @@ class Operator:
         if self.reduce_op is not None and values[-1] is not None:
             known = values[-1] < len(torch_compat.REDUCE_OPS)
             fields["reduce_op"] = torch_compat.REDUCE_OPS[values[-1]] if known else str(values[-1])
+        timeout_ms = fields.pop("timeout_ms", None)
+        if isinstance(timeout_ms, int) and timeout_ms > 0:
+            fields["timeout_s"] = timeout_ms / 1000
         if first is not None:
             fields["device"] = str(first.device)
             fields["dtype"] = str(first.dtype).rpartition(".")[2]

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import _thread
 import os
 import signal
 import sys
 import time
-from types import FrameType
-from typing import Any, Dict, Optional
+from typing import Optional
 
-from . import copier, frames, groups, models, progress, spool, torch_compat
-from .recorder import Recorder, thread_name, warn
+from . import copier, frames, models, progress, sample, spool, store_use, threads, torch_compat
+from .recorder import Recorder, warn
 from .requests import Requests
 from .spool import Spool
 
@@ -27,7 +25,7 @@ def start(recorder: Recorder, target: Spool) -> None:
     recorder.on_exit[:] = [attendant.await_nodes, attendant.finish]
     copier.held.add(target.path)
     # Not through `threading`: the job must not find a thread in its own list.
-    _thread.start_new_thread(attendant.run, ())
+    threads.start(attendant.run, ())
 
 
 class Attendant:
@@ -37,7 +35,7 @@ class Attendant:
         self.reporter = progress.Reporter(recorder, target)
         self.copier: Optional[copier.Copier] = None
         self.requests = Requests(recorder.run, target, self._answer)
-        self.copying = _thread.allocate_lock()
+        self.copying = threads.Lock()
         self.answered = 0
         self.quiet_at, self.quiet_since, self.patience_s = 0, time.monotonic(), FIRST_OWN_SAMPLE_S
         self.warned = self.finished = False
@@ -51,10 +49,11 @@ class Attendant:
                 if tick % TICKS_PER_LOOK == 0:
                     self.recorder.attempt(self.reporter.tick)
                     self.recorder.attempt(self.recorder.repeat_lost_facts, self.spool)
+                self.recorder.attempt(store_use.report, self.recorder)
                 self.recorder.attempt(self._answer)
                 with self.copying:
                     self._copy(look_around=tick % TICKS_PER_LOOK == 0)
-                time.sleep(TICK_S)
+                threads.sleep(TICK_S)
                 tick += 1
         except Exception as error:
             self.recorder.fail(error)
@@ -67,11 +66,11 @@ class Attendant:
         while not self.spool.word(spool.RELEASED_AT) and time.monotonic() < deadline:
             if not copier.is_supervised(self.folder):
                 return
-            time.sleep(0.02)
+            threads.sleep(0.02)
 
     def finish(self) -> None:
         """At exit. A disk that stalls delays the exit by a few seconds at most."""
-        done = _thread.allocate_lock()
+        done = threads.Lock()
 
         def last_copy() -> None:
             try:
@@ -91,7 +90,7 @@ class Attendant:
             return
         done.acquire()
         try:
-            _thread.start_new_thread(last_copy, ())
+            threads.start(last_copy, ())
         except RuntimeError:  # Python 3.12 starts no thread at exit
             last_copy()
         done.acquire(timeout=EXIT_PATIENCE_S)
@@ -143,43 +142,5 @@ class Attendant:
         """The stacks come first, as a query of a CUDA event can hang."""
         models.report_unfinished(self.recorder, frames.of_other_threads().values())
         before = self.spool.last + 1
-        threads = [self._describe(ident, top) for ident, top in frames.of_other_threads().items()]
-        keep = frames.worth_keeping(frame[0] for thread in threads for frame in thread["stack"])
-        more = {"keep": keep, "debugger": _has_debugger(), "positions": groups.positions(), "at": before}
-        self.recorder.fact("sample", False, round=round, inside=True, threads=threads, **more)
+        self.recorder.fact("sample", False, round=round, inside=True, at=before, **sample.fields(self.recorder))
         self.reporter.report()
-
-    def _describe(self, ident: int, top: FrameType) -> Dict[str, Any]:
-        state = self.recorder.threads.get(ident)
-        thread = getattr(sys.modules["threading"], "_active", {}).get(ident)
-        current = state is not None and (state.owner is None or state.owner() is thread)
-        return {
-            "thread": state.number if state and current else None,
-            "name": thread_name(ident),
-            "native_id": _native_id(thread),
-            "stack": frames.plain(top),
-            "untimed": _waits_without_timeout(top),
-            "method": next(map(frames.method_called, frames.walk(top)), None) if current else None,
-        }
-
-
-def _native_id(thread: Any) -> Optional[int]:
-    """After a fork, most releases of Python leave the main thread with the id of its parent."""
-    return os.getpid() if thread is sys.modules["threading"].main_thread() else getattr(thread, "native_id", None)
-
-
-def _waits_without_timeout(top: FrameType) -> bool:
-    """Whether only another thread of this process can wake it."""
-    if top.f_globals.get("__name__") != "threading":
-        return False
-    name = top.f_code.co_name
-    if name in ("wait", "join"):
-        return top.f_locals.get("timeout", 0) is None
-    if name == "_wait_for_tstate_lock":
-        return bool(top.f_locals.get("timeout") == -1 and top.f_locals.get("block"))
-    return name == "_shutdown"
-
-
-def _has_debugger() -> bool:
-    connected = getattr(sys.modules.get("debugpy"), "is_client_connected", None)
-    return bool(connected and connected())

@@ -8,7 +8,22 @@ import os
 from types import ModuleType
 from typing import Optional
 
-from . import attendant, cuda, exits, fallback, groups, handles, kernels, models, selftest, stores, torch_compat
+from . import (
+    attendant,
+    cuda,
+    exits,
+    fallback,
+    groups,
+    handles,
+    kernels,
+    models,
+    patching,
+    selftest,
+    store_use,
+    stores,
+    timeouts,
+    torch_compat,
+)
 from .recorder import Recorder, warn
 
 SETTINGS_NAME = "settings.json"
@@ -22,7 +37,7 @@ def imported(module: ModuleType, folder: str) -> None:
         groups.install(_recorder, module)
         stores.watch_prefixes()
         exits.watch_start(_recorder)
-        torch_compat.replace(module, "batch_isend_irecv", functools.partial(handles.batching, _recorder))
+        patching.replace(module, "batch_isend_irecv", functools.partial(handles.batching, _recorder))
     elif _recorder:
         models.label_fsdp(_recorder, module)
 
@@ -66,7 +81,8 @@ def _install(recorder: Recorder) -> None:
     else:
         kernels.install(recorder)
     handles.install(recorder)
-    stores.install(recorder)
+    store_use.install(recorder)
+    timeouts.install(recorder)
     models.watch_ddp(recorder)
     cuda.install(recorder)
     torch_compat.start_flight_recorder()

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import threading
 from typing import Any, Callable, Set
 
-from . import torch_compat, wire
+from . import patching, threads, torch_compat, wire
 from .recorder import Recorder, ThreadState
 
 
@@ -16,7 +15,7 @@ class Captures:
         self.forget()
 
     def forget(self) -> None:
-        self.lock = threading.RLock()
+        self.lock = threads.RLock()
         self.running: Set[int] = set()
         self.has_calls = False  # some call has been captured, and now runs unseen at each replay
 
@@ -27,10 +26,10 @@ captures = Captures()
 def install(recorder: Recorder) -> None:
     recorder.on_fork.append(captures.forget)
     for graph in torch_compat.graph_classes():
-        torch_compat.replace(graph, "capture_begin", _beginning)
-        torch_compat.replace(graph, "capture_end", _ending)
+        patching.replace(graph, "capture_begin", _beginning)
+        patching.replace(graph, "capture_end", _ending)
     for name in torch_compat.SYNCHRONIZERS:
-        torch_compat.replace(torch_compat.torch()._C, name, lambda original: _synchronizing(recorder, original))
+        patching.replace(torch_compat.torch()._C, name, lambda original: _synchronizing(recorder, original))
 
 
 def _beginning(original: Any) -> Callable[..., Any]:

@@ -8,7 +8,7 @@ import sys
 import threading
 from typing import Any, Callable, Dict, Optional
 
-from . import frames, models, torch_compat
+from . import frames, models, patching, store_use, threads
 from .recorder import Recorder
 
 
@@ -16,25 +16,28 @@ def install(recorder: Recorder) -> None:
     exits = _Exits(recorder)
     recorder.on_open.append(exits.begin)
     atexit.register(exits.at_exit)
-    sys.excepthook = exits.process_hook(sys.excepthook)
-    if hasattr(threading, "excepthook"):
-        threading.excepthook = exits.thread_hook(threading.excepthook)
-    sys.exit = exits.exiting(sys.exit, False)
-    os._exit = exits.exiting(os._exit, True)
+    patching.replace(sys, "excepthook", exits.process_hook)
+    patching.replace(threading, "excepthook", exits.thread_hook)
+    patching.replace(sys, "exit", lambda original: exits.exiting(original, False))
+    patching.replace(os, "_exit", lambda original: exits.exiting(original, True))
 
 
 def watch_start(recorder: Recorder) -> None:
     """A rank that dies on its way to `init_process_group` has no log yet, and its peers would only show a hole."""
-    original, pid = sys.excepthook, os.getpid()
+    pid = os.getpid()
 
-    def hook(kind: Any, error: BaseException, traceback: Any) -> Any:
-        unrecorded = recorder.opened is None and os.getpid() == pid and not hasattr(sys, "ps1")
-        if unrecorded and isinstance(error, Exception) and hasattr(sys.modules.get("torch"), "nn") and recorder.open():
-            recorder.attempt(_Exits(recorder).crash, error)
-        return original(kind, error, traceback)
+    def make(original: Any) -> Callable[..., Any]:
+        def hook(kind: Any, error: BaseException, traceback: Any) -> Any:
+            unrecorded = recorder.opened is None and os.getpid() == pid and not hasattr(sys, "ps1")
+            has_torch = hasattr(sys.modules.get("torch"), "nn")
+            if unrecorded and isinstance(error, Exception) and has_torch and recorder.open():
+                recorder.attempt(_Exits(recorder).crash, error)
+            return original(kind, error, traceback)
+
+        return hook
 
     if "RANK" in os.environ and "MASTER_PORT" in os.environ:
-        sys.excepthook = hook
+        patching.replace(sys, "excepthook", make)
 
 
 class _Exits:
@@ -84,7 +87,7 @@ class _Exits:
 
     def exiting(self, original: Any, at_once: bool) -> Callable[..., Any]:
         def note(status: Any) -> None:
-            if not at_once and threading.get_ident() != threading.main_thread().ident:
+            if not at_once and threads.get_ident() != threads.main_ident:
                 return  # that only ends the thread
             code = status if isinstance(status, int) else 0 if status is None else 1
             stack, call = frames.here(), self.recorder.state().call
@@ -101,9 +104,7 @@ class _Exits:
                     self.leave()
             return original(*args, **kwargs)
 
-        exit.__module__, exit.__qualname__ = "os" if at_once else "sys", original.__name__  # so that it still pickles
-        exit.__name__, exit.__doc__ = original.__name__, original.__doc__
-        return torch_compat.hide(exit)
+        return exit
 
     def at_exit(self) -> None:
         if self.pid == os.getpid():
@@ -124,6 +125,7 @@ class _Exits:
             self.crash(last)
         if not self.crashed:
             models.report_unfinished(self.recorder, [sys._getframe(), *frames.of_other_threads().values()])
+        store_use.report(self.recorder)
         request = self.request if self.request_call == self.recorder.state().call else {}
         self.recorder.fact("exiting", True, **({"code": 1} if self.crashed else request))
 

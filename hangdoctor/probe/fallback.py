@@ -6,9 +6,10 @@ Calls that torch's C++ makes are not seen. Each backward pass of DDP stands for 
 from __future__ import annotations
 
 import sys
+from datetime import timedelta
 from typing import Any, Callable, Dict, List, Optional, Tuple
 
-from . import frames, groups, handles, torch_compat, wire
+from . import frames, groups, handles, patching, torch_compat, wire
 from .arguments import FAMILIES
 from .recorder import Recorder
 
@@ -21,12 +22,12 @@ def install(recorder: Recorder) -> None:
     """Call this before `handles.install`, whose wrappers must lie outside these."""
     torch, calls = torch_compat.torch(), _Calls(recorder)
     for name in (*handles.METHODS, "monitored_barrier"):
-        torch_compat.replace(torch_compat.native().ProcessGroup, name, calls.method(name))
+        patching.replace(torch_compat.native().ProcessGroup, name, calls.method(name))
     for name, op in (("_broadcast_coalesced", "broadcast"), ("_verify_params_across_processes", "all_gather")):
-        torch_compat.replace(torch.distributed, name, calls.step(op))
-    torch_compat.replace(torch.nn.parallel.DistributedDataParallel, "forward", calls.forward)
+        patching.replace(torch.distributed, name, calls.step(op))
+    patching.replace(torch.nn.parallel.DistributedDataParallel, "forward", calls.forward)
     join = getattr(sys.modules.get("torch.distributed.algorithms.join"), "Join", None)
-    torch_compat.replace(join, "__enter__", calls.joining)
+    patching.replace(join, "__enter__", calls.joining)
 
 
 class _Calls:
@@ -165,6 +166,10 @@ def _flat(tensors: Any) -> List[Any]:
 
 def _describe(op: str, name: str, args: List[Any]) -> Fields:
     fields: Fields = {"op": op, "operator": name}
+    for given in args:
+        timeout = given if isinstance(given, timedelta) else getattr(given, "timeout", None)
+        if isinstance(timeout, timedelta) and timeout > timedelta():
+            fields["timeout_s"] = timeout.total_seconds()
     if op.endswith("barrier"):
         return fields
     sides = ("inputs",) if op in _ONE_TENSOR_LIST else ("outputs", "inputs")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _thread
 import dis
 import gc
 import operator
@@ -11,7 +10,7 @@ import sys
 from types import FrameType, TracebackType
 from typing import Any, Dict, Iterable, List, Optional, Tuple
 
-from . import torch_compat
+from . import threads, torch_compat
 
 MOST_FRAMES = 128
 MOST_MESSAGE_CHARACTERS = 4000
@@ -30,8 +29,13 @@ def walk(frame: Optional[FrameType]) -> List[FrameType]:
     while frame is not None and len(frames) < MOST_FRAMES:
         if not is_ours(frame):
             frames.append(frame)
-        frame = frame.f_back
+        frame = None if _starts_process(frame) else frame.f_back
     return frames
+
+
+def _starts_process(frame: FrameType) -> bool:
+    """A child that multiprocessing has forked still has its parent's frames beyond this one."""
+    return frame.f_code.co_name == "_bootstrap" and frame.f_globals.get("__name__") == "multiprocessing.process"
 
 
 def of_other_threads() -> Dict[int, FrameType]:
@@ -42,7 +46,7 @@ def of_other_threads() -> Dict[int, FrameType]:
         _, tops, _ = map(vars(operator)["call"], steps)
     else:
         tops = sys._current_frames()
-    tops.pop(_thread.get_ident(), None)
+    tops.pop(threads.get_ident(), None)
     return dict(tops)
 
 

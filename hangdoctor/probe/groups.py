@@ -8,9 +8,9 @@ import os
 import time
 import weakref
 from types import ModuleType
-from typing import Any, Callable, Dict, List, Optional
+from typing import Any, Callable, Dict, List, Optional, Tuple
 
-from . import frames, stores, torch_compat
+from . import frames, patching, stores, torch_compat
 from .recorder import Recorder
 
 Arguments = Dict[str, Any]
@@ -24,6 +24,8 @@ class Group:
         self.channels: Dict[str, str] = {}  # by device type: the first type that has the same backend object
         self.queuing: List[str] = []  # the device types whose calls return before they have run
         self.flight_recorder: Optional[str] = None
+        self.timeouts: Dict[str, float] = {}  # by device type, as it was made
+        self.changed_timeouts: Dict[str, float] = {}
         self.name, self.opened_ns = "", time.time_ns()
 
     def queued_calls(self) -> int:
@@ -43,8 +45,8 @@ def install(recorder: Recorder, c10d: ModuleType) -> None:
         creators["new_group"] = _group_fields
     creators["_new_process_group_helper"] = _helper_fields
     for name, fields in creators.items():
-        torch_compat.replace(c10d, name, _creating(recorder, fields))
-    torch_compat.replace(c10d, "destroy_process_group", lambda original: _destroying(recorder, original))
+        patching.replace(c10d, name, _creating(recorder, fields))
+    patching.replace(c10d, "destroy_process_group", lambda original: _destroying(recorder, original))
 
 
 def find(recorder: Recorder, process_group: Any) -> Group:
@@ -75,17 +77,18 @@ def _creating(recorder: Recorder, fields: Callable[[Arguments], Arguments]) -> C
         signature = inspect.signature(original)
 
         def create(*args: Any, **kwargs: Any) -> Any:
-            number = None
-            if recorder.open():
-                number = recorder.attempt(_opening, recorder, fields, signature, args, kwargs)
-            if number is None:
+            opening = recorder.attempt(_opening, recorder, fields, signature, args, kwargs) if recorder.open() else None
+            if opening is None:
                 return original(*args, **kwargs)
+            number, watched = opening
             try:
                 result = original(*args, **kwargs)
             except BaseException as error:
                 recorder.attempt(_failed, recorder, number, error)
                 raise
-            recorder.attempt(_created, recorder, number, fields is _world_fields, result)
+            finally:
+                fingerprint = watched and watched.end()
+            recorder.attempt(_created, recorder, number, fields is _world_fields, result, fingerprint)
             return result
 
         return create
@@ -93,7 +96,9 @@ def _creating(recorder: Recorder, fields: Callable[[Arguments], Arguments]) -> C
     return make
 
 
-def _opening(recorder: Recorder, fields: Any, signature: inspect.Signature, args: Any, kwargs: Any) -> Optional[int]:
+def _opening(
+    recorder: Recorder, fields: Any, signature: inspect.Signature, args: Any, kwargs: Any
+) -> Optional[Tuple[int, Optional[stores.Fingerprint]]]:
     state = recorder.state()
     try:
         arguments = dict(signature.bind(*args, **kwargs).arguments)
@@ -119,7 +124,7 @@ def _opening(recorder: Recorder, fields: Any, signature: inspect.Signature, args
     )
     if fields is _helper_fields:
         recorder.fact("named", True, group=number, **_name_fields(arguments))
-    return number
+    return number, stores.Fingerprint() if own.get("python_store") else None
 
 
 def _world_fields(arguments: Arguments) -> Arguments:
@@ -130,8 +135,8 @@ def _world_fields(arguments: Arguments) -> Arguments:
 
     store = arguments.get("store")
     where = stores.identity(store) if store is not None else stores.identity_of_url(arguments.get("init_method"))
-    size = given("world_size", "WORLD_SIZE")
-    return {"how": "init_process_group", "store": where, "rank": given("rank", "RANK"), "size": size}
+    own = {"rank": given("rank", "RANK"), "size": given("world_size", "WORLD_SIZE")}
+    return {"how": "init_process_group", "store": where, "python_store": stores.is_python(store), **own}
 
 
 def _group_fields(arguments: Arguments) -> Arguments:
@@ -160,8 +165,9 @@ def _split_fields(arguments: Arguments) -> Arguments:
 def _helper_fields(arguments: Arguments) -> Arguments:
     """Called directly, the helper joins processes of several worlds in a new one."""
     store = "%s/%s" % (stores.identity(arguments["store"]), arguments.get("group_name"))
-    rank, size = arguments.get("group_rank"), arguments.get("group_size")
-    return {"how": "_new_process_group_helper", "store": store, "rank": rank, "size": size}
+    own = {"rank": arguments.get("group_rank"), "size": arguments.get("group_size")}
+    python_store = stores.is_python(arguments["store"])
+    return {"how": "_new_process_group_helper", "store": store, "python_store": python_store, **own}
 
 
 def _name_fields(arguments: Arguments) -> Arguments:
@@ -175,7 +181,7 @@ def _failed(recorder: Recorder, number: int, error: BaseException) -> None:
     recorder.fact("opened", True, group=number, error="%s: %s" % (type(error).__name__, frames.message_of(error)))
 
 
-def _created(recorder: Recorder, number: int, is_world: bool, result: Any) -> None:
+def _created(recorder: Recorder, number: int, is_world: bool, result: Any, fingerprint: Optional[str]) -> None:
     recorder.state().creating = None
     c10d = torch_compat.c10d()
     if is_world:
@@ -189,10 +195,10 @@ def _created(recorder: Recorder, number: int, is_world: bool, result: Any) -> No
     if not is_world and world is not None and result in world.pg_group_ranks and result in world.pg_names:
         ranks = sorted(world.pg_group_ranks[result], key=world.pg_group_ranks[result].get)
         recorder.fact("named", True, group=number, name=str(world.pg_names[result]), ranks=ranks)
-    _opened(recorder, number, result)
+    _opened(recorder, number, result, fingerprint=fingerprint)
 
 
-def _opened(recorder: Recorder, number: int, process_group: Any) -> Group:
+def _opened(recorder: Recorder, number: int, process_group: Any, **more: Any) -> Group:
     group, key = Group(number), id(process_group)
     objects = torch_compat.backend_objects(process_group) if torch_compat.has_dispatcher_hook() else {}
     backends = torch_compat.describe_backends(process_group, objects) if torch_compat.has_dispatcher_hook() else []
@@ -210,9 +216,10 @@ def _opened(recorder: Recorder, number: int, process_group: Any) -> Group:
 
     group.reference = weakref.ref(process_group, freed)
     live[key] = group
-    timeout_s = max(filter(None, map(torch_compat.timeout_of, objects.values())), default=None)
+    group.timeouts = torch_compat.timeouts_of(process_group) if objects else {}
+    timeout_s = max(group.timeouts.values(), default=None)
     bound = getattr(process_group, "bound_device_id", None) is not None
-    recorder.fact("opened", True, group=number, backends=backends, timeout_s=timeout_s, bound=bound)
+    recorder.fact("opened", True, group=number, backends=backends, timeout_s=timeout_s, bound=bound, **more)
     return group
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import sys
 import weakref
-from typing import Any, Callable, Dict, Set, Tuple
+from typing import Any, Callable, Dict, Optional, Set, Tuple
 
-from . import frames, torch_compat, wire
+from . import callbacks, frames, patching, torch_compat, wire
 from .recorder import Recorder, ThreadState
 
 METHODS = """
@@ -19,11 +19,12 @@ METHODS = """
 
 
 class Handle(weakref.ref):  # type: ignore[type-arg]
-    __slots__ = ("key", "call", "polls", "consumed")
+    __slots__ = ("key", "call", "polls", "consumed", "chained")
     key: int
     call: int
     polls: int
     consumed: bool
+    chained: bool  # a future that `then` has returned, which completes only after its callback
 
 
 def waiting(recorder: Recorder, call: int, frame: Any, timeout_ms: int, wait: Any, args: Any, kwargs: Any) -> Any:
@@ -73,18 +74,20 @@ _handles: Dict[int, Handle] = {}  # by the id of a Work or of its future
 def install(recorder: Recorder) -> None:
     native = torch_compat.native()
     hooks = _Hooks(recorder)
-    recorder.on_fork += [_handles.clear, _any_source.clear]
+    recorder.on_fork += [_handles.clear, _any_source.clear, callbacks.forget]
     for name in METHODS:
-        torch_compat.replace(native.ProcessGroup, name, hooks.calling)
-    torch_compat.replace(native.ProcessGroup, "_start_coalescing", hooks.starting_batch)
-    torch_compat.replace(native.ProcessGroup, "_end_coalescing", hooks.ending_batch)
-    torch_compat.replace(native.Work, "wait", hooks.waiting)
+        patching.replace(native.ProcessGroup, name, hooks.calling)
+    patching.replace(native.ProcessGroup, "_start_coalescing", hooks.starting_batch)
+    patching.replace(native.ProcessGroup, "_end_coalescing", hooks.ending_batch)
+    patching.replace(native.Work, "wait", hooks.waiting)
     hooks.our_wait = native.Work.wait
-    torch_compat.replace(native.Work, "is_completed", hooks.polling)
+    patching.replace(native.Work, "is_completed", hooks.polling)
     for name in ("get_future", "get_future_result", "boxed", "block_current_stream", "synchronize"):
-        torch_compat.replace(native.Work, name, hooks.handing_on)
-    torch_compat.replace(torch_compat.future_class(), "wait", hooks.waiting)
-    torch_compat.replace(torch_compat.future_class(), "then", hooks.handing_on)
+        patching.replace(native.Work, name, hooks.handing_on)
+    patching.replace(torch_compat.future_class(), "wait", hooks.waiting)
+    for name in ("then", "add_done_callback"):
+        patching.replace(torch_compat.future_class(), name, hooks.calling_back)
+    callbacks.install()
     for helper in (waiting, _Hooks.track, _Hooks.called):
         torch_compat.hide(helper)
 
@@ -118,9 +121,9 @@ class _Hooks:
         self.our_wait: Any = None
         self.plain_group = torch_compat.native().ProcessGroup
 
-    def track(self, work: Any, call: int, consumed: bool = False) -> None:
+    def track(self, work: Any, call: int, consumed: bool = False, chained: bool = False) -> None:
         handle = Handle(work, self.freed)
-        handle.key, handle.call, handle.polls, handle.consumed = id(work), call, 0, consumed
+        handle.key, handle.call, handle.polls, handle.consumed, handle.chained = id(work), call, 0, consumed, chained
         _handles[id(work)] = handle
 
     def freed(self, handle: Handle, handles: Dict[int, Handle] = _handles) -> None:
@@ -278,6 +281,24 @@ class _Hooks:
             handle = _handles.get(id(self))
             if handle is not None:
                 hooks.recorder.attempt(follow, handle, result)
+            return result
+
+        return method
+
+    def calling_back(hooks, original: Any) -> Callable[..., Any]:
+        """A callback that is chained to another needs no note: until it runs, that one is pending or on a stack."""
+
+        def noted(future: Any, function: Any, handle: Optional[Handle]) -> Any:
+            if not callable(function) or future.done() or (handle is not None and handle.chained):
+                return function
+            return callbacks.Callback(function, callbacks.UNKNOWN_CALL if handle is None else handle.call)
+
+        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+            handle = _handles.get(id(self))
+            callback = hooks.recorder.attempt(noted, self, args[0], handle) if len(args) == 1 else None
+            result = original(self, *(args if callback is None else [callback]), **kwargs)
+            if handle is not None and result is not None:
+                hooks.recorder.attempt(hooks.track, result, handle.call, True, True)
             return result
 
         return method

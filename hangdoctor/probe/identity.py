@@ -68,6 +68,7 @@ def started() -> Dict[str, Any]:
     return {
         "host": socket.gethostname(),
         "pid": os.getpid(),
+        "launcher_pid": os.getppid() if os.getsid(0) == os.getpid() else None,  # torchrun gives each rank a session
         "attempt": int(attempt) if attempt.isdigit() else 0,
         "started_ns": _LOADED_NS,
         "cwd": cwd,

@@ -153,6 +153,7 @@ class Calls:
             self.devices.add(name)
             self.recorder.fact("device", True, device=name, uuid=torch_compat.device_uuid(device))
         kind = name.partition(":")[0]
+        fields.setdefault("timeout_s", group.changed_timeouts.get(kind))
         if group.channels.get(kind, kind) != kind:
             fields["counts_as"] = kind = group.channels[kind]
         channel = (kind, (op, fields.get("peer")) if op in ("send", "recv") else None)

@@ -8,7 +8,7 @@ import weakref
 from types import FrameType, ModuleType
 from typing import Any, Callable, Dict, Iterable, List, Set, Tuple
 
-from . import frames, torch_compat
+from . import frames, patching, torch_compat
 from .recorder import Recorder
 
 MOST_PARAMETERS = 4000
@@ -39,7 +39,7 @@ def watch_ddp(recorder: Recorder) -> None:
         return construct
 
     recorder.on_fork.append(wrapped.clear)
-    torch_compat.replace(torch_compat.torch().nn.parallel.DistributedDataParallel, "__init__", make)
+    patching.replace(torch_compat.torch().nn.parallel.DistributedDataParallel, "__init__", make)
 
 
 def report_unfinished(recorder: Recorder, tops: Iterable[FrameType]) -> None:
@@ -100,4 +100,4 @@ def label_fsdp(recorder: Recorder, module: ModuleType) -> None:
     is_compiling = torch_compat.torch().compiler.is_compiling
     actions: Dict[str, str] = {"unshard": "all-gather of", "post_backward": "gradients of"}
     for name, action in actions.items():
-        torch_compat.replace(getattr(module, "FSDPParamGroup", None), name, labelling(action))
+        patching.replace(getattr(module, "FSDPParamGroup", None), name, labelling(action))

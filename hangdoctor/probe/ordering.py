@@ -1,27 +1,22 @@
-"""Finds calls of different threads that nothing orders, with vector clocks.
+"""Finds calls of different threads that nothing orders.
 
-It costs nothing until a second thread communicates. Whatever happened before that moment counts as ordered, since it
-was not watched. Starts, joins, queues, futures, events, conditions and semaphores order threads; a lock does not.
+A thread's call counts as ordered before all later calls once that thread has signalled anything, or has been joined.
+Which thread the signal reached is not asked, since only wrappers on every wait of `threading` and `queue` could tell.
+Nothing is wrapped until a second thread communicates, and whatever happened before that moment counts as ordered.
 """
 
 from __future__ import annotations
 
-import _thread
-import queue
 import threading
-import weakref
-from concurrent import futures
-from types import FrameType
-from typing import Any, Callable, Dict, Optional, Set, Tuple
+from typing import Any, Callable, Dict, List, Optional, Set, Tuple
 
-from . import frames, torch_compat
-from .recorder import Recorder, ThreadState, thread_name
+from . import frames, patching, threads, torch_compat
+from .recorder import Recorder, ThreadState
 
-Clock = Dict[int, int]  # per thread, its newest call that is known to lie in the past
 MOST_PAIRS = 256
 MOST_THREADS = 128
-_BLOCKING_FILES = ("threading.py", "queue.py", "_base.py", "thread.py")
-_current: Dict[str, Order] = {}
+# By ident: the thread's state, and its newest call on each group that it has made since it last signalled.
+_unsignalled: Dict[int, Tuple[ThreadState, Dict[int, int]]] = {}
 _patched = [False]
 
 
@@ -38,30 +33,35 @@ class Order:
         self.recorder = recorder
         self.only: Optional[ThreadState] = None  # the one thread that has communicated so far
         self.active = False
-        self.clocks: Dict[int, Clock] = {}  # by ident
-        self.objects: Any = weakref.WeakKeyDictionary()
-        self.latest: Dict[Tuple[int, int], Tuple[int, ThreadState]] = {}  # by thread and group
-        self.unwatched: Set[int] = set()  # threads that were blocked when watching began
+        self.joined_unseen: List[int] = []  # threads whose `join` had begun before it was wrapped
         self.reported: Set[Tuple[int, int, bool]] = set()
-        _current["order"] = self
+        _unsignalled.clear()
 
     def called(self, state: ThreadState, group: int, call: int) -> None:
-        if thread_name(_thread.get_ident()) is None:  # a callback of a future, which its call orders
+        if state.owner is None:  # a callback of a future, which its call orders
             return
         if not self.active:
             if self.only is None:
                 self.only = state
                 return
             self._activate(self.only, call)
-        clock = self.clock()
-        for (thread, other_group), (earlier, other) in list(self.latest.items()):
-            if thread != state.number and clock.get(thread, 0) < earlier:
-                self._report(call, earlier, (group, other_group, other.waiting_in == earlier))
-        clock[state.number] = call
-        self.latest.pop((state.number, group), None)
-        self.latest[state.number, group] = call, state
-        if len(self.latest) > MOST_THREADS:
-            self.latest.pop(next(iter(self.latest)), None)
+        for ident, (other, calls) in list(_unsignalled.items()):
+            if other is not state and not self._was_joined_unseen(ident, other):
+                for other_group, earlier in list(calls.items()):
+                    self._report(call, earlier, (group, other_group, other.waiting_in == earlier))
+        self._remember(state, group, call)
+
+    def _remember(self, state: ThreadState, group: int, call: int) -> None:
+        ident = threads.get_ident()
+        known = _unsignalled.get(ident)
+        if known is None or known[0] is not state:  # an ident is used again after its thread has ended
+            known = _unsignalled[ident] = state, {}
+        known[1][group] = call
+        if len(_unsignalled) > MOST_THREADS:
+            _unsignalled.pop(list(_unsignalled)[0], None)
+
+    def _was_joined_unseen(self, ident: int, state: ThreadState) -> bool:
+        return ident in self.joined_unseen and (state.owner is None or state.owner() is not threads.find(ident))
 
     def _activate(self, first: ThreadState, call: int) -> None:
         self.active, self.only = True, None
@@ -70,107 +70,56 @@ class Order:
         if not _patched[0]:
             _patched[0] = True
             _patch()
-        for ident, frame in frames.of_other_threads().items():
-            if any(_is_blocking(each) for each in frames.walk(frame)[:1]):
-                self.unwatched.add(ident)
+        for top in frames.of_other_threads().values():
+            for frame in frames.walk(top)[:2]:
+                if frame.f_globals is vars(threading) and frame.f_code.co_name == "join":
+                    self.joined_unseen.append(frame.f_locals["self"].ident)
+                elif frame.f_globals is vars(threading) and frame.f_code.co_name == "_shutdown":
+                    self.joined_unseen += [thread.ident or 0 for thread in threading.enumerate() if not thread.daemon]
 
     def _report(self, call: int, earlier: int, key: Tuple[int, int, bool]) -> None:
         if key not in self.reported and len(self.reported) < MOST_PAIRS:
             self.reported.add(key)
             self.recorder.fact("unordered", call=call, earlier_call=earlier, overlapped=key[2])
 
-    def clock(self) -> Clock:
-        ident = _thread.get_ident()
-        clock = self.clocks.setdefault(ident, {})
-        if ident in self.unwatched:  # it was woken by something that we did not see
-            self.unwatched.discard(ident)
-            for (thread, _), (call, _) in list(self.latest.items()):
-                clock[thread] = max(clock.get(thread, 0), call)
-        if len(clock) > 2 * MOST_THREADS:
-            live = {thread for thread, _ in list(self.latest)}
-            clock = self.clocks[ident] = {thread: call for thread, call in clock.items() if thread in live}
-        return clock
-
-    def release(self, thing: Any) -> None:
-        clock = self.clock()
-        if clock:
-            _merge(self.objects.setdefault(thing, {}), clock)
-
-    def acquire(self, thing: Any) -> None:
-        _merge(self.clock(), self.objects.get(thing) or {})
-
-    def joined(self, thread: threading.Thread) -> None:
-        self.acquire(thread)
-        _merge(self.clock(), self.clocks.get(thread.ident or 0) or {})
-
-    def began(self, thread: threading.Thread) -> None:
-        self.clocks[_thread.get_ident()] = dict(self.objects.get(thread) or {})
-
-
-def _is_blocking(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.endswith(_BLOCKING_FILES)
-
-
-def _merge(into: Clock, other: Clock) -> None:
-    for thread, call in list(other.items()):
-        if call > into.get(thread, 0):
-            into[thread] = call
-
 
 def _patch() -> None:
-    from concurrent.futures import thread as pool
+    """Queues, events, futures, semaphores and barriers all signal through `Condition.notify`."""
+    from concurrent.futures import ThreadPoolExecutor
 
-    work_item = getattr(pool, "_WorkItem", None)
-    hooks = [
-        (threading.Thread, "start", Order.release, None),
-        (threading.Thread, "_bootstrap_inner", Order.began, Order.release),
-        (threading.Thread, "join", None, Order.joined),
-        (threading.Event, "set", Order.release, None),
-        (threading.Event, "wait", None, Order.acquire),
-        (threading.Event, "is_set", None, Order.acquire),
-        (threading.Condition, "notify", Order.release, None),
-        (threading.Condition, "wait", Order.release, Order.acquire),
-        (threading.Condition, "wait_for", None, Order.acquire),
-        (threading.Barrier, "wait", Order.release, Order.acquire),
-        (threading.Semaphore, "release", Order.release, None),
-        (threading.BoundedSemaphore, "release", Order.release, None),
-        (threading.Semaphore, "acquire", None, Order.acquire),
-        (threading.Semaphore, "__enter__", None, Order.acquire),
-        (queue.Queue, "put", Order.release, None),
-        (queue.Queue, "get", None, Order.acquire),
-        (queue.Queue, "task_done", Order.release, None),
-        (queue.Queue, "join", None, Order.acquire),
-        (futures.Future, "set_result", Order.release, None),
-        (futures.Future, "set_exception", Order.release, None),
-        (futures.Future, "result", None, Order.acquire),
-        (futures.Future, "exception", None, Order.acquire),
-        (futures.Future, "done", None, Order.acquire),
-        (work_item, "__init__", Order.release, None),
-        (work_item, "run", Order.acquire, None),
-    ]
-    for owner, name, before, after in hooks:
-        torch_compat.replace(owner, name, _synchronising(before, after))
+    patching.replace(threading.Condition, "notify", _notifying)
+    patching.replace(threading.Thread, "start", _signalling)
+    patching.replace(ThreadPoolExecutor, "submit", _signalling)
+    patching.replace(threading.Thread, "join", _joining)
 
 
-def _synchronising(before: Any, after: Any) -> Callable[[Any], Callable[..., Any]]:
-    def note(action: Any, thing: Any) -> None:
-        order = _current["order"]
-        if action and order.active and order.recorder.spool is not None:
-            try:
-                action(order, thing)
-            except TypeError:  # it cannot be hashed, or weakly referred to
-                pass
-            except Exception as error:
-                order.recorder.fail(error)
+def _notifying(original: Any) -> Callable[..., Any]:
+    """As `_signalling`, in the fewest steps: every `put` and `get` of a queue comes through here."""
+    forget, get_ident = _unsignalled.pop, threads.get_ident
 
-    def make(original: Any) -> Callable[..., Any]:
-        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-            note(before, self)
-            try:
-                return original(self, *args, **kwargs)
-            finally:
-                note(after, self)
+    def notify(self: Any, n: int = 1) -> Any:
+        forget(get_ident(), None)
+        return original(self, n)
 
-        return method
+    return notify
 
-    return make
+
+def _signalling(original: Any) -> Callable[..., Any]:
+    forget, get_ident = _unsignalled.pop, threads.get_ident
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        forget(get_ident(), None)
+        return original(*args, **kwargs)
+
+    return method
+
+
+def _joining(original: Any) -> Callable[..., Any]:
+    forget = _unsignalled.pop
+
+    def join(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(self, *args, **kwargs)
+        forget(self.ident, None)
+        return result
+
+    return join

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _thread
 import itertools
 import os
 import sys
@@ -11,7 +10,7 @@ import weakref
 from types import FrameType
 from typing import Any, Callable, Dict, List, Optional, Tuple
 
-from . import frames, identity, spool, wire
+from . import frames, identity, spool, threads, wire
 from .spool import Spool
 
 MOST_PERMANENT_BYTES = 4 << 20
@@ -39,6 +38,7 @@ class ThreadState:
         self.backward: Tuple[int, Tuple[int, ...]] = (-1, ())  # backward pass, key of the stack that began it
         self.bucket = (-1, 0)  # backward pass, calls made in it
         self.creating: Optional[int] = None
+        self.store_wait: Optional[Tuple[Any, ...]] = None  # the arguments of the store's method that it is in
         self.named = False
 
     @property
@@ -63,13 +63,14 @@ class Recorder:
         self._install: Optional[Callable[[Recorder], None]] = install
         self._attend = attend
         self._reset()
+        os.register_at_fork(after_in_child=threads.after_fork)
         os.register_at_fork(after_in_child=self._forked)
 
     def _reset(self) -> None:
         self.spool: Optional[Spool] = None  # None before the first group, and after a fault
         self.opened: Optional[Spool] = None
         self.failed = False
-        self.local = threading.local()
+        self.local = threads.Local()
         self.threads: Dict[int, ThreadState] = {}  # by ident
         self.signatures: Dict[Any, Any] = {}
         self.renew_at = 0
@@ -79,7 +80,7 @@ class Recorder:
         self._thread_numbers = itertools.count()
         self._permanent: List[Tuple[int, int, Dict[str, Any]]] = []
         self._permanent_bytes = self._overruns = 0
-        self._opening = threading.RLock()
+        self._opening = threads.RLock()
 
     def _forked(self) -> None:
         """A child starts with no log, and gets its own if it ever communicates."""
@@ -158,9 +159,9 @@ class Recorder:
         try:
             return self.local.state  # type: ignore[no-any-return]
         except AttributeError:
-            ident = _thread.get_ident()
+            ident = threads.get_ident()
             # A thread of C++ loses its locals each time that it lets go of Python, yet is still the same thread.
-            thread = _started_thread(ident)
+            thread = threads.find(ident)
             if ident not in self.threads or thread is not None:
                 self.threads[ident] = ThreadState(next(self._thread_numbers) % 0xFFFF, thread)
             self.local.state = self.threads[ident]
@@ -244,25 +245,16 @@ class Recorder:
 
     def name_thread(self, state: ThreadState) -> None:
         state.named = True
-        self.fact("thread", permanent=state.number < 256, name=thread_name(_thread.get_ident()) or "native thread")
+        self.fact("thread", permanent=state.number < 256, name=threads.name(threads.get_ident()) or "native thread")
 
     def raised(self, error: BaseException, stack: frames.Frames, **fields: Any) -> None:
         name, message = type(error).__name__, frames.message_of(error)
         self.fact("raised", exception=name, message=message, stack=stack, **fields)
 
 
-def _started_thread(ident: int) -> Optional[threading.Thread]:
-    """None for a thread that `threading` did not start. Unlike `current_thread`, this registers nothing."""
-    thread = getattr(threading, "_active", {}).get(ident)
-    return None if type(thread).__name__ == "_DummyThread" else thread
-
-
-def thread_name(ident: int) -> Optional[str]:
-    thread = _started_thread(ident)
-    return None if thread is None else str(thread.name)
-
-
 def warn(message: str) -> None:
+    if sys.__stderr__ is None:  # it was closed, so descriptor 2 may be any of the job's files by now
+        return
     try:
         os.write(2, ("hangdoctor: process %d: %s\n" % (os.getpid(), message)).encode("utf-8", "replace"))
     except OSError:

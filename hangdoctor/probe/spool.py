@@ -7,6 +7,7 @@ both ends of a spool are always the same release.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import mmap
 import os
@@ -14,6 +15,7 @@ import struct
 import tempfile
 import time
 import zlib
+from typing import Iterator
 
 from . import wire
 
@@ -77,6 +79,19 @@ def try_lock(fd: int, byte: int) -> bool:
     return True
 
 
+@contextlib.contextmanager
+def standard_descriptors_taken() -> Iterator[None]:
+    """Where 0, 1 or 2 is closed, a file that is opened gets that number, and with it what the job prints there."""
+    held = [os.open(os.devnull, os.O_RDONLY)]
+    try:
+        while held[-1] < 2:
+            held.append(os.open(os.devnull, os.O_RDONLY))
+        yield
+    finally:
+        for fd in held:
+            os.close(fd)
+
+
 class Spool:
     """The writing end."""
 
@@ -86,10 +101,12 @@ class Spool:
         self.last = 0  # about the newest slot
         self.counter = itertools.count(1)
         size = HEADER_BYTES + slots * SLOT_BYTES
-        self.fd = os.open(self.path + ".new", os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        with standard_descriptors_taken():
+            self.fd = os.open(self.path + ".new", os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         try:
             _allocate(self.fd, size)
-            self.map = mmap.mmap(self.fd, size)
+            with standard_descriptors_taken():
+                self.map = mmap.mmap(self.fd, size)
             try_lock(self.fd, WRITER_BYTE)
             IDENTITY.pack_into(self.map, 0, MAGIC, os.getpid(), slots)
             WORD.pack_into(self.map, CURSOR_AT, 1)

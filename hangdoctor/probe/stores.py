@@ -1,18 +1,19 @@
-"""Tells stores apart without talking to them, and records the keys that a rank sets and waits for."""
+"""Tells stores apart without talking to them."""
 
 from __future__ import annotations
 
+import hashlib
 import os
 import socket
+import sys
 import weakref
-from typing import Any, Callable, Dict, List, Optional, Tuple
+from types import FrameType, FunctionType
+from typing import Any, Callable, Dict, Optional, Tuple
 from urllib.parse import urlparse
 
-from . import frames, torch_compat
-from .recorder import Recorder
+from . import frames, patching, torch_compat
 
-MOST_KEYS = 8
-_prefixed: Dict[int, Tuple[str, Any]] = {}  # by id: identity, weak reference
+_prefixed: Dict[int, Tuple[str, bool, Any]] = {}  # by id: identity, whether it is over a Python store, weak reference
 
 
 def watch_prefixes() -> None:
@@ -25,13 +26,13 @@ def watch_prefixes() -> None:
                 prefix, inner = [*args, *(kwargs[name] for name in ("prefix", "store") if name in kwargs)]
                 key = id(self)
                 reference = weakref.ref(self, lambda _, table=_prefixed: table.pop(key, None))  # type: ignore[misc]
-                _prefixed[key] = "%s/%s" % (identity(inner), prefix), reference
+                _prefixed[key] = "%s/%s" % (identity(inner), prefix), is_python(inner), reference
             except Exception:  # it is then known by the store beneath it
                 pass
 
         return construct
 
-    torch_compat.replace(torch_compat.native().PrefixStore, "__init__", make)
+    patching.replace(torch_compat.native().PrefixStore, "__init__", make)
 
 
 def identity(store: Any) -> str:
@@ -49,6 +50,14 @@ def identity(store: Any) -> str:
     return "class:%s" % type(store).__name__
 
 
+def is_python(store: Any) -> bool:
+    """Whether Python code decides where its keys go, as it also does in some subclasses of TCPStore."""
+    if id(store) in _prefixed:
+        return _prefixed[id(store)][1]
+    classes = [each for each in type(store).__mro__ if each is not torch_compat.native().Store]
+    return any(isinstance(vars(each).get("set"), FunctionType) for each in classes)
+
+
 def identity_of_url(init_method: Optional[str]) -> str:
     url = urlparse(init_method or "env://")
     if url.scheme == "env":
@@ -64,34 +73,32 @@ def _tcp(host: Optional[str], port: Any) -> str:
     return "tcp:%s:%s" % (str(host).lower(), port)
 
 
-def install(recorder: Recorder) -> None:
-    def note(action: str, args: Tuple[Any, ...], with_stack: bool) -> bool:
-        if recorder.state().creating is not None:
-            return False
-        keys: List[Any] = list(args[0]) if args and isinstance(args[0], list) else list(args[:1])
-        stack = frames.here() if with_stack else None
-        recorder.fact("store", action=action, keys=[str(key)[:200] for key in keys[:MOST_KEYS]], stack=stack)
-        return True
+class Fingerprint:
+    """Watches a store of a Python class while a world is made in it, since such a store has no address that we know.
 
-    def waiting(original: Any) -> Callable[..., Any]:
-        def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
-            noted, outcome = recorder.attempt(note, "wait", args, False), "failed"
-            try:
-                result = original(self, *args, **kwargs)
-                outcome = "done"
-                return result
-            finally:
-                if noted:
-                    recorder.attempt(note, outcome, (), outcome == "failed")
+    Gloo's rank 0 puts its own address there and all others fetch it, so that value is the same in all of one world.
+    """
 
-        return wait
+    def __init__(self) -> None:
+        self.hash: Optional[str] = None
+        if sys.getprofile() is None:
+            sys.setprofile(self._see)
 
-    def setting(original: Any) -> Callable[..., Any]:
-        def put(self: Any, *args: Any, **kwargs: Any) -> Any:
-            recorder.attempt(note, "set", args, False)
-            return original(self, *args, **kwargs)
+    def end(self) -> Optional[str]:
+        if sys.getprofile() == self._see:
+            sys.setprofile(None)
+        return self.hash
 
-        return put
-
-    for name, make in (("wait", waiting), ("get", waiting), ("multi_get", waiting), ("set", setting)):
-        torch_compat.replace(torch_compat.native().Store, name, make)
+    def _see(self, frame: FrameType, event: str, result: Any) -> None:
+        """Where one store calls another, the outer one returns last, and has the value as Gloo knows it."""
+        code = frame.f_code
+        if event != "return" or code.co_name not in ("set", "get", "multi_get") or code.co_argcount < 2:
+            return
+        store, key, *values = (frame.f_locals.get(name) for name in code.co_varnames[: code.co_argcount])
+        if not isinstance(store, torch_compat.native().Store) or frames.is_ours(frame):
+            return
+        value = values[0] if code.co_name == "set" and values else result
+        pairs = zip(key, value) if isinstance(key, list) and isinstance(value, list) else [(key, value)]
+        for key, value in pairs:
+            if isinstance(key, str) and key.endswith("/0") and isinstance(value, bytes):
+                self.hash = hashlib.sha256(value).hexdigest()[:16]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import re
 import sys
@@ -143,7 +142,25 @@ def describe_backends(group: Any, objects: Dict[str, Any]) -> List[List[Optional
     return found or [[kind, name, None] for kind, name in names.items()]
 
 
-def timeout_of(backend: Any) -> Optional[float]:
+def timeouts_of(group: Any) -> Dict[str, float]:
+    """Seconds, by device type."""
+    found = {kind: _timeout_of(backend) for kind, backend in backend_objects(group).items()}
+    return {kind: seconds for kind, seconds in found.items() if seconds}
+
+
+def timeout_setters() -> List[Tuple[type, str]]:
+    """Each class that has a method of its own for changing a group's timeout, and that method's name."""
+    bases = (native().ProcessGroup, getattr(native(), "Backend", native().ProcessGroup))
+    classes = {each for each in vars(native()).values() if isinstance(each, type) and issubclass(each, bases)}
+    return [(each, name) for each in classes for name in ("set_timeout", "_set_default_timeout") if name in vars(each)]
+
+
+def has_rpc_agent() -> bool:
+    is_set = getattr(getattr(torch()._C, "_distributed_rpc", None), "_is_current_rpc_agent_set", None)
+    return bool(is_set and is_set())
+
+
+def _timeout_of(backend: Any) -> Optional[float]:
     try:
         return float(backend.options._timeout.total_seconds())
     except (AttributeError, RuntimeError):  # a backend need not have options
@@ -252,21 +269,3 @@ def hide_only_itself(function: Callable[..., Any]) -> None:
         frames.set_code_exec_strategy(function.__code__, strategy)
     else:
         hide(function)
-
-
-def replace(owner: Any, name: str, make: Callable[[Any], Callable[..., Any]]) -> None:
-    """Put `make(original)` in the place of a function or method, if this torch has it."""
-    original = getattr(owner, name, None)
-    if original is None:
-        return
-    wrapper = make(original)
-    if hasattr(original, "__code__"):
-        hide_only_itself(functools.wraps(original)(wrapper))
-    else:
-        # pybind11 looks for a Python override of a virtual method, unless the running frame has that method's name.
-        if hasattr(wrapper.__code__, "replace"):
-            wrapper.__code__ = wrapper.__code__.replace(co_name=name)
-        wrapper.__name__, wrapper.__doc__ = name, original.__doc__
-        wrapper.__dict__["_torchdynamo_disable"] = True
-        hide(wrapper)
-    setattr(owner, name, wrapper)

@@ -6,7 +6,7 @@ import hashlib
 import os
 from typing import Any, Dict, Set
 
-from . import wire
+from . import spool, wire
 
 SEGMENT_BYTES = 4 << 20
 SEGMENTS_KEPT = 13  # with the head and what one write can add to a segment, under 64 MB
@@ -97,7 +97,8 @@ class LogWriter:
         self._head = self._segment = -1
 
     def _open(self, name: str) -> int:
-        fd = os.open(os.path.join(self.folder, name), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        with spool.standard_descriptors_taken():
+            fd = os.open(os.path.join(self.folder, name), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         try:
             if not os.fstat(fd).st_size:
                 _write(fd, wire.file_header())

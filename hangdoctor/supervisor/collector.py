@@ -48,6 +48,7 @@ class Collector:
         salvage()
         self.folder = tempfile.mkdtemp(dir=spool.root())
         self.errors: dict[str, str] = {}  # by process: why its log stopped
+        self.copied = 0  # rises whenever records have been copied
         self.holds_exits = False  # a rank of a job on several nodes waits at its exit for `release_exits`
         self._ranks: dict[str, Rank] = {}
         self._lock = threading.RLock()
@@ -139,8 +140,11 @@ class Collector:
         for rank, ending in ended:
             rank.copier.copy(writer_gone=True)
             rank.copier.note(ending, permanent=True)
+            self.copied += 1
         for rank in self._ranks.values():
+            cursor = rank.copier.ring.cursor
             rank.copier.copy()
+            self.copied += rank.copier.ring.cursor != cursor
             if rank.copier.error:
                 self.errors[rank.name] = rank.copier.error
         for rank, _ in ended:
@@ -163,7 +167,10 @@ class Collector:
         if not rank.copier.writer_gone():
             return None
         rank.dying_since = rank.dying_since or time.time()
-        ending = deaths.ending(rank.process.pid if rank.process else None, rank.pidfd)
+        pid = rank.process.pid if rank.process else None
+        ending = deaths.ending(pid, rank.pidfd)
+        if not ending and deaths.runs_another_program(pid, rank.copier.path):
+            ending = {"code": 0, "replaced": True}
         if not ending and rank.process and rank.process.is_running() and time.time() - rank.dying_since < DYING_S:
             return None
         return {"type": "ended", "time_ns": int(rank.dying_since * 1e9), **ending}

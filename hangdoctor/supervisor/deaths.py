@@ -49,6 +49,15 @@ def ending(pid: int | None, pidfd: int | None) -> dict[str, Any]:
     return {}
 
 
+def runs_another_program(pid: int | None, spool_path: str) -> bool:
+    """Whether the process lives on without its spool, as it does after `exec`. One that is dying maps nothing."""
+    try:
+        maps = Path(f"/proc/{pid}/maps").read_bytes()
+    except OSError:
+        return False
+    return b"[stack]" in maps and os.fsencode(os.path.basename(spool_path)) not in maps
+
+
 def _of_zombie(pid: int | None) -> int | None:
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()

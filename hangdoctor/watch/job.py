@@ -6,9 +6,7 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
 
 import psutil
 
@@ -20,14 +18,13 @@ from hangdoctor.supervisor import launch
 from hangdoctor.supervisor.collector import Collector
 from hangdoctor.supervisor.signals import ENDING, Forwarder
 from hangdoctor.watch.outlet import Outlet
+from hangdoctor.watch.patience import GaveUp, Patience
 from hangdoctor.watch.spanning import LAST_WORDS_S, LEAVE_S, JobWatcher
 from hangdoctor.watch.start import Outcome, unknown
 from hangdoctor.watch.watcher import Listener, place_of
 
-T = TypeVar("T")
-DISK_PATIENCE_S = 10.0
-VERDICT_PATIENCE_S = 600.0
-REREAD_S = 60.0  # logs that are cut at a stall are read once more
+PATIENCE_S = 10.0  # for work that has ceased to advance
+GATE_PATIENCE_S = 600.0  # a gate is worth nothing without its verdict
 
 
 class Supervision:
@@ -60,8 +57,8 @@ class Supervision:
         watching.start()
         self._wait(child)
         self.done.set()
-        watching.join(DISK_PATIENCE_S)
-        diagnosis = self._after_stop(child, self.stopped) if self.stopped else self._after_exit(child, watching)
+        held_up = self._patience().join(watching)
+        diagnosis = self._after_stop(child, self.stopped) if self.stopped else self._after_exit(child, held_up)
         interrupted = self.signalled is not None and self.signalled[1] == signal.SIGINT
         told, reporter = self._was_told(diagnosis), self.watcher.reporter
         return Outcome(diagnosis, self.run.path, interrupted, told, reporter.host if reporter else None)
@@ -149,35 +146,40 @@ class Supervision:
     def _after_stop(self, child: subprocess.Popen[bytes], diagnosis: Diagnosis) -> Diagnosis:
         if not self.settings.gate and self.watcher.reporter is None:
             self._report_stop(diagnosis)
-        _patiently(lambda: self.outlet.save(diagnosis), DISK_PATIENCE_S)
+        self._patience().call(lambda: self.outlet.save(diagnosis))
         if self.watcher.reporter is None:
             self.outlet.call_hook(self.watcher.stalls)
         if not self.failure:
-            _patiently(self.watcher.take_leave, LEAVE_S + DISK_PATIENCE_S)
+            self._patience(LEAVE_S + PATIENCE_S).call(self.watcher.take_leave)
         launch.end(self._processes, self.settings.grace_s)
         child.poll()
-        _patiently(self.collector.settle, DISK_PATIENCE_S)
-        self.outlet.await_hooks(max(self.settings.grace_s, DISK_PATIENCE_S))
+        self._patience().call(self.collector.settle)
+        self.outlet.await_hooks(max(self.settings.grace_s, PATIENCE_S))
         return diagnosis
 
-    def _after_exit(self, child: subprocess.Popen[bytes], watching: threading.Thread) -> Diagnosis:
+    def _after_exit(self, child: subprocess.Popen[bytes], held_up: GaveUp | None) -> Diagnosis:
         code = launch.shell_code(child.returncode)
         by_signal = self.signalled is not None and (code != 0 or time.time_ns() - self.signalled[0] < 60e9)
         job = Job(Ending.SIGNAL if by_signal else Ending.EXITED, code, self.signalled[0] if self.signalled else None)
-        diagnosis = None
-        if not watching.is_alive() and not self.failure:
-            patience_s = VERDICT_PATIENCE_S if self.settings.gate else DISK_PATIENCE_S
-            patience_s += REREAD_S if self.watcher.keeper.has_stall else 0
-            patience_s += 2 * LAST_WORDS_S if self.watcher.node.exchange else 0
-            diagnosis = _patiently(lambda: self._conclude(job), patience_s)
+        outcome: Diagnosis | GaveUp | None = unknown(job, self.failure) if self.failure else held_up
+        if outcome is None:
+            limit_s = GATE_PATIENCE_S if self.settings.gate else PATIENCE_S
+            limit_s += 2 * LAST_WORDS_S if self.watcher.node.exchange else 0
+            outcome = self._patience(limit_s).call(lambda: self._conclude(job))
         if self.settings.gate:
             launch.end(self._processes, self.settings.grace_s)
-            _patiently(self.collector.settle, DISK_PATIENCE_S)
-        if isinstance(diagnosis, Diagnosis):
-            return diagnosis
-        why = repr(diagnosis) if diagnosis else "the disk is too slow"
+            self._patience().call(self.collector.settle)
+        if isinstance(outcome, Diagnosis):
+            return outcome
         advice = f"run `hangdoctor analyze {self.run.path}`"
-        return unknown(job, self.failure or Gap(f"the recording could not be judged: {why}", advice))
+        return unknown(job, Gap(f"the recording could not be judged: {outcome.reason}", advice))
+
+    def _patience(self, limit_s: float = PATIENCE_S) -> Patience:
+        return Patience(limit_s, lambda: self.collector.copied, self._is_told_to_end)
+
+    def _is_told_to_end(self) -> bool:
+        received = self.signals.receive(0)
+        return received is not None and received.name in ENDING
 
     def _conclude(self, job: Job) -> Diagnosis:
         self._note_signal()
@@ -196,19 +198,3 @@ class Supervision:
             ours = {self.signals.witness_pid, *(hook.pid for hook in self.outlet.hooks)}
             self.seen.update(child for child in psutil.Process().children() if child.pid not in ours)
         return launch.family(self.seen - self.strangers)
-
-
-def _patiently(action: Callable[[], T], patience_s: float) -> T | Exception | None:
-    """The result of something that touches the disk, its error, or None if the disk keeps it for too long."""
-    results: list[T | Exception] = []
-
-    def attempt() -> None:
-        try:
-            results.append(action())
-        except Exception as error:
-            results.append(error)
-
-    thread = threading.Thread(target=attempt, daemon=True)
-    thread.start()
-    thread.join(patience_s)
-    return results[0] if results else None

@@ -15,4 +15,4 @@ class WithoutOptions:
 def test_a_backend_need_not_have_options():
     usual = SimpleNamespace(options=SimpleNamespace(_timeout=timedelta(minutes=2)))
 
-    assert [torch_compat.timeout_of(each) for each in (usual, WithoutOptions(), object())] == [120, None, None]
+    assert [torch_compat._timeout_of(each) for each in (usual, WithoutOptions(), object())] == [120, None, None]

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from hangdoctor.analysis import divergence, labels, naming, threads
+from hangdoctor.analysis import divergence, labels, naming, threads, wakeups
 from hangdoctor.analysis import rules as rule
 from hangdoctor.analysis.branches import find_branch
 from hangdoctor.analysis.checks import unmatched, wrong_group
@@ -13,7 +14,7 @@ from hangdoctor.analysis.meetings import reached
 from hangdoctor.analysis.process import Call, token
 from hangdoctor.analysis.scene import Scene
 from hangdoctor.analysis.standstill import Wait
-from hangdoctor.model.diagnosis import Finding, Kind
+from hangdoctor.model.diagnosis import Certainty, Finding, Kind
 from hangdoctor.model.evidence import CallFlag
 from hangdoctor.model.ops import BARRIERS, SEND
 from hangdoctor.model.ranks import doing, named
@@ -23,7 +24,7 @@ MOST_CANDIDATES = 16
 
 def find(scene: Scene) -> Iterator[Finding]:
     for circle in scene.standstill.circles:
-        if all(wait.process.current for wait in circle) and not all(scene.was_given_up(w.call) for w in circle):
+        if all(wait.process.current for wait in circle) and not scene.were_given_up([w.call for w in circle]):
             explanations = (
                 _near_miss,
                 wrong_group.in_circle,
@@ -33,7 +34,9 @@ def find(scene: Scene) -> Iterator[Finding]:
                 _count,
                 _circle,
             )
-            yield next(finding for explain in explanations if (finding := explain(scene, circle)))
+            finding = next(finding for explain in explanations if (finding := explain(scene, circle)))
+            way_out = None if finding.certainty is not Certainty.LIKELY else _way_out(scene, circle)
+            yield replace(finding, details=(*finding.details, way_out)) if way_out else finding
             return
 
 
@@ -161,8 +164,19 @@ def _circle(scene: Scene, circle: list[Wait]) -> Finding:
         message,
         advice,
         calls=[labels.of_subject(wait.subject, with_group=len(groups) > 1) for wait in waits if wait.world is world],
-        details=[_live_thread(waits)],
     )
+
+
+def _way_out(scene: Scene, circle: list[Wait]) -> str | None:
+    """Why the circle is not proven to be a deadlock."""
+    for wait in circle[:MOST_CANDIDATES]:
+        own = [step for step in scene.standstill.steps if step.process is wait.process]
+        reason = wakeups.find(wait.process, [step for step in own if step.thread is not None], scene.sources)
+        if reason is None and any(step.callback for step in own):
+            reason = "a callback on the future of a call that has not completed"
+        if reason is not None and wait.process.sample is not None:
+            return f"rank {wait.seat.rank} may yet break the circle, through {reason}"
+    return _live_thread(circle)
 
 
 def _live_thread(waits: list[Wait]) -> str | None:

@@ -6,11 +6,10 @@ import math
 import re
 from collections.abc import Iterator
 
-from hangdoctor.analysis import labels, naming
+from hangdoctor.analysis import labels, naming, timeouts
 from hangdoctor.analysis.process import Call, Process
 from hangdoctor.analysis.rules import Rules
 from hangdoctor.analysis.scene import Scene
-from hangdoctor.analysis.worlds import Seat
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Label
 from hangdoctor.model.facts import Raised
 from hangdoctor.model.ranks import doing, named
@@ -50,10 +49,9 @@ def is_of_communication(error: Raised) -> bool:
     return error.type in _TORCH_ERRORS or bool(_OF_COMMUNICATION.search(f"{error.message} {error.cause or ''}"))
 
 
-def watchdog_after_s(seat: Seat, rules: Rules) -> float | None:
-    """From how long a wait on that group a watchdog may abort the rank. None for a backend that raises instead."""
-    timeout_s = seat.opening.timeout_s or (seat.opened and seat.opened.timeout_s) or rules.default_timeout_s
-    return ABOUT_THE_TIMEOUT * timeout_s if rules.queued else None
+def watchdog_after_s(timeout_s: float | None, rules: Rules) -> float | None:
+    """From how long a wait with that timeout a watchdog may abort the rank. None for a backend that raises instead."""
+    return ABOUT_THE_TIMEOUT * (timeout_s or rules.default_timeout_s) if rules.queued else None
 
 
 def _error(process: Process) -> Raised | None:
@@ -107,7 +105,7 @@ def _was_overdue(scene: Scene, process: Process) -> bool:
         limit_s is not None and process.ended.time_ns - call.entered_ns >= limit_s * 1e9
         for call in calls
         if isinstance(call, Call)
-        for limit_s in [watchdog_after_s(call.seat, call.rules)]
+        for limit_s in [watchdog_after_s(timeouts.of_call(call), call.rules)]
     )
 
 

@@ -19,6 +19,7 @@ from hangdoctor.model.stacks import Stack
 
 def find(scene: Scene) -> Iterator[Finding]:
     waits = [(absent, wait) for absent, waits in scene.standstill.outside.items() for wait in waits if absent.certain]
+    waits = [(absent, wait) for absent, wait in waits if not scene.were_given_up([wait.call])]
     left = [(a.process, wait) for a, wait in waits if a.process and has_left(scene, a.process, wait.world)]
     if walked_out := [(process, wait) for process, wait in left if _walked_out(process, wait.world)]:
         wait = walked_out[0][1]
@@ -69,7 +70,7 @@ def _left_behind(scene: Scene, channel: Channel) -> tuple[Channel, int, list[Pro
     }
     position = min(gone.values(), default=0)
     calls = channel.calls(position) if gone else []
-    if not calls or all(scene.was_given_up(call) for call in calls):
+    if not calls or scene.were_given_up(calls):
         return None
     return channel, position, [process for process in gone if gone[process] == position]
 
@@ -85,12 +86,14 @@ def _unanswered(scene: Scene, channel: Channel, position: int, gone: list[Proces
 def _exited(scene: Scene, world: World, processes: list[Process], needing: list[Label]) -> Finding:
     ranks = [world.ranks[process] for process in processes]
     stacks = [process.exiting.stack if process.exiting else None for process in processes]
+    replaced = processes[0].ended is not None and processes[0].ended.replaced
+    how = "went on as another program, by `exec`" if replaced else f"exited with code 0 at {naming.place(stacks[0])}"
     still = named(rank for label in needing for rank in label.ranks)
     return scene.finding(
         Kind.RANK_EXITED,
         Certainty.PROVEN,
         world,
-        f"{named(ranks)} exited with code 0 at {naming.place(stacks[0])}, leaving {still} in `{needing[0].op}`",
+        f"{named(ranks)} {how}, leaving {still} in `{needing[0].op}`",
         "let all ranks leave together: set a flag there, all-reduce it in each step, and exit on that",
         culprits=ranks,
         calls=[*(Label((rank,), "exit", stack=stack) for rank, stack in zip(ranks, stacks, strict=True)), *needing],

@@ -29,7 +29,7 @@ def _imported(module):
             sys.modules[_PACKAGE] = package
         __import__(_PACKAGE + ".boot", fromlist=["imported"]).imported(module, _HERE)
     except Exception as error:
-        if not _Finder.warned:
+        if not _Finder.warned and sys.stderr is not None:
             _Finder.warned = True
             sys.stderr.write("hangdoctor: process %d is not recorded: %r\n" % (os.getpid(), error))
 

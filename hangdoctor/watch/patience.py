@@ -1,0 +1,78 @@
+"""Waits for work that touches the disk: for as long as it advances, however slowly, and no longer."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import psutil
+
+T = TypeVar("T")
+STEP_S = 0.25
+_IN_THE_KERNELS_IO = "D"
+
+
+@dataclass(frozen=True, slots=True)
+class GaveUp:
+    reason: str
+
+
+class Patience:
+    """Work advances while its thread uses the CPU, or while a thread that it may be waiting for counts up."""
+
+    def __init__(self, limit_s: float, others: Callable[[], int], interrupted: Callable[[], bool]) -> None:
+        self.limit_s, self.others, self.interrupted = limit_s, others, interrupted
+
+    def call(self, action: Callable[[], T]) -> T | GaveUp:
+        results: list[T | GaveUp] = []
+
+        def attempt() -> None:
+            try:
+                results.append(action())
+            except Exception as error:
+                results.append(GaveUp(repr(error)))
+
+        thread = threading.Thread(target=attempt, daemon=True)
+        thread.start()
+        return self.join(thread) or results[0]
+
+    def join(self, thread: threading.Thread) -> GaveUp | None:
+        """Time is counted in steps, so that none passes while this process is itself kept from running."""
+        seen, waited_s, still_s = None, 0.0, 0.0
+        while thread.is_alive():
+            thread.join(STEP_S)
+            earlier, seen = seen, (_cpu_used(thread), self.others())
+            waited_s += STEP_S
+            still_s = still_s + STEP_S if seen == earlier and _state(thread.native_id) != "R" else 0
+            if thread.is_alive() and still_s >= self.limit_s:
+                return GaveUp(self._why_still(thread))
+            if thread.is_alive() and waited_s >= self.limit_s and self.interrupted():
+                return GaveUp("hangdoctor was told to end while it was still reading")
+        return None
+
+    def _why_still(self, thread: threading.Thread) -> str:
+        if any(_state(each.native_id) == _IN_THE_KERNELS_IO for each in threading.enumerate()):
+            return f"the disk has not answered for {self.limit_s:g} s"
+        top = sys._current_frames().get(thread.ident or 0)
+        where = f" at {os.path.basename(top.f_code.co_filename)}:{top.f_lineno}" if top else ""
+        return f"hangdoctor stood still for {self.limit_s:g} s{where}"
+
+
+def _cpu_used(thread: threading.Thread) -> object:
+    """The scheduler counts nanoseconds, where psutil has only hundredths of a second."""
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/self/task/{thread.native_id}/schedstat").read_bytes()
+    return [each for each in psutil.Process().threads() if each.id == thread.native_id]
+
+
+def _state(native_id: int | None) -> str | None:
+    try:
+        return Path(f"/proc/self/task/{native_id}/stat").read_bytes().rpartition(b")")[2].split()[0].decode()
+    except (OSError, IndexError):
+        return None
