@@ -9,7 +9,7 @@ from functools import cached_property
 
 from hangdoctor.analysis import agreement, frameworks, labels, naming, rescaling, timeouts
 from hangdoctor.analysis.collectives import Channel
-from hangdoctor.analysis.process import Call, Process
+from hangdoctor.analysis.process import Call, OpenWait, Process
 from hangdoctor.analysis.proof import find_proof
 from hangdoctor.analysis.replay import Replay
 from hangdoctor.analysis.rules import Strength
@@ -92,7 +92,7 @@ class Scene:
         for call in calls:
             if call is None or call.process.crash or not call.process.exiting or call.process.exiting.code:
                 return False
-            failure = next((wait for wait in call.process.failed_waits if wait.call == call.id), None)
+            failure = _failure_of(call)
             if failure is None:
                 return False
             errors = (error.message for error in call.process.errors if error.call == call.id)
@@ -142,6 +142,13 @@ class Scene:
         )
         started = next((process.started for process in world.ranks if process.started), None)
         return frameworks.advised(finding, dict(started.packages) if started else {})
+
+
+def _failure_of(call: Call) -> OpenWait | None:
+    """The failed wait for it. On Gloo a timeout ends the group, so a later wait on that group may be what fails."""
+    waits = [(wait, call.process.call(wait.call)) for wait in call.process.failed_waits if wait.call >= call.id]
+    beside = (wait for wait, other in waits if other and other.seat is call.seat and not call.rules.queued)
+    return next((wait for wait, _ in waits if wait.call == call.id), None) or next(beside, None)
 
 
 def place(world: World, rank: int) -> Place:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from types import BuiltinFunctionType
-from typing import Any, Callable
+from typing import Any, Callable, Optional
 
 from . import torch_compat
 
@@ -15,20 +16,29 @@ def replace(owner: Any, name: str, make: Callable[[Any], Callable[..., Any]]) ->
     if original is None:
         return
     wrapper: Any = functools.update_wrapper(make(original), original)
+    stored = inspect.getattr_static(owner, name, original)
     if hasattr(original, "__code__"):
         torch_compat.hide_only_itself(wrapper)
+    elif type(stored).__name__ == "instancemethod":  # pybind11 binds its builtins with this
+        wrapper = type(stored)(_as_builtin(_hidden(wrapper, name), stored.__func__))
+    elif isinstance(original, BuiltinFunctionType) and not isinstance(owner, type):
+        wrapper = _as_builtin(_hidden(wrapper, name), original, pickled_as=name)
+        wrapper.__module__ = owner.__name__  # where pickle finds it again: `os._exit` calls `posix` its home
     else:
-        # pybind11 looks for a Python override of a virtual method, unless the running frame has that method's name.
-        if hasattr(wrapper.__code__, "replace"):
-            wrapper.__code__ = wrapper.__code__.replace(co_name=name)
-        wrapper.__dict__["_torchdynamo_disable"] = True
-        torch_compat.hide(wrapper)
-    if isinstance(original, BuiltinFunctionType) and not isinstance(owner, type):
-        wrapper = _as_builtin(wrapper, original, owner.__name__, name)
+        _hidden(wrapper, name)
     setattr(owner, name, wrapper)
 
 
-def _as_builtin(wrapper: Callable[..., Any], original: Any, module: str, name: str) -> Any:
+def _hidden(wrapper: Any, name: str) -> Any:
+    """Dynamo cannot look into native code, so it must not look into what stands for that."""
+    # pybind11 looks for a Python override of a virtual method, unless the running frame has that method's name.
+    if hasattr(wrapper.__code__, "replace"):
+        wrapper.__code__ = wrapper.__code__.replace(co_name=name)
+    wrapper.__dict__["_torchdynamo_disable"] = True
+    return torch_compat.hide(wrapper)
+
+
+def _as_builtin(wrapper: Callable[..., Any], original: Any, pickled_as: Optional[str] = None) -> Any:
     """A function that is kept as a class attribute gets `self` as its first argument. A builtin does not."""
 
     class Builtin:
@@ -41,9 +51,9 @@ def _as_builtin(wrapper: Callable[..., Any], original: Any, module: str, name: s
         def __repr__(self) -> str:
             return repr(original)
 
-        def __reduce__(self) -> str:
-            return name
+        def __reduce__(self) -> Any:
+            return pickled_as or original.__reduce__()
 
     builtin = Builtin()
-    vars(builtin).update(vars(wrapper), __doc__=original.__doc__, __module__=module)  # where pickle finds it again
+    vars(builtin).update(vars(wrapper), __doc__=original.__doc__, __module__=getattr(original, "__module__", None))
     return builtin

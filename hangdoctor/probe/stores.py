@@ -54,8 +54,7 @@ def is_python(store: Any) -> bool:
     """Whether Python code decides where its keys go, as it also does in some subclasses of TCPStore."""
     if id(store) in _prefixed:
         return _prefixed[id(store)][1]
-    classes = [each for each in type(store).__mro__ if each is not torch_compat.native().Store]
-    return any(isinstance(vars(each).get("set"), FunctionType) for each in classes)
+    return isinstance(getattr(type(store), "set", None), FunctionType)
 
 
 def identity_of_url(init_method: Optional[str]) -> str:
