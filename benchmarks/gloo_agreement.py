@@ -109,9 +109,7 @@ def main(count):
     )
     with ThreadPoolExecutor(CHECKED_AT_ONCE) as pool:
         totals.update(pool.map(check, passing))
-    print(
-        f"of {len(passing)} that pass: {totals['deadlock']} called a deadlock, {totals['not clean']} valid but not clean"
-    )
+    print(f"of {len(passing)} that pass: {totals['deadlock']} called a deadlock, {totals['not clean']} falsely accused")
     return bool(totals["disagree"] or totals["deadlock"] or totals["not clean"])
 
 

@@ -11,6 +11,7 @@ PYTHON = "python"
 _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]([^/\\]+?)(?:\.py$|[/\\])")
 _STANDARD = re.compile(r"[/\\]lib(?:64)?[/\\]python\d\.\d+t?[/\\]|^<frozen |^<string>$")
 _PROBE = re.compile(r"run-\d{8}-[^/]*/probe/modules/")  # on the tracebacks that a recorded job prints
+_TORCHS_TESTS = "torch/testing/_internal/distributed/"
 _GENERATED = re.compile(r"[/\\]torchinductor_[^/\\]*[/\\]|^<eval_with_key>")
 
 
@@ -53,8 +54,9 @@ class Stack:
 
     @property
     def outside_torch(self) -> tuple[Frame, ...]:
-        """The user's and the frameworks' frames, or all frames where there are none of those."""
-        return tuple(frame for frame in self.frames if frame.package not in (TORCH, PYTHON)) or self.frames
+        """The user's and the frameworks' frames. Failing those, the frames of torch's own tests, or else all."""
+        outside = tuple(frame for frame in self.frames if frame.package not in (TORCH, PYTHON))
+        return outside or tuple(frame for frame in self.frames if _TORCHS_TESTS in frame.file) or self.frames
 
     def passes(self, file_suffix: str, *functions: str) -> bool:
         """Whether some frame lies in that file and, if any are named, in one of those functions."""

@@ -86,17 +86,17 @@ class Sidecar:
         with contextlib.suppress(psutil.Error):
             self.runner.send_signal(interrupt_signal())
 
-    def _end(self, passed: bool) -> Result:
+    def _end(self, passed: bool, skipped: bool) -> Result:
         exempt = self.suite.phase is None or self.suite.phase.exempt
         diagnosis = self.suite.end(passed=passed)
         result = Result(stopped=True) if self.suite.stopped else Result()
         self.test_stopped |= bool(result)
         if diagnosis is not None and not exempt:
-            result.update(self._result(diagnosis))
+            result.update(self._result(diagnosis, skipped))
         self.suite.tidy()
         return result
 
-    def _result(self, diagnosis: Diagnosis) -> Result:
+    def _result(self, diagnosis: Diagnosis, skipped: bool) -> Result:
         # Whether an acceptance matches nothing is known only after the last test.
         of_none = {accepted.unmatched(acceptance) for acceptance in self.settings.judging.accepted}
         notes = tuple(note for note in diagnosis.notes if note not in of_none)
@@ -108,7 +108,7 @@ class Sidecar:
             unmatched=[one_line(note.message) for note in diagnosis.notes if note in of_none],
             gaps=[] if watched else [one_line(gap.message) for gap in diagnosis.gaps],
         )
-        if failed:
+        if failed and (self.suite.stopped or not skipped):  # ranks may skip a test by an exit code, as torch's do
             diagnosis = replace(diagnosis, notes=notes)
             try:
                 kept = f"the recording and report.html are in {self.suite.keep(diagnosis)}"

@@ -106,7 +106,8 @@ class Watching:
         report: pytest.TestReport = (yield).get_result()
         if report.when != "setup" and guest.is_rank() and self._ask("alone"):
             guest.end_log()
-        result: Result = self._ask("end", report.passed) or (Result(broken=self._broken) if self._broken else Result())
+        answer = self._ask("end", report.passed, report.skipped)
+        result: Result = answer or (Result(broken=self._broken) if self._broken else Result())
         if self._stopped and report.failed:  # it trips over the ranks that we have ended
             report.outcome, report.longrepr = "passed", None
         self._stopped |= result.get("stopped", False)

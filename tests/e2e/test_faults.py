@@ -97,6 +97,17 @@ def test_a_disk_that_stalls_never_touches_a_call(tmp_path, own_disk):
     released(tmp_path, process)
 
 
+def test_a_disk_that_stalls_to_the_end_is_named(tmp_path, own_disk):
+    process = held(tmp_path)
+    subprocess.run(["fsfreeze", "--freeze", own_disk], check=True)
+    (tmp_path / "go").touch()
+    jobs.until(lambda: "could not be judged" in (tmp_path / "err.txt").read_text())
+    subprocess.run(["fsfreeze", "--unfreeze", own_disk], check=True)
+    result = jobs.finish(tmp_path, process)
+
+    assert result.code == 0 and "the disk has not answered" in gaps(result)
+
+
 def test_a_disk_that_turns_read_only(tmp_path, own_disk):
     process = held(tmp_path)
     subprocess.run(["mount", "-o", "remount,abort", own_disk], check=True)

@@ -99,17 +99,34 @@ def test_a_fault_after_a_retried_start_is_found(tmp_path):
     )
 
 
-EXEC = 'os.execv("/bin/sleep", ["sleep", "2"])'
+EXEC = """
+import glob
+def heads():
+    return [open(head, "rb").read() for head in glob.glob("runs/*/logs/*/head")]
+def become_another_program():
+    while len(heads()) < 2:
+        time.sleep(0.05)
+    os.execv("/bin/sh", ["sh", "-c", f"until grep -q ended runs/*/logs/*-{os.getpid()}-*/head; do sleep 0.1; done"])
+dist.barrier()
+"""
 
 
 def test_a_rank_that_ends_by_exec_has_ended_well(tmp_path):
-    result = jobs.check(tmp_path, jobs.ranks(2, jobs.script(tmp_path, f"dist.barrier()\ntime.sleep(1)\n{EXEC}")))
+    result = jobs.check(tmp_path, jobs.ranks(2, jobs.script(tmp_path, EXEC + "become_another_program()")))
 
     assert (result.code, result.report["verdict"]) == (0, "clean"), result.err
 
 
 def test_a_rank_that_leaves_its_peer_by_exec_is_named(tmp_path):
-    body = f"dist.barrier()\nif rank == 1:\n    time.sleep(1)\n    {EXEC}\ntry:\n    dist.barrier()\nfinally:\n    time.sleep(1)"
+    body = f"""{EXEC}
+if rank == 1:
+    become_another_program()
+try:
+    dist.barrier()
+finally:
+    while not any(b'"ended"' in head for head in heads()):  # before the launcher ends the new program
+        time.sleep(0.05)
+"""
     result = jobs.check(tmp_path, jobs.ranks(2, jobs.script(tmp_path, body)))
 
     assert (result.first["kind"], result.first["culprits"]) == ("rank-exited", [1]), result.err

@@ -10,8 +10,8 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.matrix import environments
-from tests.support import jobs, nodes
+from tests.matrix import environments, torchs_suite
+from tests.support import invisible, jobs, nodes
 
 HERE = Path(__file__).parent
 MASTER = "--master_addr 127.0.0.1 --master_port {port}"
@@ -42,7 +42,7 @@ class Row:
 ROWS = {
     **{
         name: Row(TORCHRUN, environment=name, faults=("broken", "sends", "receives"))
-        for name in ("torch-1.13", "torch-2.4", "torch-2.16")
+        for name in ("torch-1.13", "torch-2.4", "torch-2.16", "python-3.12", "python-3.13", "python-3.14")
     },
     "torch-2.13": Row(TORCHRUN, faults=("broken", "sends", "receives")),
     "spawn": Row("python", "plain.py spawn"),
@@ -56,6 +56,8 @@ ROWS = {
     "deepspeed": Row(f"deepspeed --num_accelerators 2 {MASTER}", "with_deepspeed.py", says="each holds a shard"),
     "colossalai": Row(f"colossalai run --nproc_per_node 2 {MASTER}", "with_colossalai.py", says="block_all"),
 }
+# Each with its backend and environment.
+SUITES = {"torchs-suite-gloo": ("gloo", "suite-2.13"), "torchs-suite-gpusim": ("nccl", "suite-2.14")}
 
 
 def complaint(row, case, programs):
@@ -87,11 +89,23 @@ def complaint_of_sbatch(row, case, programs):
     return None if (code, output.count(wanted[1])) == wanted[::2] else f"exit code {code}:\n{output[-3000:]}"
 
 
+def complaint_of_visibility(programs):
+    with tempfile.TemporaryDirectory() as folder:
+        bare, recorded = invisible.bare_and_recorded(Path(folder), programs / "python")
+    return "\n".join(f"{key}: {bare[key]}, but {recorded[key]}" for key in bare if bare[key] != recorded[key]) or None
+
+
+def install_hangdoctor(programs):
+    """Each time, since checkouts move."""
+    command = [programs / "python", "-m", *environments.UV_INSTALL, "--quiet", "--editable", ".[dev]"]
+    subprocess.run(command, cwd=jobs.ROOT, check=True)
+    return programs
+
+
 def passes_on_gpusim(programs):
     """Runs the tests that `.ci/nccl` runs, with this environment's torch."""
     python, env = programs / "python", jobs.environment(REQUIRE_PROGRAMS="gpusim")
     steps = [
-        [python, "-m", *environments.UV_INSTALL, "--quiet", "--editable", ".[dev]"],  # each time: checkouts move
         [python, "tests/gpusim/build.py"],
         [python, "-m", "pytest", "-q", "-n", "3", "-m", "gpusim and not slow"],
     ]
@@ -101,15 +115,23 @@ def passes_on_gpusim(programs):
 def complaints(name, folder):
     """Each case of a row, with what is wrong or None."""
     if name in environments.GPUSIM:
-        yield "tests", None if passes_on_gpusim(environments.provide(folder, name)) else "failed; see above"
+        programs = install_hangdoctor(environments.provide(folder, name))
+        yield "tests", None if passes_on_gpusim(programs) else "failed; see above"
+        return
+    if name in SUITES:
+        backend, environment = SUITES[name]
+        programs = install_hangdoctor(environments.provide(folder, environment))
+        yield "tests", torchs_suite.complaint(programs / "python", backend)
         return
     programs = environments.provide(folder, ROWS[name].environment)
     for case in ("healthy", *ROWS[name].faults):
         yield case, (complaint_of_sbatch if name == "sbatch" else complaint)(ROWS[name], case, programs)
+    if name.startswith(("torch-", "python-")):
+        yield "invisible", complaint_of_visibility(programs)
 
 
 def main():
-    names = [*ROWS, *environments.GPUSIM]
+    names = [*ROWS, *environments.GPUSIM, *SUITES]
     parser = argparse.ArgumentParser(prog="python -m tests.matrix", description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {', '.join(names)}; by default all")
     parser.add_argument("--environments", type=Path, default=Path.home() / ".cache" / "hangdoctor-matrix")
@@ -120,7 +142,7 @@ def main():
     for name in options.rows or names:
         for case, wrong in complaints(name, options.environments):
             failures += wrong is not None
-            print(f"{name:12} {case:9} {wrong or 'right'}", flush=True)
+            print(f"{name:19} {case:9} {wrong or 'right'}", flush=True)
     return int(failures > 0)
 
 

@@ -1,4 +1,4 @@
-"""The environments of the matrix, and how each is made. Only those for gpusim get hangdoctor installed."""
+"""The environments of the matrix, and how each is made. Only those that run pytest get hangdoctor installed."""
 
 import subprocess
 import sys
@@ -6,6 +6,7 @@ import sys
 CONDA = {
     "torch-1.13": ["python=3.9", "pytorch-cpu=1.13", "numpy<2"],
     "torch-2.4": ["python=3.11", "pytorch-cpu=2.4", "numpy"],
+    **{f"python-{release}": [f"python={release}", "pytorch-cpu", "numpy"] for release in ("3.12", "3.13", "3.14")},
 }
 FRAMEWORKS = """
     torch==2.13.0 numpy tensorboard lightning==2.6.6 torchmetrics==1.9.0 megatron-core==0.16.1 accelerate==1.16.0
@@ -18,6 +19,8 @@ INSTALLS = {  # the arguments of `python -m`, in order
         name: [["pip", "install", "uv"], [*UV_INSTALL, f"torch=={release}", "numpy"]]
         for name, release in {"torch-2.16": "2.16.0", **GPUSIM}.items()
     },
+    "suite-2.13": [["pip", "install", "uv", "torch==2.13.0", "numpy"]],
+    "suite-2.14": [["pip", "install", "uv", "torch==2.14.1", "numpy"]],
     "frameworks": [
         ["pip", "install", "torch==2.13.0"],
         ["pip", "install", *FRAMEWORKS],

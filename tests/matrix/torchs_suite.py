@@ -1,0 +1,48 @@
+"""Runs the distributed tests of torch's wheel with and without our plugin. Only a real fault may differ."""
+
+import shutil
+import subprocess
+import tempfile
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from xml.etree import ElementTree
+
+from tests.support import jobs
+
+RANKS = "3"
+HANGS_ON_GPUSIM = "not test_ddp_uneven_inputs or test_ddp_uneven_inputs_"  # also bare; the second keeps its namesakes
+FAULTY_ON_PURPOSE = {"test_ddp_model_diff_num_params_across_ranks"}
+
+
+def outcomes(python, backend, *options):
+    """By test: `passed`, `skipped` or `failed`. Then pytest's output."""
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        shutil.copy(Path(__file__).with_name("jobs") / "torchs_suite.py", folder / "test_suite.py")
+        env = jobs.environment(BACKEND=backend, WORLD_SIZE=RANKS, TEMP_DIR=temporary, XDG_STATE_HOME=temporary)
+        command = [python, "-m", "pytest", "-q", "--junitxml=results.xml", *options, "test_suite.py"]
+        if backend == "nccl":
+            env.update(GPUSIM_DEVICES=RANKS, PATH=f"{python.parent}:{env['PATH']}")
+            command = [jobs.ROOT / "tests" / "gpusim" / "run", *command, "-k", HANGS_ON_GPUSIM]
+        output = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True).stdout
+        cases = ElementTree.parse(folder / "results.xml").iter("testcase")
+        return {case.get("name"): outcome({child.tag for child in case}) for case in cases}, output
+
+
+def outcome(tags):
+    return "failed" if tags & {"failure", "error"} else "skipped" if "skipped" in tags else "passed"
+
+
+def complaint(python, backend):
+    """What differs under the plugin, or None."""
+    with ThreadPoolExecutor() as pool:
+        runs = [pool.submit(outcomes, python, backend, *options) for options in ((), ("--hangdoctor",))]
+    (bare, _), (watched, output) = (run.result() for run in runs)
+    counts = Counter(bare.values())
+    print(f"bare on {backend}: {counts['passed']} pass, {counts['failed']} fail, {counts['skipped']} skip", flush=True)
+    if not counts["passed"] or "hangdoctor: watched" not in output or "watched 0 of" in output:
+        return f"nothing passed, or nothing was watched:\n{output[-3000:]}"
+    due = {name: "failed" if name in FAULTY_ON_PURPOSE and each == "passed" else each for name, each in bare.items()}
+    differing = [f"{name}: {watched.get(name)}, not {due[name]}" for name in due if due[name] != watched.get(name)]
+    return "\n".join(["under the plugin these end differently:", *differing]) if differing else None
