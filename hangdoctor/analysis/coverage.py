@@ -89,7 +89,7 @@ def _of_world(world: World, explained: bool) -> Iterator[Gap]:
         yield missing_logs(world)
     whole = [process for process in world.ranks if process.observes("exit") and not process.observes("excerpt")]
     if lossy := [world.ranks[process] for process in whole if process.lost_before]:
-        advice = "a log keeps only its newest calls, and loses some if `--dir` is too slow; a local one is faster"
+        advice = "a log keeps only its newest calls, and loses some if `--dir` is slow or hangdoctor gets no CPU"
         yield Gap(f"some calls of {named(lossy)} are not in the recording", advice)
     for process, rank in world.ranks.items():
         if library := unseen_library(process):

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from hangdoctor.analysis import agreement, frameworks, labels, naming, rescaling, timeouts
+from hangdoctor.analysis import agreement, frameworks, labels, naming, rescaling
 from hangdoctor.analysis.collectives import Channel
-from hangdoctor.analysis.process import Call, OpenWait, Process
+from hangdoctor.analysis.process import Call, Process
 from hangdoctor.analysis.proof import find_proof
 from hangdoctor.analysis.replay import Replay
 from hangdoctor.analysis.rules import Strength
@@ -19,7 +18,6 @@ from hangdoctor.model.diagnosis import Certainty, Edge, Excerpt, Finding, Job, K
 
 MOST_EDGES = 24
 _NOT_ABOUT_WAITS = (Kind.ARGUMENT_MISMATCH, Kind.UNSUPPORTED_CALL, Kind.DEVICE_CONFLICT, Kind.DDP_MODEL_MISMATCH)
-_TIMED_OUT = re.compile("Timed out waiting|Application timeout caused")
 SIGNAL_SLACK_NS = 300_000_000  # a signal to a whole process group can reach a rank before it reaches us
 
 
@@ -86,19 +84,6 @@ class Scene:
             return False
         return any(each.stopped_ns is not None and each.stopped_ns <= ended.time_ns for each in self.processes)
 
-    def were_given_up(self, calls: Sequence[Call | None]) -> bool:
-        """Whether the job set one of these calls a timeout, caught the failure of each, and went on to end well."""
-        timed = False
-        for call in calls:
-            if call is None or call.process.crash or not call.process.exiting or call.process.exiting.code:
-                return False
-            failure = _failure_of(call)
-            if failure is None:
-                return False
-            errors = (error.message for error in call.process.errors if error.call == call.id)
-            timed |= bool(timeouts.own_of_call(call, failure.timeout_s)) or any(map(_TIMED_OUT.search, errors))
-        return timed
-
     def world_of(self, process: Process) -> World:
         """The world in which it is best known: the one in which somebody waits for it, or else its latest."""
         waits = (
@@ -142,13 +127,6 @@ class Scene:
         )
         started = next((process.started for process in world.ranks if process.started), None)
         return frameworks.advised(finding, dict(started.packages) if started else {})
-
-
-def _failure_of(call: Call) -> OpenWait | None:
-    """The failed wait for it. On Gloo a timeout ends the group, so a later wait on that group may be what fails."""
-    waits = [(wait, call.process.call(wait.call)) for wait in call.process.failed_waits if wait.call >= call.id]
-    beside = (wait for wait, other in waits if other and other.seat is call.seat and not call.rules.queued)
-    return next((wait for wait, _ in waits if wait.call == call.id), None) or next(beside, None)
 
 
 def place(world: World, rank: int) -> Place:

@@ -29,8 +29,11 @@ def _all(process: Process, waits: Sequence[Step], sources: Mapping[str, str]) ->
         return
     if sample.serves_rpc:
         yield "its RPC agent, which runs whatever another process asks for"
-    if any(process.call(call) is None for call in sample.callbacks):
-        yield "a callback on a future that has not completed"
+    for call in map(process.call, sample.callbacks):
+        if call is None:
+            yield "a callback on a future that has not completed"
+        elif call.signature.timeout_s and timeouts.own_of_call(call):
+            yield f"a callback, which runs when {naming.title(call)} times out after {call.signature.timeout_s:g} s"
     yield from _signals(process, sample, sources)
     if any(threads.is_passive(thread) and thread.stack.user for thread in sample.threads):
         for thread in filter(threads.is_draining_a_queue, sample.threads):

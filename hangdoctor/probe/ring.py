@@ -11,7 +11,7 @@ from typing import Optional, Tuple
 from . import spool, wire
 
 BLOCK_SLOTS = 2 * spool.MOST_BLOB_SLOTS
-HOLE_PATIENCE_S = 5.0
+HOLE_PATIENCE_S = 30.0  # on starved cores, a thread that is in the middle of a record can wait long for its turn
 
 
 class Ring:

@@ -120,9 +120,11 @@ class Spool:
 
     def event(self, kind: int, flags: int, thread: int, a: int, b: int = 0, c: int = 0) -> int:
         """Write one slot and return its number. `a`, `b` and `c` must fit in 32 bits."""
-        self.last = slot = next(self.counter)
-        low = slot & 0xFFFFFFFF
-        _pack(self.map, HEADER_BYTES + slot % self.slots * 32, low, kind, flags, thread, _now(), a, b, c, low)
+        now = _now()
+        for slot in self.counter:  # after a call of `next`, Python may switch threads and leave the slot unwritten
+            self.last, low = slot, slot & 0xFFFFFFFF
+            _pack(self.map, HEADER_BYTES + slot % self.slots * 32, low, kind, flags, thread, now, a, b, c, low)
+            break
         return slot
 
     def blob(self, use: int, thread: int, payload: bytes) -> int:
@@ -135,12 +137,19 @@ class Spool:
             raise OverflowError("a record of %d bytes does not fit the spool" % len(payload))
         self.last = last = next(itertools.islice(self.counter, more, None))  # all in C, so atomic
         first = last - more
+        try:
+            self._fill(first, last, use, thread, payload, compressed)
+        except BaseException:  # from a signal handler. The copier would wait long for what is left unwritten
+            self._fill(first, last, use, thread, payload, compressed)
+            raise
+        return first
+
+    def _fill(self, first: int, last: int, use: int, thread: int, payload: bytes, compressed: bool) -> None:
         for number, slot in enumerate(range(first + 1, last + 1)):
             low, piece = slot & wire.LOW_BITS, payload[number * CHUNK_BYTES : (number + 1) * CHUNK_BYTES]
             CHUNK.pack_into(self.map, HEADER_BYTES + slot % self.slots * SLOT_BYTES, low, MORE, piece, low)
         low, offset = first & wire.LOW_BITS, HEADER_BYTES + first % self.slots * SLOT_BYTES
-        _pack(self.map, offset, low, BLOB, use, thread, _now(), len(payload), more, compressed, low)
-        return first
+        _pack(self.map, offset, low, BLOB, use, thread, _now(), len(payload), last - first, compressed, low)
 
     def word(self, offset: int) -> int:
         return int(WORD.unpack_from(self.map, offset)[0])

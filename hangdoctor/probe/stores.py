@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
 import socket
@@ -89,10 +90,13 @@ class Fingerprint:
         return self.hash
 
     def _see(self, frame: FrameType, event: str, result: Any) -> None:
+        if event == "return" and frame.f_code.co_name in ("set", "get", "multi_get"):
+            with contextlib.suppress(Exception):  # an error of a profile hook would be raised in the job
+                self._returned(frame, result)
+
+    def _returned(self, frame: FrameType, result: Any) -> None:
         """Where one store calls another, the outer one returns last, and has the value as Gloo knows it."""
         code = frame.f_code
-        if event != "return" or code.co_name not in ("set", "get", "multi_get") or code.co_argcount < 2:
-            return
         store, key, *values = (frame.f_locals.get(name) for name in code.co_varnames[: code.co_argcount])
         if not isinstance(store, torch_compat.native().Store) or frames.is_ours(frame):
             return

@@ -205,6 +205,20 @@ def test_a_timeout_that_is_caught_is_never_called_a_deadlock(tmp_path, name):
     assert "deadlock" not in result.err and "caught the error" in result.report["notes"][0]["message"]
 
 
+def test_nor_is_one_that_runs_a_callback(tmp_path):
+    body = """
+        side = dist.new_group()
+        if rank == 0:
+            dist.barrier(side, async_op=True, timeout=timedelta(seconds=6)).get_future().add_done_callback(send)
+        receive()
+        if rank == 1:
+            send()
+    """
+    result = jobs.run(tmp_path, jobs.ranks(2, job(tmp_path, body)))
+
+    assert (result.code, result.report["verdict"], "deadlock" in result.err) == (0, "clean", False), result.err
+
+
 @pytest.mark.parametrize("barrier", ["barrier", "monitored_barrier"])
 def test_a_timeout_that_nothing_catches_is_quoted_as_it_was_set(tmp_path, barrier):
     body = f"""

@@ -55,3 +55,27 @@ def test_a_job_on_a_framework(gpusim, tmp_path, name):
         if importlib.util.find_spec(package) is None:
             programs.missing(package, f"{package} is not installed")
     assert_clean(gpusim, tmp_path, jobs.torchrun(2, FOLDER / f"{name}.py"), ops)
+
+
+@pytest.mark.parametrize("way", ["on the wait", "on the group"])
+def test_a_wait_whose_timeout_is_caught_is_not_called_a_deadlock(gpusim, tmp_path, way):
+    """Rank 1 cannot answer before rank 0 has given up, and the two stand in a circle until then."""
+    body = f"""
+        x, limit = torch.ones(4, device=device), timedelta(seconds=8)
+        side, host = dist.new_group(), dist.new_group(backend="gloo")
+        dist.all_reduce(x, group=side), torch.cuda.synchronize()
+        if rank == 0:
+            if {way == "on the group"}:
+                dist.distributed_c10d._set_pg_timeout(limit, side)
+            try:
+                dist.all_reduce(x, group=side, async_op=True).wait(*[limit] * {way == "on the wait"})
+            except RuntimeError:
+                print("caught", flush=True)
+        dist.barrier(host)
+        os._exit(0)
+    """
+    env = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_BLOCKING_WAIT": str(int(way == "on the group"))}
+    result = gpusim.run(tmp_path, jobs.torchrun(2, gpusim.script(tmp_path, body)), env=env)
+
+    assert (result.code, result.out, result.report["findings"]) == (0, "caught\n", []), result.err
+    assert "deadlock" not in result.err

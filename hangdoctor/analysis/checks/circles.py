@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from hangdoctor.analysis import divergence, labels, naming, threads, wakeups
+from hangdoctor.analysis import divergence, labels, naming, threads, timeouts, wakeups
 from hangdoctor.analysis import rules as rule
 from hangdoctor.analysis.branches import find_branch
 from hangdoctor.analysis.checks import unmatched, wrong_group
@@ -24,7 +24,7 @@ MOST_CANDIDATES = 16
 
 def find(scene: Scene) -> Iterator[Finding]:
     for circle in scene.standstill.circles:
-        if all(wait.process.current for wait in circle) and not scene.were_given_up([w.call for w in circle]):
+        if all(wait.process.current for wait in circle) and not timeouts.were_given_up([w.call for w in circle]):
             explanations = (
                 _near_miss,
                 wrong_group.in_circle,

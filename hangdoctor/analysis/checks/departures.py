@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from hangdoctor.analysis import divergence, labels, naming
+from hangdoctor.analysis import divergence, labels, naming, timeouts
 from hangdoctor.analysis.checks import unmatched
 from hangdoctor.analysis.collectives import Channel
 from hangdoctor.analysis.divergence import Stand
@@ -19,7 +19,7 @@ from hangdoctor.model.stacks import Stack
 
 def find(scene: Scene) -> Iterator[Finding]:
     waits = [(absent, wait) for absent, waits in scene.standstill.outside.items() for wait in waits if absent.certain]
-    waits = [(absent, wait) for absent, wait in waits if not scene.were_given_up([wait.call])]
+    waits = [(absent, wait) for absent, wait in waits if not timeouts.were_given_up([wait.call])]
     left = [(a.process, wait) for a, wait in waits if a.process and has_left(scene, a.process, wait.world)]
     if walked_out := [(process, wait) for process, wait in left if _walked_out(process, wait.world)]:
         wait = walked_out[0][1]
@@ -70,7 +70,7 @@ def _left_behind(scene: Scene, channel: Channel) -> tuple[Channel, int, list[Pro
     }
     position = min(gone.values(), default=0)
     calls = channel.calls(position) if gone else []
-    if not calls or scene.were_given_up(calls):
+    if not calls or timeouts.were_given_up(calls):
         return None
     return channel, position, [process for process in gone if gone[process] == position]
 
