@@ -38,7 +38,7 @@ class Trial:
     def __init__(self, seed):
         self.seed, self.folder = seed, tempfile.TemporaryDirectory()
         self.made, _, detour = gloo_program.generated(seed)
-        self.quiet_s = QUIET_S + (gloo_program.DETOUR_S if detour else 0)
+        self.quiet_s = QUIET_S + gloo_program.seconds_of(detour)
         fork = multiprocessing.get_context("fork")
         self.positions = fork.RawArray("i", [-1] * len(self.made.ranks))
         arguments = [(seed, rank, f"{self.folder.name}/store", self.positions) for rank in range(len(self.positions))]

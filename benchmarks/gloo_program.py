@@ -1,4 +1,4 @@
-"""One rank of a generated program on real Gloo. usage: python -m benchmarks.gloo_program SEED, with RANK set.
+"""One rank of a generated program on real Gloo. usage: gloo_program.py SEED, under a launcher.
 
 Most programs also have a detour: for some seconds their ranks wait in a circle, which something other than a rank's
 main line then breaks. A detour changes nothing in whether the program hangs.
@@ -18,9 +18,11 @@ import torch.distributed as dist
 from tests.support import programs
 
 DETOUR_S = 6
+LATE_RANK_S = 14  # beside a rank that is free, a deadlock is reported only after 10 s
 TAG = 7
 TIMEOUTS = ("timeout on the call", "timeout on the wait", "timeout set later", "timeout at creation")
-DETOURS = (None, *TIMEOUTS, "then", "add_done_callback", "signal", "thread", "timer", "pool")
+CALLBACKS = ("then", "add_done_callback")
+DETOURS = (None, *TIMEOUTS, *CALLBACKS, "signal", "thread", "timer", "pool")
 
 
 def generated(seed):
@@ -29,6 +31,10 @@ def generated(seed):
     fault, detour = faults[seed // 2 % len(faults)] if seed % 2 else None, DETOURS[seed % len(DETOURS)]
     found = programs.broken(made, seed, fault) if fault else [made]
     return found and (found[0], fault, detour)
+
+
+def seconds_of(detour):
+    return LATE_RANK_S if detour in CALLBACKS else DETOUR_S if detour else 0
 
 
 def perform(op, group, members, rank):
@@ -81,8 +87,8 @@ def receive_from_each_other(detour, rank, first, second, late):
         time.sleep(DETOUR_S)
         send()
 
-    if detour in ("then", "add_done_callback"):
-        time.sleep(DETOUR_S * (rank == late))
+    if detour in CALLBACKS:
+        time.sleep(LATE_RANK_S * (rank == late))
         future = dist.all_reduce(torch.ones(1), group=side, async_op=True).get_future()
         if rank == first:
             getattr(future, detour)(send)

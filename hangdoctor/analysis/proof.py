@@ -28,9 +28,7 @@ ROUNDS = 3
 class Proof:
     identity: frozenset[tuple[str, int]]  # equal for as long as nobody in it has moved
     whole: bool  # every live rank is in it
-    own_timeout_s: (
-        float | None
-    )  # the shortest timeout in it that the job has set; code that we do not read may catch it
+    own_timeout_s: float | None  # the shortest timeout in it that the job has set, and that a library may catch
     needs_dumps: bool
 
 

@@ -24,6 +24,8 @@ def _all(process: Process, waits: Sequence[Step], sources: Mapping[str, str]) ->
         seconds = timeouts.own_of_step(step) if _raises_at_timeout(step) else None
         if seconds and is_caught(step, sources):
             yield f"a timeout of {seconds:g} s, which the code around {naming.place(_stack(step))} catches"
+        elif seconds and _is_on_a_helper(process, step):
+            yield f"a timeout of {seconds:g} s at {naming.place(_stack(step))}, which would end only a helper thread"
     sample = process.sample
     if sample is None:
         return
@@ -43,6 +45,12 @@ def _all(process: Process, waits: Sequence[Step], sources: Mapping[str, str]) ->
 def is_caught(wait: Step, sources: Mapping[str, str]) -> bool:
     """Whether its thread would go on if the wait failed."""
     return handlers.catches_failed_call(sources, _stack(wait))
+
+
+def _is_on_a_helper(process: Process, wait: Step) -> bool:
+    """A thread without a name is autograd's, which hands its errors on to the one that called `backward`."""
+    sampled = process.sample.threads if process.sample else ()
+    return any(thread.thread == wait.thread and thread.name not in (None, "MainThread") for thread in sampled)
 
 
 def _stack(step: Step) -> Stack | None:

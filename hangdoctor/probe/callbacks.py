@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Callable, Dict, List
 
-from . import torch_compat
+from . import patching, torch_compat
+from .recorder import Recorder
 
 UNKNOWN_CALL = 0
 _pending: Dict[int, int] = {}  # by the id of a Callback: the call whose completion runs it
@@ -25,13 +26,31 @@ class Callback:
         pending.pop(id(self), None)
 
 
-def install() -> None:
+def install(recorder: Recorder, handles: Dict[int, Any], track: Callable[..., None]) -> None:
+    """`handles` has the futures whose calls are known, by their ids, and `track` adds one."""
+
+    def noted(future: Any, function: Any, handle: Any) -> Any:
+        """A callback that is chained to another needs no note: until it runs, that one is pending or on a stack."""
+        if not callable(function) or future.done() or (handle is not None and handle.chained):
+            return function
+        return Callback(function, UNKNOWN_CALL if handle is None else handle.call)
+
+    def make(original: Any) -> Callable[..., Any]:
+        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+            handle = handles.get(id(self))
+            callback = recorder.attempt(noted, self, args[0], handle) if len(args) == 1 else None
+            result = original(self, *(args if callback is None else [callback]), **kwargs)
+            if handle is not None and result is not None:
+                recorder.attempt(lambda: track(result, handle.call, consumed=True, chained=True))
+            return result
+
+        return method
+
+    recorder.on_fork.append(_pending.clear)
     torch_compat.hide_only_itself(Callback.__call__)
+    for name in ("then", "add_done_callback"):
+        patching.replace(torch_compat.future_class(), name, make)
 
 
 def pending() -> List[int]:
     return sorted(set(_pending.copy().values()))
-
-
-def forget() -> None:
-    _pending.clear()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from typing import Any, Callable, Dict, Optional, Set, Tuple
+from typing import Any, Callable, Dict, Set, Tuple
 
 from . import callbacks, frames, patching, torch_compat, wire
 from .recorder import Recorder, ThreadState
@@ -74,7 +74,7 @@ _handles: Dict[int, Handle] = {}  # by the id of a Work or of its future
 def install(recorder: Recorder) -> None:
     native = torch_compat.native()
     hooks = _Hooks(recorder)
-    recorder.on_fork += [_handles.clear, _any_source.clear, callbacks.forget]
+    recorder.on_fork += [_handles.clear, _any_source.clear]
     for name in METHODS:
         patching.replace(native.ProcessGroup, name, hooks.calling)
     patching.replace(native.ProcessGroup, "_start_coalescing", hooks.starting_batch)
@@ -85,9 +85,7 @@ def install(recorder: Recorder) -> None:
     for name in ("get_future", "get_future_result", "boxed", "block_current_stream", "synchronize"):
         patching.replace(native.Work, name, hooks.handing_on)
     patching.replace(torch_compat.future_class(), "wait", hooks.waiting)
-    for name in ("then", "add_done_callback"):
-        patching.replace(torch_compat.future_class(), name, hooks.calling_back)
-    callbacks.install()
+    callbacks.install(recorder, _handles, hooks.track)
     for helper in (waiting, _Hooks.track, _Hooks.called):
         torch_compat.hide(helper)
 
@@ -281,24 +279,6 @@ class _Hooks:
             handle = _handles.get(id(self))
             if handle is not None:
                 hooks.recorder.attempt(follow, handle, result)
-            return result
-
-        return method
-
-    def calling_back(hooks, original: Any) -> Callable[..., Any]:
-        """A callback that is chained to another needs no note: until it runs, that one is pending or on a stack."""
-
-        def noted(future: Any, function: Any, handle: Optional[Handle]) -> Any:
-            if not callable(function) or future.done() or (handle is not None and handle.chained):
-                return function
-            return callbacks.Callback(function, callbacks.UNKNOWN_CALL if handle is None else handle.call)
-
-        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-            handle = _handles.get(id(self))
-            callback = hooks.recorder.attempt(noted, self, args[0], handle) if len(args) == 1 else None
-            result = original(self, *(args if callback is None else [callback]), **kwargs)
-            if handle is not None and result is not None:
-                hooks.recorder.attempt(hooks.track, result, handle.call, True, True)
             return result
 
         return method

@@ -48,10 +48,6 @@ class StallKeeper:
         """Whether ranks that have moved may only have been freed by the abort of their communicator."""
         return self._fate is Fate.SHAKEN and self._stall is not None and self._stall.overdue
 
-    @property
-    def has_stall(self) -> bool:
-        return self._stall is not None or bool(self.notes)
-
     def take_signal(self, time_ns: int) -> None:
         """Any thread may call this. Of the signals that a stalled job gets, the first is the one that counts."""
         if not self.is_signalled:

@@ -186,6 +186,10 @@ LONELY_CALLS = {
         dist.distributed_c10d._set_pg_timeout(dist.default_pg_timeout, side)
         work.wait()
     """,
+    "in a pool, whose future takes the error": """
+        from concurrent.futures import ThreadPoolExecutor
+        ThreadPoolExecutor().submit(dist.barrier, side, timeout=limit).result()
+    """,
     "on another call of the group": """
         options = dist.AllreduceOptions()
         options.timeout = limit
