@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from types import BuiltinFunctionType
-from typing import Any, Callable, Optional
+from typing import Any, Callable
 
 from . import torch_compat
 
@@ -20,9 +20,9 @@ def replace(owner: Any, name: str, make: Callable[[Any], Callable[..., Any]]) ->
     if hasattr(original, "__code__"):
         torch_compat.hide_only_itself(wrapper)
     elif type(stored).__name__ == "instancemethod":  # pybind11 binds its builtins with this
-        wrapper = type(stored)(_as_builtin(_hidden(wrapper, name), stored.__func__))
+        wrapper = type(stored)(_as_builtin(_hidden(wrapper, name), stored.__func__, name))
     elif isinstance(original, BuiltinFunctionType) and not isinstance(owner, type):
-        wrapper = _as_builtin(_hidden(wrapper, name), original, pickled_as=name)
+        wrapper = _as_builtin(_hidden(wrapper, name), original, name)
         wrapper.__module__ = owner.__name__  # where pickle finds it again: `os._exit` calls `posix` its home
     else:
         _hidden(wrapper, name)
@@ -38,7 +38,7 @@ def _hidden(wrapper: Any, name: str) -> Any:
     return torch_compat.hide(wrapper)
 
 
-def _as_builtin(wrapper: Callable[..., Any], original: Any, pickled_as: Optional[str] = None) -> Any:
+def _as_builtin(wrapper: Callable[..., Any], original: Any, name: str) -> Any:
     """A function that is kept as a class attribute gets `self` as its first argument. A builtin does not."""
 
     class Builtin:
@@ -52,7 +52,8 @@ def _as_builtin(wrapper: Callable[..., Any], original: Any, pickled_as: Optional
             return repr(original)
 
         def __reduce__(self) -> Any:
-            return pickled_as or original.__reduce__()
+            reduced = original.__reduce__()
+            return name if isinstance(reduced, str) else reduced  # a name is looked up in `__module__`
 
     builtin = Builtin()
     vars(builtin).update(vars(wrapper), __doc__=original.__doc__, __module__=getattr(original, "__module__", None))

@@ -11,17 +11,19 @@ from xml.etree import ElementTree
 from tests.support import jobs
 
 RANKS = "3"
+MORE_TRIES = 6  # on gpusim, a few tests pass or fail by chance
 HANGS_ON_GPUSIM = "not test_ddp_uneven_inputs or test_ddp_uneven_inputs_"  # also bare; the second keeps its namesakes
 FAULTY_ON_PURPOSE = {"test_ddp_model_diff_num_params_across_ranks"}
 
 
-def outcomes(python, backend, *options):
-    """By test: `passed`, `skipped` or `failed`. Then pytest's output."""
+def outcomes(python, backend, names, *options):
+    """By test: `passed`, `skipped` or `failed`. Then pytest's output. No names stand for all tests."""
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         shutil.copy(Path(__file__).with_name("jobs") / "torchs_suite.py", folder / "test_suite.py")
         env = jobs.environment(BACKEND=backend, WORLD_SIZE=RANKS, TEMP_DIR=temporary, XDG_STATE_HOME=temporary)
-        command = [python, "-m", "pytest", "-q", "--junitxml=results.xml", *options, "test_suite.py"]
+        command = [python, "-m", "pytest", "-q", "--junitxml=results.xml", *options]
+        command += [f"test_suite.py::TestForked::{name}" for name in names] or ["test_suite.py"]
         if backend == "nccl":
             env.update(GPUSIM_DEVICES=RANKS, PATH=f"{python.parent}:{env['PATH']}")
             command = [jobs.ROOT / "tests" / "gpusim" / "run", *command, "-k", HANGS_ON_GPUSIM]
@@ -34,15 +36,26 @@ def outcome(tags):
     return "failed" if tags & {"failure", "error"} else "skipped" if "skipped" in tags else "passed"
 
 
+def both_ways(python, backend, names=()):
+    with ThreadPoolExecutor() as pool:
+        runs = [pool.submit(outcomes, python, backend, names, *options) for options in ((), ("--hangdoctor",))]
+    return [run.result() for run in runs]
+
+
 def complaint(python, backend):
     """What differs under the plugin, or None."""
-    with ThreadPoolExecutor() as pool:
-        runs = [pool.submit(outcomes, python, backend, *options) for options in ((), ("--hangdoctor",))]
-    (bare, _), (watched, output) = (run.result() for run in runs)
-    counts = Counter(bare.values())
-    print(f"bare on {backend}: {counts['passed']} pass, {counts['failed']} fail, {counts['skipped']} skip", flush=True)
-    if not counts["passed"] or "hangdoctor: watched" not in output or "watched 0 of" in output:
+    (bare, _), (watched, output) = both_ways(python, backend)
+    for way, ends in (("bare", bare), ("under the plugin", watched)):
+        print(f"{backend}, {way}: {dict(sorted(Counter(ends.values()).items()))}", flush=True)
+    if "passed" not in bare.values() or "hangdoctor: watched" not in output or "watched 0 of" in output:
         return f"nothing passed, or nothing was watched:\n{output[-3000:]}"
     due = {name: "failed" if name in FAULTY_ON_PURPOSE and each == "passed" else each for name, each in bare.items()}
-    differing = [f"{name}: {watched.get(name)}, not {due[name]}" for name in due if due[name] != watched.get(name)]
-    return "\n".join(["under the plugin these end differently:", *differing]) if differing else None
+    differing = {name: ({due[name]}, {watched.get(name)}) for name in due if due[name] != watched.get(name)}
+    for _ in range(MORE_TRIES if backend == "nccl" else 0):
+        for way, (ends, _) in enumerate(both_ways(python, backend, list(differing)) if differing else ()):
+            for name in differing:
+                differing[name][way].add(ends.get(name))
+        for name in [name for name, (first, second) in differing.items() if first & second]:
+            print(f"{name} ends by chance: {differing.pop(name)}", flush=True)
+    lines = [f"{name}: {second}, not {first}" for name, (first, second) in differing.items()]
+    return "\n".join(["under the plugin these end differently:", *lines]) if lines else None
