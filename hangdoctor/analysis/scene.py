@@ -82,7 +82,10 @@ class Scene:
         ended = process.ended
         if ended is None or ended.signal != "SIGTERM" or process.crash or process.exiting:
             return False
-        return any(each.stopped_ns is not None and each.stopped_ns <= ended.time_ns for each in self.processes)
+        # A log's cut can bear a time just after the error that ended the stall. Its last stacks cannot.
+        stalled = [each for each in self.processes if each.stopped_ns is not None]
+        looks_ns = [each.sample.time_ns for each in stalled if each.sample is not None]
+        return any(time_ns <= ended.time_ns for time_ns in (*looks_ns, *(each.stopped_ns or 0 for each in stalled)))
 
     def world_of(self, process: Process) -> World:
         """The world in which it is best known: the one in which somebody waits for it, or else its latest."""
