@@ -18,6 +18,7 @@ from hangdoctor.model.diagnosis import Certainty, Edge, Excerpt, Finding, Job, K
 
 MOST_EDGES = 24
 _NOT_ABOUT_WAITS = (Kind.ARGUMENT_MISMATCH, Kind.UNSUPPORTED_CALL, Kind.DEVICE_CONFLICT, Kind.DDP_MODEL_MISMATCH)
+CUT_LATE_NS = 1_000_000_000  # a stall still seems to stand until the error that ended it has been copied
 SIGNAL_SLACK_NS = 300_000_000  # a signal to a whole process group can reach a rank before it reaches us
 
 
@@ -82,10 +83,8 @@ class Scene:
         ended = process.ended
         if ended is None or ended.signal != "SIGTERM" or process.crash or process.exiting:
             return False
-        # A log's cut can bear a time just after the error that ended the stall. Its last stacks cannot.
-        stalled = [each for each in self.processes if each.stopped_ns is not None]
-        looks_ns = [each.sample.time_ns for each in stalled if each.sample is not None]
-        return any(time_ns <= ended.time_ns for time_ns in (*looks_ns, *(each.stopped_ns or 0 for each in stalled)))
+        cuts_ns = (each.stopped_ns for each in self.processes if each.stopped_ns is not None)
+        return any(cut_ns <= ended.time_ns + CUT_LATE_NS for cut_ns in cuts_ns)
 
     def world_of(self, process: Process) -> World:
         """The world in which it is best known: the one in which somebody waits for it, or else its latest."""

@@ -71,7 +71,8 @@ def test_the_disk_is_filled_by_someone_else(tmp_path, small_disk):
         while True:
             ballast.write(bytes(4096))
 
-    assert "No space" in gaps(released(tmp_path, process))
+    found = gaps(released(tmp_path, process))
+    assert "No space" in found or "nearly full" in found  # a write or a look at the disk may come first
 
 
 @pytest.fixture

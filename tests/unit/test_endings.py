@@ -100,7 +100,12 @@ def test_ranks_that_were_killed_with_nobody_watching_are_judged_as_they_stood(fi
 
 @pytest.mark.parametrize(
     ("signal", "at_s", "kind"),
-    [("SIGTERM", 601, "rank-stuck"), ("SIGTERM", 1, "rank-crashed"), ("SIGKILL", 601, "rank-crashed")],
+    [
+        ("SIGTERM", 601, "rank-stuck"),
+        ("SIGTERM", 599.8, "rank-stuck"),
+        ("SIGTERM", 1, "rank-crashed"),
+        ("SIGKILL", 601, "rank-crashed"),
+    ],
 )
 def test_a_node_that_never_heard_of_the_stall_is_ended_by_its_launcher(signal, at_s, kind):
     history = stalled()
