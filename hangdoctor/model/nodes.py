@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 
 from hangdoctor.model.diagnosis import Diagnosis, Gap, Job
@@ -61,7 +61,7 @@ class Order:
     sample: bool = False
     thorough: bool = False
     excerpt: bool = False
-    ruling: int = 0  # the number of its newest ruling
+    ruling: int = field(default=0, metadata={"wire": "ruling"})  # the number of its newest ruling
     go: int = 0  # that number, once the nodes may end their ranks for it
     finished: tuple[str, ...] = ()  # the nodes whose ranks need not keep the store alive
     members: tuple[Member, ...] = ()
@@ -77,11 +77,11 @@ class Status:
     phase: Phase = Phase.RUNNING
     left: bool = False
     by_folder: bool = False  # it sees every node in the shared folder, so the store is not needed
-    vigour: Vigour = Vigour()
+    vigour: Vigour = field(default=Vigour(), metadata={"wire": "vigour"})
     answered: int = 0  # the newest round that it has done
     excerpt: int = 0  # the serial number of its newest excerpt
     obeyed: int = 0  # the newest ruling that it has taken
-    order: Order = Order()
+    order: Order = field(default=Order(), metadata={"wire": "order"})
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -130,4 +130,4 @@ class Excerpt:
     texts: tuple[str, ...] = ()
     logs: tuple[LogExcerpt, ...] = ()
     sources: tuple[tuple[str, str], ...] = ()
-    tallies: tuple[Tally, ...] = ()  # only in a final one
+    tallies: tuple[Tally, ...] = field(default=(), metadata={"wire": "tallies"})  # only in a final one

@@ -8,7 +8,7 @@ import types
 import typing
 import zlib
 from collections.abc import Callable
-from dataclasses import fields, is_dataclass
+from dataclasses import Field, fields, is_dataclass
 from enum import Enum
 from functools import cache
 from typing import Any, TypeVar
@@ -38,7 +38,11 @@ def unpack(kind: type[T], data: bytes | None) -> T | None:
 def _fields_of(value: Any) -> Any:
     if isinstance(value, np.generic):
         return value.item()
-    return {field.name: getattr(value, field.name) for field in fields(value) if field.init}
+    return {_wire_name(field): getattr(value, field.name) for field in fields(value) if field.init}
+
+
+def _wire_name(field: Field[Any]) -> str:
+    return str(field.metadata.get("wire", field.name))
 
 
 @cache
@@ -55,8 +59,8 @@ def _converter(kind: Any) -> Callable[[Any], Any]:
         return lambda raw: tuple(convert(each) for convert, each in zip(items, _exactly(list, raw), strict=True))
     if isinstance(kind, type) and is_dataclass(kind):
         hints = typing.get_type_hints(kind)
-        known = {field.name: _converter(hints[field.name]) for field in fields(kind) if field.init}
-        return lambda raw: kind(**{name: known[name](value) for name, value in raw.items() if name in known})
+        known = [(each.name, _wire_name(each), _converter(hints[each.name])) for each in fields(kind) if each.init]
+        return lambda raw: kind(**{name: convert(raw[key]) for name, key, convert in known if key in raw.keys()})
     if issubclass(kind, Enum):
         return typing.cast(Callable[[Any], Any], kind)
     return _finite if kind is float else lambda raw: _exactly(kind, raw)
