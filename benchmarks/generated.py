@@ -11,7 +11,7 @@ import numpy as np
 from hangdoctor import rundir
 from hangdoctor.probe import wire
 from hangdoctor.probe.writer import LogWriter
-from hangdoctor.sources.recording_log import EVENT
+from hangdoctor.sources.recording.log import EVENT
 
 TENSOR, STAGES = 8, 4
 WORLD, TP, PP, DP = range(4)

@@ -10,25 +10,27 @@ from dataclasses import replace
 from pathlib import Path
 
 from hangdoctor import config, rundir
-from hangdoctor.analysis import listing, postmortem
-from hangdoctor.analysis.replay import Replay
+from hangdoctor.analysis import postmortem
+from hangdoctor.analysis.matching.replay import Replay
+from hangdoctor.analysis.summary import listing
 from hangdoctor.errors import EvidenceError, HangdoctorError, UsageError
+from hangdoctor.model.cluster import Excerpt
 from hangdoctor.model.diagnosis import Diagnosis, Gap, Note
 from hangdoctor.model.evidence import Evidence
 from hangdoctor.model.listing import ListedCall
-from hangdoctor.model.nodes import Excerpt
-from hangdoctor.model.testimony import Said
+from hangdoctor.model.log_events import Said
 from hangdoctor.report import FORMATS
 from hangdoctor.rundir import Run
 from hangdoctor.settings import Judging, Settings
-from hangdoctor.sources import nodes, recording
-from hangdoctor.sources.digest import Digests
+from hangdoctor.sources.cluster import nodes
+from hangdoctor.sources.cluster.digest import Digests
 from hangdoctor.sources.files.paths import expand
 from hangdoctor.sources.foreign import read_foreign
+from hangdoctor.sources.recording import reader
 from hangdoctor.supervisor import inject
 from hangdoctor.supervisor.collector import salvage
 from hangdoctor.watch.attach import collect
-from hangdoctor.watch.exchange import key_of
+from hangdoctor.watch.cluster.peers import key_of
 from hangdoctor.watch.start import Outcome, supervise
 from hangdoctor.watch.watcher import Listener
 
@@ -85,7 +87,7 @@ def analyze(
         raise EvidenceError(why.message, help=why.help or "pass a run folder, the job's output, or its dumps")
     diagnosis = postmortem.diagnose(postmortem.of_recording(replay) if runs or excerpts else None, foreign)
     if not diagnosis.findings and any(process.lost_before for process in replay.processes.values()):
-        seen = {message: run.path / "report.txt" for run in runs for message in recording.reported(run)[:3]}
+        seen = {message: run.path / "report.txt" for run in runs for message in reader.reported(run)[:3]}
         gone = [Gap(f"the supervisor saw what the logs no longer hold: {m}", f"read {at}") for m, at in seen.items()]
         diagnosis = replace(diagnosis, gaps=(*gone, *diagnosis.gaps))
     return replace(diagnosis, notes=(*diagnosis.notes, *notes))

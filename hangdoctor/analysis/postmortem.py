@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from hangdoctor.analysis import endings, triage
-from hangdoctor.analysis.replay import Replay
-from hangdoctor.analysis.testimony import Testimony, hear, unknowns
+from hangdoctor.analysis import recordings
+from hangdoctor.analysis.logs import Testimony, hear, next_steps
+from hangdoctor.analysis.matching.replay import Replay
+from hangdoctor.analysis.summary import endings
 from hangdoctor.model.diagnosis import Certainty, Citation, Diagnosis, Finding, Job, Kind, Note, Verdict
 from hangdoctor.model.dumped import Dumped
 
@@ -19,7 +20,7 @@ def of_recording(replay: Replay, job: Job | None = None) -> Diagnosis:
 
     That is how a time limit leaves a job when it takes the supervisor too. `replay` then forgets their deaths.
     """
-    diagnosis = triage.diagnose(replay, job)
+    diagnosis = recordings.diagnose(replay, job)
     unwatched = diagnosis.job is None or diagnosis.job.exit_code is None
     guesses = all(each.kind is Kind.RANK_CRASHED and each.certainty is Certainty.LIKELY for each in diagnosis.findings)
     if diagnosis.findings and not (unwatched and guesses):
@@ -27,7 +28,7 @@ def of_recording(replay: Replay, job: Job | None = None) -> Diagnosis:
     killed = endings.killed_standing(replay)
     for process in killed:
         process.ended, process.stopped = None, True
-    before = triage.diagnose(replay, job) if killed else diagnosis
+    before = recordings.diagnose(replay, job) if killed else diagnosis
     return replace(before, notes=(*before.notes, endings.note(None))) if killed and before.findings else diagnosis
 
 
@@ -41,7 +42,7 @@ def diagnose(recorded: Diagnosis | None, foreign: Replay) -> Diagnosis:
         notes += [Note(f"the logs add: {finding.message}") for finding in testimony.stated[:2]]
         findings = []
     elif not findings:
-        gaps = [*testimony.gaps, *gaps, *([] if recorded else [unknowns.capture(bool(testimony.gaps))])]
+        gaps = [*testimony.gaps, *gaps, *([] if recorded else [next_steps.capture(bool(testimony.gaps))])]
     elif len({finding.world for finding in findings}) < testimony.attempts:
         gaps += testimony.gaps
     found, missing = (*base.findings, *findings), (*base.gaps, *gaps)
@@ -63,7 +64,7 @@ def _with_matcher(testimony: Testimony, foreign: Replay) -> list[Finding]:
     stores = {world.id: world.store for world in foreign.roster.worlds}
     files = {(dump.job, dump.rank): dump.file for dump in foreign.foreign if isinstance(dump, Dumped)}
     matched = []
-    for finding in triage.mismatches(foreign).findings if stores else ():
+    for finding in recordings.mismatches(foreign).findings if stores else ():
         store = stores[finding.world] or ""
         ranks = [label.ranks[0] for label in finding.calls if label.ranks]
         cited = tuple(Citation(files[store, rank]) for rank in ranks[:4] if (store, rank) in files)

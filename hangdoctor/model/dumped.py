@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from hangdoctor.model.log_events import Said
 from hangdoctor.model.ops import Shape
 from hangdoctor.model.stacks import Stack
-from hangdoctor.model.testimony import Said
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Optional
 
 from . import (
-    attendant,
+    background,
     cuda,
     exits,
     fallback,
@@ -33,7 +33,7 @@ _recorder: Optional[Recorder] = None
 def imported(module: ModuleType, folder: str) -> None:
     global _recorder
     if module.__name__ == torch_compat.C10D:
-        _recorder = Recorder(os.path.dirname(folder), _spool_folder(folder), _install, attendant.start)
+        _recorder = Recorder(os.path.dirname(folder), _spool_folder(folder), _install, background.start)
         groups.install(_recorder, module)
         stores.watch_prefixes()
         exits.watch_start(_recorder)

@@ -33,6 +33,6 @@ def pytest_configure(config: pytest.Config) -> None:
             if config.getoption(f"hangdoctor_{name}") is not None:
                 raise pytest.UsageError(f"--hangdoctor-{name} does nothing by itself; add --hangdoctor")
     elif not (config.option.collectonly or config.option.help or config.getoption("setuponly", False)):
-        from hangdoctor.pytest_plugin import watching
+        from hangdoctor.pytest_plugin import hooks
 
-        watching.register(config)
+        hooks.register(config)

@@ -14,10 +14,10 @@ from typing import Any
 import psutil
 
 from hangdoctor import rundir
-from hangdoctor.analysis import accepted
+from hangdoctor.analysis.summary import accepted
 from hangdoctor.errors import HangdoctorError
 from hangdoctor.model.diagnosis import Diagnosis, Ending, Verdict
-from hangdoctor.pytest_plugin.link import STOPPING, Result, interrupt_signal
+from hangdoctor.pytest_plugin.client import STOPPING, Result, interrupt_signal
 from hangdoctor.report import github, terminal
 from hangdoctor.report.plain import one_line
 from hangdoctor.report.wording import headline

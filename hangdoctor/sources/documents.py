@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
+from hangdoctor.model.log_events import DumpedThread, Said, StacksDumped, TextRead
 from hangdoctor.model.stacks import Stack
-from hangdoctor.model.testimony import DumpedThread, Said, StacksDumped, TextRead
 from hangdoctor.sources import limits, names
 from hangdoctor.sources.limits import Refused
 from hangdoctor.sources.text import ras

@@ -16,9 +16,9 @@ from typing import IO
 
 from hangdoctor.model.diagnosis import Gap
 from hangdoctor.model.evidence import Evidence
-from hangdoctor.model.testimony import Skipped
+from hangdoctor.model.log_events import Skipped
 from hangdoctor.sources import documents, limits, names
-from hangdoctor.sources.digest import Digests
+from hangdoctor.sources.cluster.digest import Digests
 from hangdoctor.sources.files.encoding import encoding_of, utf8_chunks
 from hangdoctor.sources.files.paths import STANDARD_INPUT, list_files
 from hangdoctor.sources.files.unpack import Allowance, PastLimit, Stream, unpack

@@ -18,7 +18,7 @@ import psutil
 from hangdoctor.probe import copier, spool, wire
 from hangdoctor.probe.copier import Copier
 from hangdoctor.probe.writer import LogWriter
-from hangdoctor.supervisor import deaths
+from hangdoctor.supervisor import exit_status
 
 PERIOD_S = 0.25  # the fastest loop of calls needs about twice as long to lap a spool
 BUSY_PERIOD_S = 0.1
@@ -153,12 +153,12 @@ class Collector:
     def _adopt(self, taken: Copier) -> Rank:
         if not self.holds_exits:
             taken.ring.release_exit()
-        pid = deaths.writer_pid(taken.fd, taken.ring.pid)
+        pid = exit_status.writer_pid(taken.fd, taken.ring.pid)
         try:
             process = None if pid is None else psutil.Process(pid)
         except psutil.Error:
             process = None
-        pidfd = deaths.watch(pid)
+        pidfd = exit_status.watch(pid)
         if pidfd is not None:
             self._selector.register(pidfd, selectors.EVENT_READ)
         return Rank(taken, process, pidfd)
@@ -168,8 +168,8 @@ class Collector:
             return None
         rank.dying_since = rank.dying_since or time.time()
         pid = rank.process.pid if rank.process else None
-        ending = deaths.ending(pid, rank.pidfd)
-        if not ending and deaths.runs_another_program(pid, rank.copier.path):
+        ending = exit_status.ending(pid, rank.pidfd)
+        if not ending and exit_status.runs_another_program(pid, rank.copier.path):
             ending = {"code": 0, "replaced": True}
         if not ending and rank.process and rank.process.is_running() and time.time() - rank.dying_since < DYING_S:
             return None

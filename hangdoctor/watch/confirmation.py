@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from hangdoctor.analysis.nodes import has_failed
-from hangdoctor.analysis.process import Process
-from hangdoctor.analysis.proof import Proof
-from hangdoctor.analysis.replay import Replay
+from hangdoctor.analysis.matching.process import Process
+from hangdoctor.analysis.matching.replay import Replay
+from hangdoctor.analysis.summary.nodes import has_failed
+from hangdoctor.analysis.waits.proof import Proof
 from hangdoctor.settings import Settings
 
 PAST_OWN_TIMEOUT_S = 5.0

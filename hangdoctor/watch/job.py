@@ -10,16 +10,16 @@ from dataclasses import replace
 
 import psutil
 
-from hangdoctor.analysis import triage
+from hangdoctor.analysis import recordings
 from hangdoctor.model.diagnosis import Diagnosis, Ending, Gap, Job, Note
 from hangdoctor.rundir import Run
 from hangdoctor.settings import Settings
 from hangdoctor.supervisor import launch
 from hangdoctor.supervisor.collector import Collector
 from hangdoctor.supervisor.signals import ENDING, Forwarder
-from hangdoctor.watch.outlet import Outlet
+from hangdoctor.watch.cluster.watcher import LAST_WORDS_S, LEAVE_S, JobWatcher
 from hangdoctor.watch.patience import GaveUp, Patience
-from hangdoctor.watch.spanning import LAST_WORDS_S, LEAVE_S, JobWatcher
+from hangdoctor.watch.reports import Outlet
 from hangdoctor.watch.start import Outcome, unknown
 from hangdoctor.watch.watcher import Listener, place_of
 
@@ -128,7 +128,7 @@ class Supervision:
         if self.signalled and not self.signal_noted:
             self.signal_noted, job = True, Job(Ending.SIGNAL, None, self.signalled[0])
             self.watcher.signalled(job)
-            self.outlet.save(triage.diagnose(self.watcher.replay, job))
+            self.outlet.save(recordings.diagnose(self.watcher.replay, job))
 
     def _restart(self, diagnosis: Diagnosis) -> None:
         stem = f"report-attempt-{len(self.restarted)}"

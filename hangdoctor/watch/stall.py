@@ -8,12 +8,13 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
-from hangdoctor.analysis import endings, triage
-from hangdoctor.analysis.endings import Fate, Stall
-from hangdoctor.analysis.replay import Replay
+from hangdoctor.analysis import recordings
+from hangdoctor.analysis.matching.replay import Replay
+from hangdoctor.analysis.summary import endings
+from hangdoctor.analysis.summary.endings import Fate, Stall
 from hangdoctor.model.diagnosis import Note
 from hangdoctor.rundir import Run
-from hangdoctor.sources import recording
+from hangdoctor.sources.recording import reader
 from hangdoctor.supervisor.collector import Collector
 from hangdoctor.watch.clock import Clock
 
@@ -92,11 +93,11 @@ class StallKeeper:
         if not self.notes:
             return replay
         again = Replay(replay.judging)
-        for evidence in recording.read(run):
+        for evidence in reader.read(run):
             again.advance(evidence)
         # Only `replay` knows of a disagreement that is older than what the logs still hold.
         lossy = any(process.lost_before for process in again.processes.values())
-        forgotten = lossy and triage.mismatches(replay).findings and not triage.mismatches(again).findings
+        forgotten = lossy and recordings.mismatches(replay).findings and not recordings.mismatches(again).findings
         return replay if forgotten else again
 
     def _is_outlived(self, replay: Replay) -> bool:
@@ -111,6 +112,6 @@ class StallKeeper:
         rounds = [process.vitals[-1].round for process in replay.processes.values() if process.vitals]
         if rounds == self._nobody_waited_in:
             return False
-        waits = triage.anybody_waits(replay)
+        waits = recordings.anybody_waits(replay)
         self._nobody_waited_in = None if waits else rounds
         return waits

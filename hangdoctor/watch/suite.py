@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 from hangdoctor import rundir
-from hangdoctor.analysis.proof import may_be_deadlocked
+from hangdoctor.analysis.waits.proof import may_be_deadlocked
 from hangdoctor.model.diagnosis import Certainty, Diagnosis, Ending, Finding, Job, Kind, Verdict
 from hangdoctor.report import FORMATS
 from hangdoctor.rundir import Run

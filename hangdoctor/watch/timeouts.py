@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hangdoctor.analysis.pulse import Pulse
+from hangdoctor.analysis.waits.progress import Pulse
 from hangdoctor.model.diagnosis import Gap
 from hangdoctor.settings import Settings
 from hangdoctor.watch.clock import Ages, Clock

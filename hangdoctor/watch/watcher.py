@@ -6,24 +6,25 @@ import time
 from dataclasses import replace
 from typing import Protocol
 
-from hangdoctor.analysis import endings, triage
-from hangdoctor.analysis.proof import Proof, find_proof, may_be_deadlocked
-from hangdoctor.analysis.pulse import Pulse, paused_ranks, take_pulse
-from hangdoctor.analysis.replay import Replay
+from hangdoctor.analysis import recordings
+from hangdoctor.analysis.matching.replay import Replay
+from hangdoctor.analysis.summary import endings
+from hangdoctor.analysis.waits.progress import Pulse, paused_ranks, take_pulse
+from hangdoctor.analysis.waits.proof import Proof, find_proof, may_be_deadlocked
 from hangdoctor.model.diagnosis import Diagnosis, Ending, Finding, Gap, Job
 from hangdoctor.model.evidence import Evidence
 from hangdoctor.model.facts import Blind
 from hangdoctor.model.ranks import doing
 from hangdoctor.rundir import Run
 from hangdoctor.settings import Settings
-from hangdoctor.sources.recording import RunReader
+from hangdoctor.sources.recording.reader import RunReader
 from hangdoctor.supervisor.collector import Collector
 from hangdoctor.supervisor.sampler import Sampler
 from hangdoctor.watch import confirmation
 from hangdoctor.watch.clock import Ages, Clock
 from hangdoctor.watch.confirmation import MOST_DOUBTS, Confirmation
-from hangdoctor.watch.distant import Distant
 from hangdoctor.watch.timeouts import Timeouts
+from hangdoctor.watch.unsupervised import Distant
 
 TICK_S = 0.2
 CALM_TICK_S = 0.6  # a tick's cost hardly depends on how many calls it reads
@@ -99,7 +100,7 @@ class Watcher:
         self.stalled_s = self._pending.oldest_s
 
     def diagnose(self, job: Job) -> Diagnosis:
-        return triage.diagnose(self.view, job)
+        return recordings.diagnose(self.view, job)
 
     def freeze(self, ended: Ending) -> Diagnosis:
         """The last word on a job that is about to be stopped. What follows in the logs will not count."""
@@ -236,7 +237,7 @@ class Watcher:
         self._warn_at_s, stalls = self._warn_at_s * 2 + held_up_s, self.stalls
         self._sample(2, thorough=True)
         if self.stalled_s >= SUSPECT_AFTER_S and stalls == self.stalls and not paused_ranks(self.view):
-            if triage.anybody_waits(self.view):
+            if recordings.anybody_waits(self.view):
                 self.listener.say(f"ranks have been waiting for {held_up_s:.0f} s; the job is left running")
                 self._tell(self.diagnose(Job()))
 
@@ -248,7 +249,7 @@ class Watcher:
         if self._clock.now_s < self._tell_at_s or (self._prove_at_s and self.stalled_s < FIRST_LOOK_S + 2):
             return
         self._tell_at_s = float("inf")
-        diagnosis = triage.mismatches(self.replay)
+        diagnosis = recordings.mismatches(self.replay)
         new = tuple(finding for finding in diagnosis.findings if self._first_time(place_of(finding)))
         if new:
             self.listener.report(Diagnosis(verdict=diagnosis.verdict, findings=new, root=diagnosis.root), stall=False)

@@ -2,7 +2,7 @@
 
 from hangdoctor import api
 from hangdoctor.rundir import Run
-from hangdoctor.sources import recording
+from hangdoctor.sources.recording import reader
 from tests.support import jobs
 
 
@@ -24,7 +24,7 @@ def test_a_healthy_job_is_clean_and_recorded_on_torchs_own_backend(gpusim, tmp_p
         (0, "all_reduce"),
         (1, "all_reduce"),
     ]
-    facts = [fact for evidence in recording.read(Run(result.run)) for fact in evidence.facts]
+    facts = [fact for evidence in reader.read(Run(result.run)) for fact in evidence.facts]
     backends = {backend for fact in facts for backend in getattr(fact, "backends", ())}
     assert [(device, name) for device, name, _ in backends] == [("cuda", "nccl")]
     assert all("NCCL" in kind for _, _, kind in backends)

@@ -4,10 +4,10 @@ import contextlib
 
 import pytest
 
-from hangdoctor.analysis.replay import Replay
+from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.errors import HangdoctorError
 from hangdoctor.rundir import Run
-from hangdoctor.sources import recording
+from hangdoctor.sources.recording import reader
 from tests.support import jobs
 
 STAND = "time.sleep(1000)\n"
@@ -26,7 +26,7 @@ def rank_0(folder):
     replay = Replay()
     for run in (folder / "runs").glob("run-*"):
         with contextlib.suppress(HangdoctorError, OSError):  # it is only being made
-            for evidence in recording.read(Run(run)):
+            for evidence in reader.read(Run(run)):
                 replay.advance(evidence)
     return next((world.process(0) for world in replay.roster.worlds), None)
 

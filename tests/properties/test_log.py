@@ -11,7 +11,7 @@ import pytest
 
 from hangdoctor import rundir
 from hangdoctor.probe import copier, spool, wire, writer
-from hangdoctor.sources import recording
+from hangdoctor.sources.recording import reader
 
 
 class Pipe:
@@ -39,7 +39,7 @@ class Pipe:
     def read(self):
         """The runs of indices between losses, and whether the first run follows one."""
         runs = [[]]
-        for track in (track for evidence in recording.read(self.run) for track in evidence.tracks):
+        for track in (track for evidence in reader.read(self.run) for track in evidence.tracks):
             runs += [[]] * track.after_loss
             for call in track.calls:
                 assert track.sites[call["site"]].signature.inputs == ((call["index"] // 10,),)
@@ -104,7 +104,7 @@ def test_threads_may_write_in_the_middle_of_each_other(tmp_path):
     while any(thread.is_alive() for thread in threads):
         pipe.copier.copy()
     pipe.copier.copy()
-    names = [fact.name for evidence in recording.read(pipe.run) for fact in evidence.facts if hasattr(fact, "name")]
+    names = [fact.name for evidence in reader.read(pipe.run) for fact in evidence.facts if hasattr(fact, "name")]
 
     assert sorted(names) == sorted(f"{n}-{count}-" + "x" * (count * 7) for n in range(64) for count in range(50))
 

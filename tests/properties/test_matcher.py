@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from hangdoctor.analysis import triage
-from hangdoctor.analysis.proof import find_proof
+from hangdoctor.analysis import recordings
+from hangdoctor.analysis.waits.proof import find_proof
 from hangdoctor.model.diagnosis import Verdict
 from hangdoctor.model.evidence import Evidence
 from tests.support import programs
@@ -37,7 +37,7 @@ def test_a_valid_program_cut_anywhere_yields_no_finding():
         for _ in range(5):
             tracks = tuple(rank.track(high=rng.randrange(rank.next_id)) for rank in history.ranks)
             replay = replayed(replace(history.evidence(), tracks=tracks))
-            diagnosis = triage.diagnose(replay)
+            diagnosis = recordings.diagnose(replay)
             assert (kinds(diagnosis), diagnosis.verdict) == ([], Verdict.INCONCLUSIVE), seed
             assert find_proof(replay) is None, seed
 
@@ -76,8 +76,8 @@ def test_renumbering_the_ranks_renumbers_the_answer(fault):
 def test_how_the_evidence_is_cut_into_pieces_changes_nothing(fault):
     for seed, made, _, _ in faulty(fault, range(20), sizes=SIZES):
         history = History(made).finished()
-        whole = triage.diagnose(replayed(history.evidence()))
-        assert triage.diagnose(replayed(*history.pieces(random.Random(seed)))).findings == whole.findings, seed
+        whole = recordings.diagnose(replayed(history.evidence()))
+        assert recordings.diagnose(replayed(*history.pieces(random.Random(seed)))).findings == whole.findings, seed
 
 
 @pytest.mark.parametrize("fault", [None, "insert", "omit", "op", "tag"])
@@ -94,7 +94,7 @@ def test_losing_a_log_or_its_beginning_never_creates_a_culprit(fault):
             Evidence(whole.facts, one_tail),
             Evidence(whole.facts, tails),
         ):
-            diagnosis = triage.diagnose(replayed(damaged))
+            diagnosis = recordings.diagnose(replayed(damaged))
             assert set(blamed(diagnosis)) <= {culprit}, seed
             assert diagnosis.verdict != Verdict.CLEAN, seed
             assert fault or not diagnosis.findings, seed
@@ -123,4 +123,4 @@ def test_a_gloo_group_that_came_about_without_a_member_is_a_fault_even_if_unused
     history = History(programs.program([programs.barrier()], [programs.barrier()], cpu=[0, 1]))
     history.ranks[0].facts[4] = replace(history.ranks[0].facts[4], ranks=(0,))
 
-    assert kinds(triage.diagnose(replayed(history.finished().evidence()))) == ["group-creation-mismatch"]
+    assert kinds(recordings.diagnose(replayed(history.finished().evidence()))) == ["group-creation-mismatch"]

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from hangdoctor.analysis import triage
-from hangdoctor.analysis.replay import Replay
+from hangdoctor.analysis import recordings
+from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.model import facts
 from hangdoctor.model.diagnosis import Ending, Job
 from hangdoctor.model.evidence import CALL, MARK, CallFlag, Evidence, Mark, Site, Track
@@ -196,12 +196,12 @@ def replayed(*pieces, judging=None, predicting=False):
 def diagnose(program, judging=None, **backend):
     history = History(program, **backend).finished()
     job = Job(Ending.TIMEOUT) if history.hangs else Job(Ending.EXITED, 0)
-    return triage.diagnose(replayed(history.evidence(), judging=judging), job)
+    return recordings.diagnose(replayed(history.evidence(), judging=judging), job)
 
 
 def replay_says_it_hangs(program):
     """The replay's own answer under Gloo's rules, from all of a program's calls and with no word of what completed."""
-    from hangdoctor.analysis.standstill import Standstill
+    from hangdoctor.analysis.waits.wait_graph import Standstill
 
     replay = replayed(History(program, blocking=False).finished().evidence(), predicting=True)
     return any(step.thread is not None for step in Standstill(replay, list(replay.processes.values())).stuck)

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from hangdoctor.analysis import triage
-from hangdoctor.analysis.proof import find_proof
-from hangdoctor.analysis.pulse import take_pulse
+from hangdoctor.analysis import recordings
+from hangdoctor.analysis.waits.progress import take_pulse
+from hangdoctor.analysis.waits.proof import find_proof
 from hangdoctor.model import facts
 from hangdoctor.model.diagnosis import Certainty, Ending, Job, Verdict
 from hangdoctor.model.evidence import Evidence
@@ -21,7 +21,7 @@ def on_nccl(*ranks, torch="2.13.0", **groups):
 
 def live(history, **sampling):
     replay = replayed(history.sampled(**sampling).evidence())
-    return find_proof(replay), triage.diagnose(replay)
+    return find_proof(replay), recordings.diagnose(replay)
 
 
 def states(history):
@@ -45,8 +45,8 @@ def test_without_evidence_a_call_is_unknown_and_nobody_waits():
     replay = replayed(history.sampled().evidence())
 
     assert states(history) == ["unknown"] * 3
-    assert not take_pulse(replay).pending and not triage.anybody_waits(replay)
-    assert not triage.diagnose(replay).findings
+    assert not take_pulse(replay).pending and not recordings.anybody_waits(replay)
+    assert not recordings.diagnose(replay).findings
 
 
 @pytest.mark.parametrize("source", [History.queues, History.counters])
@@ -64,7 +64,7 @@ def test_what_was_pending_shortly_before_a_clean_end_is_done(source):
     history = source(three_calls(), world=1).sampled().finished()
 
     assert states(history) == ["done"] * 3
-    assert triage.diagnose(replayed(history.evidence()), Job(Ending.EXITED, 0)).verdict == Verdict.CLEAN
+    assert recordings.diagnose(replayed(history.evidence()), Job(Ending.EXITED, 0)).verdict == Verdict.CLEAN
 
 
 def test_a_call_that_was_pending_once_when_the_job_was_killed_is_no_finding():
@@ -72,7 +72,7 @@ def test_a_call_that_was_pending_once_when_the_job_was_killed_is_no_finding():
     for rank in history.ranks:
         rank.fact(facts.Ended)
 
-    assert not triage.diagnose(replayed(history.evidence())).findings
+    assert not recordings.diagnose(replayed(history.evidence())).findings
 
 
 def test_a_destroyed_groups_calls_are_done():
@@ -86,7 +86,7 @@ def test_pending_becomes_unknown_once_the_host_moves_on_or_the_recorder_falls_si
     moved, silent = three_calls().queues(world=1), three_calls().queues(world=1)
     moved.ranks[0].call(all_reduce())
     silent.ranks[0].fact(facts.Queues, issued=0, reason="the job captures CUDA graphs")
-    gaps = triage.diagnose(replayed(silent.sampled().evidence()), Job(Ending.TIMEOUT)).gaps
+    gaps = recordings.diagnose(replayed(silent.sampled().evidence()), Job(Ending.TIMEOUT)).gaps
 
     assert states(moved) == ["done", "unknown", "unknown", "unknown"]
     assert states(silent) == ["done", "unknown", "unknown"]
@@ -188,7 +188,7 @@ def test_a_call_whose_peer_is_destroying_the_group_is_a_deadlock_unless_the_peer
 def test_a_receive_that_was_only_posted_ahead_keeps_nobody_waiting():
     history = on_nccl([barrier(), recv(1, handle="a")], [barrier()]).queues(world=1)
 
-    assert not triage.anybody_waits(replayed(history.sampled().evidence()))
+    assert not recordings.anybody_waits(replayed(history.sampled().evidence()))
 
 
 def entry(time_ns, name, state, numbers, retired=None):

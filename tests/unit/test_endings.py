@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from hangdoctor.analysis import endings, postmortem, triage
-from hangdoctor.analysis.endings import Fate
+from hangdoctor.analysis import postmortem, recordings
+from hangdoctor.analysis.summary import endings
+from hangdoctor.analysis.summary.endings import Fate
 from hangdoctor.model import facts
 from hangdoctor.model.diagnosis import Ending, Job
 from hangdoctor.model.evidence import Evidence
@@ -72,7 +73,7 @@ def test_what_becomes_of_a_stall(deaths, more, expected):
 
 
 def diagnosed(history, job=FAILED):
-    return triage.diagnose(replayed(history.evidence()), job)
+    return recordings.diagnose(replayed(history.evidence()), job)
 
 
 def test_an_abort_at_the_groups_timeout_is_no_crash():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from hangdoctor.analysis import handlers
+from hangdoctor.analysis.user_code import handlers
 from hangdoctor.model.stacks import Frame, Stack
 
 SURVIVES = [

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from hangdoctor.analysis import rules, triage
+from hangdoctor.analysis import recordings
+from hangdoctor.analysis.knowledge import backends
 from hangdoctor.model import facts
 from hangdoctor.model.diagnosis import Certainty, Verdict
 from hangdoctor.settings import Judging
@@ -109,7 +110,7 @@ def test_a_shared_gpu_is_judged_by_its_uuid(uuids, wanted):
     for rank, uuid in zip(history.ranks, uuids, strict=True):
         rank.fact(facts.DeviceUsed, device="cuda:0", uuid=uuid)
 
-    assert kinds(triage.diagnose(replayed(history.finished().evidence()))) == wanted
+    assert kinds(recordings.diagnose(replayed(history.finished().evidence()))) == wanted
 
 
 def test_a_rank_that_changes_its_device_alone():
@@ -118,7 +119,7 @@ def test_a_rank_that_changes_its_device_alone():
     own = evidence.tracks[1]
     moved = replace(own.sites[1], signature=replace(own.sites[1].signature, device="cuda:1"))
     tracks = (evidence.tracks[0], replace(own, sites=(own.sites[0], moved)))
-    diagnosis = triage.diagnose(replayed(replace(evidence, tracks=tracks)))
+    diagnosis = recordings.diagnose(replayed(replace(evidence, tracks=tracks)))
 
     assert (kinds(diagnosis), blamed(diagnosis)) == (["device-conflict"], [1])
 
@@ -126,16 +127,16 @@ def test_a_rank_that_changes_its_device_alone():
 def test_rules_are_chosen_from_what_was_recorded():
     def chosen(backend, cls=None, torch="2.13.0", bound=False, **more):
         started = facts.Started(process="p", torch=torch, **more)
-        return rules.recorded(backend, cls, started, bound=bound, world=False)
+        return backends.recorded(backend, cls, started, bound=bound, world=False)
 
-    assert chosen("gloo") == rules.GLOO
-    assert chosen("nccl", "ProcessGroupNCCL") == rules.LAZY
-    assert chosen("nccl", "ProcessGroupNCCL", bound=True) == rules.EAGER
-    assert chosen("nccl", torch="2.6.0", bound=True) == rules.EAGER_OLD
-    assert chosen("nccl", "ProcessGroupNCCL2", torch="2.16.0") == rules.NCCL2
-    assert chosen("nccl", "ProcessGroupNCCL", torch="2.16.0") == rules.LAZY
+    assert chosen("gloo") == backends.GLOO
+    assert chosen("nccl", "ProcessGroupNCCL") == backends.LAZY
+    assert chosen("nccl", "ProcessGroupNCCL", bound=True) == backends.EAGER
+    assert chosen("nccl", torch="2.6.0", bound=True) == backends.EAGER_OLD
+    assert chosen("nccl", "ProcessGroupNCCL2", torch="2.16.0") == backends.NCCL2
+    assert chosen("nccl", "ProcessGroupNCCL", torch="2.16.0") == backends.LAZY
     assert chosen("nccl", env=(("TORCH_NCCL_BLOCKING_WAIT", "1"),)).wait_blocks_host
-    assert chosen("nccl", hip="6.2") == chosen("mpi") == chosen("ucc") == rules.UNKNOWN
+    assert chosen("nccl", hip="6.2") == chosen("mpi") == chosen("ucc") == backends.UNKNOWN
 
 
 def test_a_mixed_group_has_rules_for_each_device():
@@ -144,7 +145,7 @@ def test_a_mixed_group_has_rules_for_each_device():
     history.ranks[0].facts[-1] = replace(history.ranks[0].facts[-1], backends=both)
     seat = replayed(history.evidence()).processes["rank0"].seats[0]
 
-    assert (seat.rules("cpu"), seat.rules("cuda")) == (rules.GLOO, rules.LAZY)
+    assert (seat.rules("cpu"), seat.rules("cuda")) == (backends.GLOO, backends.LAZY)
 
 
 @pytest.mark.parametrize("torch, wanted", [("2.13", ["group-creation-mismatch"]), ("2.16", [])])
@@ -154,18 +155,18 @@ def test_a_gloo_subgroup_unbalances_the_splits_only_before_nccl2(torch, wanted):
         rank.facts[4] = replace(rank.facts[4], backend="gloo")
     judging = Judging(as_nccl=True, as_torch=torch, as_device_id=True)
 
-    assert kinds(triage.diagnose(replayed(history.finished().evidence(), judging=judging))) == wanted
+    assert kinds(recordings.diagnose(replayed(history.finished().evidence(), judging=judging))) == wanted
 
 
 @pytest.mark.parametrize("setting, blocks", [("1", True), ("True", True), ("y", True), ("0", False), ("no", False)])
 def test_settings_are_read_as_torch_reads_them(setting, blocks):
     started = facts.Started(process="p", torch="2.13.0", env=(("TORCH_NCCL_BLOCKING_WAIT", setting),))
 
-    assert rules.recorded("nccl", "ProcessGroupNCCL", started, bound=False, world=True).wait_blocks_host == blocks
+    assert backends.recorded("nccl", "ProcessGroupNCCL", started, bound=False, world=True).wait_blocks_host == blocks
 
 
 def test_messages_leave_their_pair_communicators_with_torch_2_9():
-    old, new = (rules.profile((2, minor), bound=True, world=True) for minor in (8, 9))
+    old, new = (backends.profile((2, minor), bound=True, world=True) for minor in (8, 9))
 
     assert (old.pair_communicators, new.pair_communicators, old.inferred) == (True, False, False)
 
@@ -173,7 +174,7 @@ def test_messages_leave_their_pair_communicators_with_torch_2_9():
 def test_another_librarys_backend_under_the_name_nccl_has_only_inferred_rules():
     started = facts.Started(process="p", torch="2.13.0")
 
-    assert rules.recorded("nccl", "_BackendWrapper", started, bound=False, world=True).inferred
+    assert backends.recorded("nccl", "_BackendWrapper", started, bound=False, world=True).inferred
 
 
 @pytest.mark.parametrize("world, splits", [("gloo", False), ("nccl", True)])
@@ -192,7 +193,7 @@ def test_nccl2_splits_for_a_group_of_some_ranks_even_without_device_id(torch, wa
         rank.facts[4] = replace(rank.facts[4], local_sync=True)
     del history.ranks[2].facts[4:7]
     judging = Judging(as_nccl=True, as_torch=torch)
-    diagnosis = triage.diagnose(replayed(history.finished().evidence(), judging=judging))
+    diagnosis = recordings.diagnose(replayed(history.finished().evidence(), judging=judging))
 
     assert kinds(diagnosis) == wanted
     assert not any("device_id" in finding.help for finding in diagnosis.findings)

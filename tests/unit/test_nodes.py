@@ -9,15 +9,16 @@ from dataclasses import replace
 import pytest
 
 from hangdoctor import api, rundir
-from hangdoctor.analysis import frameworks, triage
-from hangdoctor.analysis.replay import Replay
+from hangdoctor.analysis import recordings
+from hangdoctor.analysis.knowledge import frameworks
+from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.model import facts
+from hangdoctor.model.cluster import Action, Excerpt, Member, Order, Ruling, Status
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Label
 from hangdoctor.model.evidence import Evidence
-from hangdoctor.model.nodes import Action, Excerpt, Member, Order, Ruling, Status
 from hangdoctor.model.stacks import Frame, Stack
-from hangdoctor.sources import digest, excerpt, excerpt_cut, nodes, packets
-from hangdoctor.watch.exchange import Exchange
+from hangdoctor.sources.cluster import codec, digest, excerpt, excerpt_cut, nodes
+from hangdoctor.watch.cluster.peers import Exchange
 from tests.support.jobs import ROOT, until
 
 A, B = Member("0000000-aaaaaaaa", "node-a", (0,), "run-a"), Member("0000001-bbbbbbbb", "node-b", (1,), "run-b")
@@ -28,7 +29,7 @@ def judged(stream):
     replay = Replay()
     for evidence in stream:
         replay.advance(evidence)
-    return triage.diagnose(replay)
+    return recordings.diagnose(replay)
 
 
 def cut(most_bytes=digest.MOST_BYTES, logs=slice(None), **more):
@@ -46,7 +47,7 @@ def gathered(*texts, chunk=100):
 
 def test_a_ruling_arrives_as_it_was_sent():
     ruling = Ruling(number=1, action=Action.STOP, round=2, diagnosis=api.analyze(RECORDED.path))
-    assert packets.unpack(Ruling, packets.pack(ruling)) == ruling
+    assert codec.unpack(Ruling, codec.pack(ruling)) == ruling
 
 
 @pytest.mark.parametrize(
@@ -54,18 +55,18 @@ def test_a_ruling_arrives_as_it_was_sent():
     [{"beat": "1"}, {"beat": True}, {"phase": "asleep"}, {"member": None}, {"vigour": {"stalled_s": float("inf")}}],
 )
 def test_a_status_with_a_wrong_value_is_no_status(change):
-    version, raw = json.loads(zlib.decompress(packets.pack(Status(member=A))))
-    assert packets.unpack(Status, zlib.compress(json.dumps([version, {**raw, "new": 1}]).encode())) == Status(member=A)
-    assert packets.unpack(Status, zlib.compress(json.dumps([version, {**raw, **change}]).encode())) is None
+    version, raw = json.loads(zlib.decompress(codec.pack(Status(member=A))))
+    assert codec.unpack(Status, zlib.compress(json.dumps([version, {**raw, "new": 1}]).encode())) == Status(member=A)
+    assert codec.unpack(Status, zlib.compress(json.dumps([version, {**raw, **change}]).encode())) is None
 
 
 @pytest.mark.parametrize("data", [None, b"", b"text", zlib.compress(b"[" * 10**5), zlib.compress(b"[2,{}]")])
 def test_other_bytes_are_no_status(data):
-    assert packets.unpack(Status, data) is None
+    assert codec.unpack(Status, data) is None
 
 
 def test_an_excerpt_gives_the_calls_that_the_whole_logs_give():
-    whole, part = api.analyze(RECORDED.path), judged(excerpt.read([packets.unpack(Excerpt, cut())]))
+    whole, part = api.analyze(RECORDED.path), judged(excerpt.read([codec.unpack(Excerpt, cut())]))
     assert part.findings[0].culprits == whole.findings[0].culprits == (0,)
     assert part.findings[0].calls == whole.findings[0].calls
 
@@ -75,7 +76,7 @@ def test_an_excerpt_that_must_be_small_loses_calls_and_then_ranks_but_blames_no_
     for most_bytes in range(500, size, size // 12):
         packed = cut(most_bytes)
         assert len(packed) <= most_bytes
-        found = judged(excerpt.read([packets.unpack(Excerpt, packed)]))
+        found = judged(excerpt.read([codec.unpack(Excerpt, packed)]))
         assert found.verdict != "clean" and all(set(each.culprits) <= {0} for each in found.findings)
 
 
@@ -83,7 +84,7 @@ def test_a_digest_survives_prefixes_shuffling_and_repeats():
     packed = cut()
     lines = [f'{{"log":"[pod-3] {line}\\n"}}' for line in digest.lines(packed)] * 2 + ["step 7 loss 0.3"] * 9
     random.Random(0).shuffle(lines)
-    assert gathered("\n".join(lines)) == ([packets.unpack(Excerpt, packed)], [])
+    assert gathered("\n".join(lines)) == ([codec.unpack(Excerpt, packed)], [])
 
 
 def test_a_digest_with_a_damaged_line_is_a_gap():

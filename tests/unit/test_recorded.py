@@ -9,11 +9,11 @@ import pytest
 
 from hangdoctor import api
 from hangdoctor.errors import HangdoctorError
+from hangdoctor.model.cluster import Action, Excerpt, Ruling, Status
 from hangdoctor.model.diagnosis import Certainty, Kind, Verdict
-from hangdoctor.model.nodes import Action, Excerpt, Ruling, Status
 from hangdoctor.probe import wire
 from hangdoctor.settings import Judging
-from hangdoctor.sources import packets
+from hangdoctor.sources.cluster import codec
 from tests.support import jobs
 
 RECORDED = sorted(
@@ -92,13 +92,13 @@ def test_what_nodes_told_each_other_loses_no_field(pattern, kind):
 
     assert packed
     for then in packed:
-        now = packets.pack(packets.unpack(kind, then))
+        now = codec.pack(codec.unpack(kind, then))
         assert holds(json.loads(zlib.decompress(now)), json.loads(zlib.decompress(then)))
 
 
 def test_an_older_leaders_ruling_still_stops_the_job():
     (path,) = NODES.glob("runs/.jobs/*/*.ruling")
-    ruling = packets.unpack(Ruling, path.read_bytes())
+    ruling = codec.unpack(Ruling, path.read_bytes())
 
     assert (ruling.action, ruling.diagnosis.findings[0].kind) == (Action.STOP, Kind.MISSING_CALL)
 

@@ -6,10 +6,11 @@ import math
 import re
 from collections.abc import Iterator
 
-from hangdoctor.analysis import labels, naming, timeouts
-from hangdoctor.analysis.process import Call, Process
-from hangdoctor.analysis.rules import Rules
-from hangdoctor.analysis.scene import Scene
+from hangdoctor.analysis.findings import describe, labels
+from hangdoctor.analysis.findings.context import Scene
+from hangdoctor.analysis.knowledge.backends import Rules
+from hangdoctor.analysis.matching.process import Call, Process
+from hangdoctor.analysis.waits import timeouts
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Label
 from hangdoctor.model.facts import Raised
 from hangdoctor.model.ranks import doing, named
@@ -82,7 +83,7 @@ def _own_cause(scene: Scene, process: Process) -> str | None:
     if error is not None:
         if is_of_communication(error) or error.type == "SignalException":
             return None
-        return f"{error.type}: {naming.first_line(error.message)}" if error.message else error.type
+        return f"{error.type}: {describe.first_line(error.message)}" if error.message else error.type
     if any(map(is_of_communication, process.errors)):
         return None
     if code := (process.exiting and process.exiting.code) or (ended and ended.code):
@@ -194,7 +195,7 @@ def _finding(scene: Scene, processes: list[Process], cause: str, victims: list[P
         culprits=ranks,
         calls=sides,
         details=[
-            error.cause and f"it began with {naming.first_line(error.cause)}" if error else None,
+            error.cause and f"it began with {describe.first_line(error.cause)}" if error else None,
             f"{named(taken_down)} only went down with {'it' if len(ranks) == 1 else 'them'}" if taken_down else None,
         ],
     )

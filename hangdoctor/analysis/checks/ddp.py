@@ -7,9 +7,10 @@ from itertools import zip_longest
 
 import numpy as np
 
-from hangdoctor.analysis import labels, naming, threads
-from hangdoctor.analysis.process import Call, Process
-from hangdoctor.analysis.scene import Scene
+from hangdoctor.analysis.findings import describe, labels
+from hangdoctor.analysis.findings.context import Scene
+from hangdoctor.analysis.matching import thread_waits
+from hangdoctor.analysis.matching.process import Call, Process
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Label
 from hangdoctor.model.facts import ModelWrapped
 from hangdoctor.model.ranks import doing, named
@@ -35,7 +36,7 @@ def _first_call(process: Process, model: ModelWrapped) -> Call | None:
     """The constructor's check of the model, which tells whom this model is compared with."""
     rows = (process.history["id"] > model.at).nonzero()[0][:1]
     call = next(iter(process.calls(rows)), None)
-    return call if call and call.channel >= 0 and naming.purpose(call) == "DDP's model check" else None
+    return call if call and call.channel >= 0 and describe.purpose(call) == "DDP's model check" else None
 
 
 def _model_mismatch(
@@ -46,7 +47,7 @@ def _model_mismatch(
     sides: dict[str, list[int]] = {}
     shown = []
     for (call, model), parameter in zip(wrapped, parameters, strict=True):
-        text = f"{parameter[0]} {parameter[2]}{naming.shape_text(parameter[1])}" if parameter else "no such parameter"
+        text = f"{parameter[0]} {parameter[2]}{describe.shape_text(parameter[1])}" if parameter else "no such parameter"
         sides.setdefault(text, []).append(call.rank)
         shown.append(Label((call.rank,), text, "DistributedDataParallel", call.group.ref, stack=model.stack))
     ordered = sorted(sides.values(), key=len)
@@ -74,7 +75,7 @@ def find_unused(scene: Scene) -> Iterator[Finding]:
     # A launcher may end a rank before it raises the same error, so only those that reduced are known to differ.
     reducing = [call for call in _reducing(scene) if call.process not in affected and call.group.world is world]
     differ = bool(reducing)
-    subject = naming.listed(unused) if unused else "some parameters"
+    subject = describe.listed(unused) if unused else "some parameters"
     where = f"on {named(names)}" if differ or len(names) == world.size else "on any rank that got that far"
     yield scene.finding(
         Kind.DDP_UNUSED_PARAMETERS,
@@ -89,7 +90,7 @@ def find_unused(scene: Scene) -> Iterator[Finding]:
         ],
         excerpts=labels.excerpts_of(scene.sources, [labels.of_call(call) for call in reducing[:1]]),
         details=[
-            f"{doing([rank], 'lacks')} {naming.listed(own)}" for rank, own in list(names.items())[:4] if own != unused
+            f"{doing([rank], 'lacks')} {describe.listed(own)}" for rank, own in list(names.items())[:4] if own != unused
         ],
     )
 
@@ -120,7 +121,7 @@ def _reducing(scene: Scene) -> list[Call]:
 def _where(scene: Scene, process: Process, rank: int) -> Label:
     if process.crash is not None and not process.failed_waits:
         return Label((rank,), "raises at its next call", stack=process.crash.stack)
-    waits, main = scene.standstill.by_process.get(process), threads.main_thread(process)
+    waits, main = scene.standstill.by_process.get(process), thread_waits.main_thread(process)
     if waits:
         return labels.of_subject(waits[0].subject)
     last = main or process.exiting

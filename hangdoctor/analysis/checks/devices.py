@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from hangdoctor.analysis import labels, naming
-from hangdoctor.analysis.process import Call, Process
-from hangdoctor.analysis.scene import Scene
+from hangdoctor.analysis.findings import describe, labels
+from hangdoctor.analysis.findings.context import Scene
+from hangdoctor.analysis.matching.process import Call, Process
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind
 from hangdoctor.model.ops import BARRIERS, RECV
 from hangdoctor.model.ranks import doing, named
@@ -76,7 +76,7 @@ def _shared(scene: Scene, calls: list[Call]) -> Iterator[Finding]:
             Kind.DEVICE_CONFLICT,
             Certainty.PROVEN,
             call.group.world,
-            f"{named(each.rank for each in sharing)} of {naming.group_text(call.group)} all use the GPU {gpu}",
+            f"{named(each.rank for each in sharing)} of {describe.group_text(call.group)} all use the GPU {gpu}",
             "call `torch.cuda.set_device(local_rank)` first, and put the tensors on that device",
             calls=[labels.of_call(each) for each in sharing],
         )
@@ -97,7 +97,7 @@ def _changed(scene: Scene, calls: list[Call]) -> Iterator[Finding]:
                 Kind.DEVICE_CONFLICT,
                 Certainty.PROVEN,
                 call.group.world,
-                f"{doing((c.rank for c in changed), 'changes')} from {devices} in {naming.group_text(call.group)}",
+                f"{doing((c.rank for c in changed), 'changes')} from {devices} in {describe.group_text(call.group)}",
                 "keep each rank's tensors on its own device for every call",
                 culprits=[each.rank for each in changed],
                 calls=[labels.of_call(each) for each in changed],

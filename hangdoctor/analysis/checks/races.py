@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from hangdoctor.analysis import labels, naming
-from hangdoctor.analysis.process import Call
-from hangdoctor.analysis.scene import Scene
+from hangdoctor.analysis.findings import describe, labels
+from hangdoctor.analysis.findings.context import Scene
+from hangdoctor.analysis.matching.process import Call
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Note
 from hangdoctor.model.ranks import named
 
@@ -39,9 +39,9 @@ def find(scene: Scene) -> Iterator[Finding]:
 
 def notes(scene: Scene) -> Iterator[Note]:
     for race in [race for race in _races(scene) if not race.overlapped and not race.first.rules.queued][:1]:
-        places = f"{naming.place(race.first.stack)} and {naming.place(race.second.stack)}"
+        places = f"{describe.place(race.first.stack)} and {describe.place(race.second.stack)}"
         yield Note(
-            f"two threads use {naming.group_text(race.first.group)} at {places}, and nothing seen fixes their order"
+            f"two threads use {describe.group_text(race.first.group)} at {places}, and nothing seen fixes their order"
         )
 
 
@@ -69,7 +69,7 @@ def _finding(scene: Scene, races: list[Race]) -> Finding:
     world = race.first.group.world
     names = " and ".join(f"`{call.process.thread_names.get(call.thread, call.thread)}`" for call in calls)
     what = (
-        naming.group_text(race.first.group)
+        describe.group_text(race.first.group)
         if race.in_one_group
         else f"{race.first.rules.name} communicators of one GPU"
     )

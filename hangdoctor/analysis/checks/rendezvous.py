@@ -6,10 +6,11 @@ import difflib
 from collections.abc import Iterator
 from dataclasses import replace
 
-from hangdoctor.analysis import labels, naming, threads
-from hangdoctor.analysis.process import Process
-from hangdoctor.analysis.scene import Scene
-from hangdoctor.analysis.worlds import Seat, World
+from hangdoctor.analysis.findings import describe, labels
+from hangdoctor.analysis.findings.context import Scene
+from hangdoctor.analysis.matching import thread_waits
+from hangdoctor.analysis.matching.process import Process
+from hangdoctor.analysis.matching.worlds import Seat, World
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Label, Place
 from hangdoctor.model.facts import StoreUsed
 from hangdoctor.model.ranks import doing, named
@@ -50,7 +51,7 @@ def find_unfilled(scene: Scene) -> Iterator[Finding]:
             message = f"all {world.size} ranks entered `init_process_group`, and it did not complete"
             advice = "check that every host reaches `MASTER_ADDR`, and the interface in `GLOO_SOCKET_IFNAME`"
             yield _finding(
-                scene, world, Certainty.LIKELY, message, advice, naming.first_line(errors[0]) if errors else None
+                scene, world, Certainty.LIKELY, message, advice, describe.first_line(errors[0]) if errors else None
             )
 
 
@@ -99,7 +100,7 @@ def _died_early(scene: Scene, world: World) -> Finding | None:
         Kind.RANK_CRASHED,
         Certainty.PROVEN,
         world,
-        f"{named(errors)} raised {first.type} before `init_process_group`: {naming.first_line(first.message)}",
+        f"{named(errors)} raised {first.type} before `init_process_group`: {describe.first_line(first.message)}",
         "fix this exception; the other ranks only wait for the world to fill",
         culprits=errors,
         calls=[
@@ -113,7 +114,7 @@ def _died_early(scene: Scene, world: World) -> Finding | None:
 
 def _store_waits(process: Process) -> Iterator[tuple[Process, StoreUsed, Stack | None]]:
     """A helper thread that listens on the store is ordinary, and so is a timeout that the job catches."""
-    main = threads.main_thread(process)
+    main = thread_waits.main_thread(process)
     for began, failure in process.store_waits.values():
         if failure is None and main is not None and main.thread == began.thread:
             yield process, began, main.stack

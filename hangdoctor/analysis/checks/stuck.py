@@ -6,9 +6,10 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from hangdoctor.analysis import labels, naming, threads
-from hangdoctor.analysis.process import Process
-from hangdoctor.analysis.scene import Scene
+from hangdoctor.analysis.findings import describe, labels
+from hangdoctor.analysis.findings.context import Scene
+from hangdoctor.analysis.matching import thread_waits
+from hangdoctor.analysis.matching.process import Process
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Label
 from hangdoctor.model.ranks import doing
 from hangdoctor.model.stacks import Stack
@@ -39,7 +40,7 @@ def find(scene: Scene) -> Iterator[Finding]:
     first = next(iter(stuck.values()))
     state = first.text if len({each.text for each in stuck.values()}) == 1 else "outside communication"
     waiting = [other for other in scene.standstill.waits if other.lack is wait.lack]
-    what = naming.title(wait.call) if wait.call else f"`{wait.seat.opening.how}`"
+    what = describe.title(wait.call) if wait.call else f"`{wait.seat.opening.how}`"
     workers = [
         Label((wait.world.ranks[process],), f"DataLoader worker, pid {pid}", stack=stack)
         for process in outside
@@ -67,11 +68,11 @@ def _is_outside(scene: Scene, process: Process) -> bool:
     dead = process.gone and not scene.ended_after_the_stall(process)
     if not process.current or dead or process.crash is not None or unseen_library(process):
         return False
-    main = threads.main_thread(process)
+    main = thread_waits.main_thread(process)
     waiting = {*process.waits, *(wait.thread for wait in scene.standstill.host_waits[process])}
     if main is None or main.thread is None:
         return not waiting and not process.lost_before and process.observes("waits")
-    in_torch = main.stack.passes(naming.C10D) or main.stack.passes("autograd/graph.py")
+    in_torch = main.stack.passes(describe.C10D) or main.stack.passes("autograd/graph.py")
     return main.thread not in waiting and not (process.lost_before and in_torch)
 
 
@@ -84,7 +85,7 @@ def unseen_library(process: Process) -> str | None:
 
 def activity(scene: Scene, process: Process) -> Activity:
     """What its main thread is doing, from the last rounds of sampling."""
-    main = threads.in_debugger(process) or threads.main_thread(process)
+    main = thread_waits.in_debugger(process) or thread_waits.main_thread(process)
     last = process.calls_before(process.last_id + 1, 1)
     stack = main.stack if main else last[0].stack if last else None
     if process.vitals and process.vitals[-1].stopped:
@@ -98,20 +99,20 @@ def activity(scene: Scene, process: Process) -> Activity:
     if main is None or stack is None:
         advice = "allow ptrace so that py-spy can show where it is; the line shown is its last call"
         return Activity("silent and gives no stack", advice, stack)
-    if threads.in_debugger(process):
+    if thread_waits.in_debugger(process):
         return Activity("paused at a breakpoint", "remove the breakpoint, or run the job on a terminal", stack)
     if stack.passes("utils/data/dataloader.py", "_try_get_data", "_get_data"):
         return Activity(
             "waiting for a DataLoader worker", "look at what the worker does, or try `num_workers=0`", stack
         )
-    if process.devices and threads.gpu_wait(main):
+    if process.devices and thread_waits.gpu_wait(main):
         advice = "no call holds it up, so a kernel is slow or never ends: see `nvidia-smi` and `dmesg` on its host"
         return Activity("waiting for the GPU", advice, stack)
-    state, kernel = threads.kernel_wait(process, main.native_id) or ("", "")
+    state, kernel = thread_waits.kernel_wait(process, main.native_id) or ("", "")
     line = labels.line_of(scene.sources, stack.frames[0] if stack.frames else None)
     if re.search(r"\binput\(|stdin|getpass", line) or "tty_read" in kernel:
         return Activity("waiting for input", "answer the prompt by a flag or a variable: nobody can type here", stack)
-    if (threads.cpu_share(process, main.native_id) or 0) > threads.BUSY_SHARE or state == "R":
+    if (thread_waits.cpu_share(process, main.native_id) or 0) > thread_waits.BUSY_SHARE or state == "R":
         return Activity(
             "spinning", "if it is only slow, raise the timeout; otherwise see why this loop never ends", stack
         )

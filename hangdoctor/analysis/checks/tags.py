@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from hangdoctor.analysis import labels
-from hangdoctor.analysis.scene import Scene
+from hangdoctor.analysis.findings import labels
+from hangdoctor.analysis.findings.context import Scene
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from hangdoctor.analysis import labels, naming
-from hangdoctor.analysis.process import Call
-from hangdoctor.analysis.scene import Scene, place
+from hangdoctor.analysis.findings import describe, labels
+from hangdoctor.analysis.findings.context import Scene, place
+from hangdoctor.analysis.matching.process import Call
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind
 from hangdoctor.model.ranks import named
 
@@ -28,12 +28,12 @@ def find(scene: Scene) -> Iterator[Finding]:
                 Kind.TRANSPORT,
                 Certainty.LIKELY,
                 first.group.world,
-                f"{named(ranks)} agree on {naming.title(first)} and have all entered it, yet it does not complete",
+                f"{named(ranks)} agree on {describe.title(first)} and have all entered it, yet it does not complete",
                 f"look at the network and the devices, not the code: {backend}check these hosts' `dmesg` and links",
                 calls=[labels.of_call(call) for call in calls],
                 details=[
-                    f"hosts: {naming.listed(hosts)}" if hosts else None,
-                    f"GPUs: {naming.listed(gpus, 4)}" if gpus else None,
+                    f"hosts: {describe.listed(hosts)}" if hosts else None,
+                    f"GPUs: {describe.listed(gpus, 4)}" if gpus else None,
                     "a GPU may also still be busy with an earlier kernel" if first.rules.queued else None,
                 ],
             )

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from hangdoctor.analysis import labels, naming
-from hangdoctor.analysis.history import State
-from hangdoctor.analysis.process import Call, Process
-from hangdoctor.analysis.scene import Scene
+from hangdoctor.analysis.findings import describe, labels
+from hangdoctor.analysis.findings.context import Scene
+from hangdoctor.analysis.matching.history import State
+from hangdoctor.analysis.matching.process import Call, Process
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Note
 from hangdoctor.model.evidence import CallFlag
 from hangdoctor.model.ranks import doing
@@ -28,9 +28,7 @@ def find_cause(scene: Scene) -> Iterator[Finding]:
             stalled = process.current and not process.gone and (process in needed or not scene.standstill.waits)
             if call and count >= POLLS_NOTED and stalled and _is_gloo_message(call) and not call.wait_id:
                 if process.calls_before(process.last_id + 1, 1, call.thread)[0].wait_id == 0:
-                    message = (
-                        f"rank {call.rank} polls `is_completed` on {naming.title(call)}, which never turns true on Gloo"
-                    )
+                    message = f"rank {call.rank} polls `is_completed` on {describe.title(call)}, which never turns true on Gloo"
                     advice = "call `wait()`, in a helper thread if this one must go on"
                     sides = [labels.of_call(call, stack=stack), labels.of_call(call)]
                     yield scene.finding(
@@ -59,7 +57,7 @@ def find(scene: Scene) -> Iterator[Finding]:
 def notes(scene: Scene) -> Iterator[Note]:
     for calls in _by_place(scene):
         if _is_harmless(calls[0]):
-            yield Note(f"{naming.title(calls[0])} at {naming.place(calls[0].stack)} is never waited for")
+            yield Note(f"{describe.title(calls[0])} at {describe.place(calls[0].stack)} is never waited for")
 
 
 def _is_gloo_message(call: Call) -> bool:
@@ -108,7 +106,7 @@ def _left_at_exit(scene: Scene, process: Process) -> list[Call]:
 def _is_torchs(call: Call) -> bool:
     """Torch's own code knows what it does with its handles."""
     frames = call.stack.frames if call.stack else ()
-    caller = next((f for f in frames if not f.file.endswith((naming.C10D, "c10d_logger.py"))), None)
+    caller = next((f for f in frames if not f.file.endswith((describe.C10D, "c10d_logger.py"))), None)
     return caller is None or caller.package == TORCH or call.signature.is_async is False
 
 
@@ -129,7 +127,7 @@ def _finding(scene: Scene, calls: list[Call], consequence: str) -> Finding:
         Kind.UNWAITED_WORK,
         Certainty.PROVEN,
         world,
-        f"{verb} {naming.title(calls[0])}{' without waiting for it' if dropped else ''}",
+        f"{verb} {describe.title(calls[0])}{' without waiting for it' if dropped else ''}",
         "keep the handle, and call `wait()` on it before the tensor is used again",
         culprits=ranks if len(ranks) < world.size else (),
         calls=[labels.of_call(call) for call in calls],

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from hangdoctor.analysis import agreement, labels, naming
-from hangdoctor.analysis.meetings import reached
-from hangdoctor.analysis.process import Call
-from hangdoctor.analysis.scene import Scene
-from hangdoctor.analysis.standstill import Wait
+from hangdoctor.analysis.findings import describe, labels
+from hangdoctor.analysis.findings.context import Scene
+from hangdoctor.analysis.matching import signatures
+from hangdoctor.analysis.matching.process import Call
+from hangdoctor.analysis.waits.sync_points import reached
+from hangdoctor.analysis.waits.wait_graph import Wait
 from hangdoctor.model.diagnosis import Finding, Kind
 from hangdoctor.model.ranks import doing
 
@@ -42,8 +43,8 @@ def in_circle(scene: Scene, circle: list[Wait]) -> Finding | None:
 
 def _is_alike(first: Call, second: Call) -> bool:
     """A root is counted within its group, so it may differ."""
-    terms = [agreement.terms_of(call) for call in (first, second)]
-    return all(a == b or term == "root" for term, a, b in zip(agreement.TERMS, *terms, strict=True))
+    terms = [signatures.terms_of(call) for call in (first, second)]
+    return all(a == b or term == "root" for term, a, b in zip(signatures.TERMS, *terms, strict=True))
 
 
 def _lacks(scene: Scene, wanted: Call, strays: Sequence[Call]) -> bool:
@@ -55,12 +56,12 @@ def _lacks(scene: Scene, wanted: Call, strays: Sequence[Call]) -> bool:
 
 def _finding(scene: Scene, few: Sequence[Call], many: Sequence[Call]) -> Finding:
     who = [doing((call.rank for call in side), "calls") for side in (few, many)]
-    where = [naming.group_text(side[0].group) for side in (few, many)]
+    where = [describe.group_text(side[0].group) for side in (few, many)]
     return scene.finding(
         Kind.GROUP_MISMATCH,
         scene.certainty,
         few[0].group.world,
-        f"{who[0]} {naming.title(few[0])} on {where[0]}, and {who[1]} it on {where[1]}",
+        f"{who[0]} {describe.title(few[0])} on {where[0]}, and {who[1]} it on {where[1]}",
         "pass the same `group=` on every rank, and use the groups in the same order",
         culprits=[call.rank for call in few] if len(few) < len(many) else (),
         calls=[labels.of_call(call, with_group=True) for call in (*few, *many)],

@@ -15,7 +15,7 @@ from hangdoctor.model.stacks import Stack
 from hangdoctor.sources import names
 from hangdoctor.sources.flight.worker import COLUMNS
 from hangdoctor.sources.limits import RANKS, Refused
-from hangdoctor.sources.text.record import frame
+from hangdoctor.sources.text.events import frame
 
 COALESCED = "coalesced"
 ROW = np.dtype([(name, "i8") for name in COLUMNS])

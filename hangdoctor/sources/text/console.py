@@ -8,15 +8,15 @@ from functools import cache
 
 from hangdoctor.model.diagnosis import Gap
 from hangdoctor.model.evidence import Evidence
-from hangdoctor.model.testimony import Remark, TextRead, Topic
+from hangdoctor.model.log_events import Remark, TextRead, Topic
 from hangdoctor.sources import limits, names
-from hangdoctor.sources.text import launchers, nccl, ras, remarks, stackdumps, tracebacks, watchdog
+from hangdoctor.sources.text import c10d, launchers, nccl, ras, stackdumps, tracebacks, watchdog
+from hangdoctor.sources.text.events import Record
 from hangdoctor.sources.text.lines import C10_HEADER, EXCEPTION, NCCL_HEADER, NOBODY, Line, Unwrapper, spoken
-from hangdoctor.sources.text.passage import Passage
-from hangdoctor.sources.text.record import Record
-from hangdoctor.sources.text.sieve import Sieve, Sifting
+from hangdoctor.sources.text.message import Passage
+from hangdoctor.sources.text.prefilter import Sieve, Sifting
 
-WORDINGS = (*watchdog.WORDINGS, *remarks.WORDINGS, *launchers.WORDINGS)
+WORDINGS = (*watchdog.WORDINGS, *c10d.WORDINGS, *launchers.WORDINGS)
 _PASSAGE_LINES = 24
 _NEW_MESSAGE = re.compile(
     rf"{C10_HEADER}|{NCCL_HEADER}|[IWEF]\d{{4}} \d\d:|\[\d{{4}}-\d\d-\d\d |(?:INFO|WARNING|ERROR)[: ]|\s*what\(\):"

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
-from hangdoctor.model.testimony import Reaped, Signalled
+from hangdoctor.model.log_events import Reaped, Signalled
 from hangdoctor.sources.limits import RANKS
-from hangdoctor.sources.text.passage import Passage, number, wording
+from hangdoctor.sources.text.message import Passage, number, wording
 
 # Linux's numbers, whichever system reads the log.
 _SIGNALS = dict(enumerate("HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM".split(), 1))

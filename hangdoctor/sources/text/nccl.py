@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from hangdoctor.model.testimony import Communicator, NcclCall, NcclCalls, Remark, Splits, Topic
+from hangdoctor.model.log_events import Communicator, NcclCall, NcclCalls, Remark, Splits, Topic
 from hangdoctor.sources.limits import RANKS
 from hangdoctor.sources.names import op_family
+from hangdoctor.sources.text.events import Record
 from hangdoctor.sources.text.lines import Line
-from hangdoctor.sources.text.record import Record
 
 MARK = " NCCL INFO "
 CUES = ("] NCCL INFO ", " NCCL WARN ")

@@ -7,11 +7,11 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from hangdoctor.model.testimony import RasCommunicator, RasRank, RasReport
+from hangdoctor.model.log_events import RasCommunicator, RasRank, RasReport
 from hangdoctor.sources.limits import RANKS
 from hangdoctor.sources.names import op_family
+from hangdoctor.sources.text.events import Record
 from hangdoctor.sources.text.lines import Line
-from hangdoctor.sources.text.record import Record
 
 CUES = (
     "managed by process",

@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field, replace
 
+from hangdoctor.model.log_events import CallTraced, DumpedThread, StacksDumped
 from hangdoctor.model.stacks import PYTHON, Frame, Stack
-from hangdoctor.model.testimony import CallTraced, DumpedThread, StacksDumped
 from hangdoctor.sources.limits import FRAMES, RANKS
+from hangdoctor.sources.text.events import Record, frame
 from hangdoctor.sources.text.lines import Line, Voice
-from hangdoctor.sources.text.record import Record, frame
 
 CUES = ("most recent call first",)
 OPENINGS = ('): "MainThread', '(idle): "Thr', "of the failed collective:", "\nPython v3.1")

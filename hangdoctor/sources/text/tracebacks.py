@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
+from hangdoctor.model.log_events import Threw
 from hangdoctor.model.stacks import Frame, Stack
-from hangdoctor.model.testimony import Threw
 from hangdoctor.sources.limits import FRAMES
+from hangdoctor.sources.text.events import QUOTED_CHARS, frame
 from hangdoctor.sources.text.lines import EXCEPTION, Line, Voice
-from hangdoctor.sources.text.passage import Passage
-from hangdoctor.sources.text.record import QUOTED_CHARS, frame
+from hangdoctor.sources.text.message import Passage
 
 CUES = (
     '.py", line ',

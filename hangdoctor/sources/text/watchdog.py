@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 
+from hangdoctor.model.log_events import Fingerprint, GroupProgress, TimedOut
 from hangdoctor.model.ops import COLLECTIVES
-from hangdoctor.model.testimony import Fingerprint, GroupProgress, TimedOut
 from hangdoctor.sources.limits import RANKS
 from hangdoctor.sources.names import dtype_name, op_family
-from hangdoctor.sources.text.passage import Passage, number, wording
+from hangdoctor.sources.text.message import Passage, number, wording
 
 _LABEL = re.compile(
     r"\[(?:PG(?:ID\d{1,9}PG)?(?:GUID)?(?P<group>\w{1,64}?)(?:\((?P<role>[^()]{0,100})\))?)?Rank(?P<rank>\d{1,7})\]"

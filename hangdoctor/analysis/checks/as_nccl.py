@@ -1,0 +1,63 @@
+"""Judges a Gloo run that passed by NCCL's rules."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from hangdoctor.analysis.checks import cycles, devices, exits, group_creation, races, tags
+from hangdoctor.analysis.findings import describe
+from hangdoctor.analysis.findings.context import Scene
+from hangdoctor.analysis.knowledge.backends import HOST_WAIT, PROGRAM, Rule, Strength
+from hangdoctor.analysis.matching.replay import PREDICTED_CALLS, Replay
+from hangdoctor.analysis.waits.solver import Step, binds
+from hangdoctor.model.diagnosis import Finding, Kind, Note
+
+WHEN = {
+    Strength.ALWAYS: "it hangs always",
+    Strength.UNBUFFERED: "it hangs once messages outgrow the buffers",
+    Strength.CHANCE: "it hangs by chance",
+}
+OUTCOMES = {
+    Kind.UNSUPPORTED_CALL: "it raises always",
+    Kind.TAG_MISMATCH: "it swaps the data always, and hangs if the sizes differ",
+    Kind.THREAD_UNSAFE: "it hangs by chance",
+}
+
+
+def findings(scene: Scene) -> Iterator[Finding]:
+    releases = scene.worlds[0].seats[0].rules("cpu").releases
+    for check in (devices.find, races.find, tags.find):
+        for finding in check(scene):
+            yield replace(finding, details=(*finding.details, f"on NCCL {OUTCOMES[finding.kind]}, in every release"))
+            return
+    everything = scene.standstill
+    for strength in Strength:
+        scene.standstill = everything.at(strength)
+        for check in (group_creation.find, cycles.find, exits.find):
+            for finding in check(scene):
+                rules = [f"rule: {rule.text}{' (inferred)' * rule.inferred}" for rule in _broken_rules(scene, strength)]
+                yield replace(finding, details=(*finding.details, *rules, f"on NCCL {WHEN[strength]}, in {releases}"))
+                return
+
+
+def _broken_rules(scene: Scene, strength: Strength) -> list[Rule]:
+    """Those that the first waits rest on: the weakest first, since that one decides how often it hangs."""
+    waits = [wait for circle in scene.standstill.circles[:1] for wait in circle] or scene.standstill.waits
+    stuck, found = scene.standstill.stuck, {wait.lack.rule: None for wait in waits}
+    arrivals = [need for wait in waits if wait.step.meeting for need, _ in wait.step.meeting.needs]
+    for arrival in (need for need in arrivals if isinstance(need, Step) and need in stuck):
+        found.update({why: None for need, why in arrival.needs if need in stuck and binds(why, strength)})
+    return sorted((rule for rule in found if rule not in (PROGRAM, HOST_WAIT)), key=lambda rule: -rule.strength)[:2]
+
+
+def notes(replay: Replay) -> Iterator[Note]:
+    groups = {
+        seat.group for p in replay.processes.values() for seat in p.seats.values() if seat.stays_gloo and seat.group
+    }
+    if groups:
+        names = sorted(describe.group_text(group) for group in groups)
+        more = f" and {len(names) - 4} more" if len(names) > 4 else ""
+        yield Note(f"left on Gloo, as the job asked: {', '.join(names[:4])}{more}; `--as-all-groups` judges them too")
+    if replay.truncated:
+        yield Note(f"only about the first {PREDICTED_CALLS} calls of each rank were judged by NCCL's rules")

@@ -1,0 +1,79 @@
+"""A send or a receive has no partner."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from hangdoctor.analysis.findings import describe, labels
+from hangdoctor.analysis.findings.context import Scene
+from hangdoctor.analysis.matching.messages import RECEIVES, SENDS
+from hangdoctor.analysis.matching.process import Call
+from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Label
+from hangdoctor.model.evidence import CallFlag
+from hangdoctor.model.ops import SEND
+
+HELP = "give every send one receive: check the peer's rank, and that both sides count their messages alike"
+SCHEDULE_HELP = "run as many schedule steps on every stage: give all stages equally many batches"
+
+
+def near_misses(scene: Scene, call: Call) -> Iterator[Call]:
+    """The peer's unanswered messages that would have been this one's partner, but for their tag, group or batch."""
+    for other in scene.standstill.meetings.unpaired.values():
+        if other.signature.op != call.signature.op and other.group.world is call.group.world:
+            if other.peer == call.rank and call.peer in (other.rank, None):
+                yield other
+
+
+def finding(scene: Scene, call: Call, certainty: Certainty) -> Finding:
+    miss = next(near_misses(scene, call), None)
+    if miss is not None:
+        send, receive = (call, miss) if call.signature.op == SEND else (miss, call)
+        return _near_miss(scene, send, receive, certainty)
+    world, sends = call.group.world, call.signature.op == SEND
+    peers = [call.peer] if call.peer is not None else [rank for rank in call.group.members if rank != call.rank]
+    if call.peer is None:
+        links = [link for link in scene.replay.links.values() if link.group is call.group and link.ends[1] == call.rank]
+        total = describe.counted(sum(link.reached[SENDS] for link in links), "message")
+        message = f"rank {call.rank} waits for a message from any rank, and has had all {total} that were sent to it"
+    else:
+        answered = scene.replay.link(call.seat, call.signature, call.peer).reached[RECEIVES if sends else SENDS]
+        verb, theirs = ("send message", "received") if sends else ("receive message", "sent")
+        direction = "to" if sends else "from"
+        message = (
+            f"rank {call.rank} waits to {verb} {call.index} {direction} rank {call.peer}, which has {theirs} {answered}"
+        )
+    elsewhere: list[Label] = []
+    for rank in peers:
+        process = world.process(rank)
+        waits = scene.standstill.by_process.get(process) if process else None
+        if waits:
+            elsewhere.append(labels.of_subject(waits[0].subject))
+        elif process is not None:
+            closings = [seat.closing.stack for seat in process.seats.values() if seat.closing and seat.world is world]
+            elsewhere.append(Label((rank,), "has finished", stack=closings[-1] if closings else None))
+    return scene.finding(
+        Kind.UNMATCHED_P2P,
+        certainty,
+        world,
+        message,
+        SCHEDULE_HELP if call.stack and call.stack.passes("distributed/pipelining/schedules.py") else HELP,
+        calls=[labels.of_call(call), *elsewhere],
+    )
+
+
+def _near_miss(scene: Scene, send: Call, receive: Call, certainty: Certainty) -> Finding:
+    sender, receiver = f"rank {send.rank} sends", f"rank {receive.rank} receives"
+    if send.group is not receive.group:
+        kind, advice = Kind.GROUP_MISMATCH, "pass the same `group=` on both sides"
+        message = (
+            f"{sender} on {describe.group_text(send.group)}, and {receiver} on {describe.group_text(receive.group)}"
+        )
+    elif send.rules.tags:
+        kind, advice = Kind.TAG_MISMATCH, "use the same tags, and receive in the order of the sends"
+        message = f"{sender} tag {send.signature.tag}, while rank {receive.rank} waits for tag {receive.signature.tag}"
+    else:
+        kind, advice = Kind.UNMATCHED_P2P, "use `batch_isend_irecv` on both sides or on neither"
+        how = ["in a batch" if call.flags & CallFlag.BATCHED else "without a batch" for call in (send, receive)]
+        message = f"{sender} {how[0]} and {receiver} {how[1]}, so the two use different communicators and never meet"
+    calls = [labels.of_call(call, with_group=kind == Kind.GROUP_MISMATCH) for call in (send, receive)]
+    return scene.finding(kind, certainty, send.group.world, message, advice, calls=calls)

@@ -1,0 +1,1 @@
+"""Explains where and why ranks went different ways."""

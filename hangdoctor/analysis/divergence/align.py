@@ -1,0 +1,96 @@
+"""Finds the call that one side inserted, from which on the ranks' calls pair off by one.
+
+Ranks may rightly reach one collective from different lines, so this only ever explains a fault that is already known.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from hangdoctor.analysis.matching.collectives import Channel
+from hangdoctor.analysis.matching.process import Token, token
+
+MOST_SIDES = 4
+MOST_SHIFT = 64
+MOST_TRIES = 200
+CONVINCING_RUN = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Shift:
+    position: int
+    extra: frozenset[int]  # the ranks that made calls there which the others did not
+    calls: int
+
+
+def find_shift(channel: Channel, position: int) -> Shift | None:
+    """The first place, up to that position, from which the sides agree again once some calls are left out."""
+    sequences = _sequences(channel, position)
+    if len(sequences) < 2:
+        return None
+    (usual, usual_ranks), *others = sorted(sequences.items(), key=lambda pair: -len(pair[1]))[:MOST_SIDES]
+    shifts = []
+    for sequence, ranks in others:
+        if found := _compare(usual[1], sequence[1], usual[2], position - usual[0]):
+            offset, count = found
+            shifts.append(Shift(usual[0] + offset, frozenset(usual_ranks if count > 0 else ranks), abs(count)))
+    return min(shifts, key=lambda shift: shift.position, default=None)
+
+
+Run = tuple[int, tuple[int, ...], frozenset[int]]  # first position, numbered calls, the calls that pass for any
+
+
+def _sequences(channel: Channel, position: int) -> dict[Run, list[int]]:
+    """Each distinct run of call sites, from the first position that all ranks still have."""
+    runs = {}
+    for rank in sorted(channel.reached):
+        if process := channel.group.world.process(rank):
+            rows = process.history.on(channel.number)
+            indices = process.history["index"][rows]
+            breaks = [n + 1 for n in (indices[1:] != indices[:-1] + 1).nonzero()[0] if indices[n + 1] <= position]
+            rows = rows[max(breaks, default=0) :]
+            if len(rows) and process.history["index"][rows[0]] <= position:
+                runs[rank] = int(process.history["index"][rows[0]]), process.history["site"][rows]
+    start = max((first for first, _ in runs.values()), default=0)
+    numbers: dict[Token, int] = {}
+    by_site: dict[int, int] = {}
+    numbered: dict[int, tuple[int, ...]] = {}
+    for rank, (first, sites) in runs.items():
+        sites = sites[start - first : position - first + MOST_SHIFT].tolist()
+        for site in {id(site): site for site in sites}.values():
+            by_site[id(site)] = numbers.setdefault(token(site), len(numbers))
+        numbered[rank] = tuple([by_site[id(site)] for site in sites])
+    wild = frozenset(n for (_, _, stack), n in numbers.items() if stack is None or stack.passes("algorithms/join.py"))
+    sequences: dict[Run, list[int]] = {}
+    longest = {calls[: position - start + 1]: calls for calls in sorted(numbered.values(), key=len)}
+    for rank, calls in numbered.items():
+        sequences.setdefault((start, longest[calls[: position - start + 1]], wild), []).append(rank)
+    return sequences
+
+
+def _compare(a: tuple[int, ...], b: tuple[int, ...], wild: frozenset[int], last: int) -> tuple[int, int] | None:
+    """The offset of the first shift, and how many calls `a` has more there."""
+    in_a, in_b = set(a), set(b)
+    # Two sites that have met, and that neither side shares with the other, are two roles in one collective.
+    met = set(zip(a[:last], b[:last], strict=False))
+    roles = {(x, y) for x, y in met if x not in in_b and y not in in_a}
+
+    def run(i: int, j: int) -> float:
+        for length, (x, y) in enumerate(zip(a[i : last + 1 + max(i - j, 0)], b[j:], strict=False)):
+            if x != y and (x, y) not in roles and x not in wild and y not in wild:
+                return length
+        return float("inf")
+
+    offset = 0
+    for _ in range(MOST_TRIES):
+        agreeing = run(offset, offset)
+        if agreeing == float("inf"):
+            return None
+        offset += int(agreeing)
+        unshifted = min(run(offset + 1, offset + 1), last - offset - 1)
+        for count in (sign * size for size in range(1, MOST_SHIFT) for sign in (1, -1)):
+            i, j = offset + max(count, 0), offset + max(-count, 0)
+            if i < len(a) and j < len(b) and a[i] == b[j] and run(i, j) >= max(unshifted + 1, CONVINCING_RUN):
+                return offset, count
+        offset += 1
+    return None

@@ -1,0 +1,233 @@
+"""Explains the place at which ranks went different ways: who differs, in which step, and because of which statement."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hangdoctor.analysis.divergence import training_steps
+from hangdoctor.analysis.divergence.align import Shift, find_shift
+from hangdoctor.analysis.findings import arguments, describe, labels
+from hangdoctor.analysis.findings.context import Scene
+from hangdoctor.analysis.knowledge import frameworks
+from hangdoctor.analysis.matching import signatures
+from hangdoctor.analysis.matching.collectives import Channel
+from hangdoctor.analysis.matching.process import Call, Process, token
+from hangdoctor.analysis.user_code.branches import Branch, find_branch
+from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Label
+from hangdoctor.model.ranks import doing, named
+from hangdoctor.model.stacks import Stack
+
+HELP = {
+    "rank": "make the call on every rank, or drop it",
+    "if": "let all ranks decide alike: all-reduce the condition first, or make the call on every rank",
+    "arms": "make the same calls in the same order in both branches",
+    "loop": "give every rank as many batches (`drop_last=True`, `DistributedSampler`), or wrap the loop in `Join`",
+    "break": "share the decision to stop: all-reduce a stop flag, and leave the loop on that",
+    "continue": "skip on every rank or on none: all-reduce the flag, or go on with a zero contribution",
+    "return": "return on every rank or on none, or make the call before the `return`",
+    "except": "let the error end the job, or all-reduce a failure flag and skip the step on every rank",
+    "members": "make the call on every member of the group, or use a group of only the ranks that make it",
+    "modules": "run the same sharded modules in the same order on every rank: seed what chooses them alike",
+    "order": "make the same calls in the same order on every rank",
+}
+PURPOSE_HELP = {
+    "buffer broadcast in forward": "call `model.module` for a forward pass on some ranks only, or run it on all",
+    "`full_tensor`": "call `full_tensor` on every rank, and only write the file on one",
+}
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Stand:
+    """Where one rank is at the fork: in a call, or gone."""
+
+    process: Process
+    rank: int
+    call: Call | None
+    stack: Stack | None
+    at: int
+
+    @staticmethod
+    def of(call: Call) -> Stand:
+        return Stand(call.process, call.rank, call, call.stack, call.id)
+
+
+Side = list[Stand]
+
+
+def explain(scene: Scene, channel: Channel, position: int, others: Sequence[Stand], certainty: Certainty) -> Finding:
+    """The finding for a position at which calls disagree, or to which `others` never came."""
+    shift = find_shift(channel, position)
+    if shift is not None and shift.position < position:
+        stands = [Stand.of(call) for call in channel.calls(shift.position)]
+        fork = Fork(scene, channel, shift.position, _sides(stands, channel, by_site=True), shift)
+        late = f"from here on the calls pair off by {shift.calls}, unnoticed until call {position}"
+        return fork.finding(certainty, late)
+    stands = [*(Stand.of(call) for call in channel.calls(position)), *others]
+    return Fork(scene, channel, position, _sides(stands, channel, by_site=False), shift).finding(certainty)
+
+
+def _sides(stands: Sequence[Stand], channel: Channel, *, by_site: bool) -> list[Side]:
+    """Largest first."""
+    sides: dict[object, Side] = {}
+    for stand in stands:
+        call = stand.call
+        here = call is not None and call.channel == channel.number
+        key = None if call is None or not here else token(call.site) if by_site else signatures.terms_of(call)
+        sides.setdefault(key, []).append(stand)
+    return sorted(sides.values(), key=lambda side: (-len(side), side[0].rank))
+
+
+class Fork:
+    def __init__(self, scene: Scene, channel: Channel, position: int, sides: list[Side], shift: Shift | None) -> None:
+        self.scene, self.channel, self.position, self.sides = scene, channel, position, sides
+        self.where = f"call {position} of {describe.group_text(channel.group)}"
+        self.pair = pair = (sides[0], sides[min(1, len(sides) - 1)])
+        self.all_here = all(self._is_here(side) for side in sides)
+        known = [n for n, side in enumerate(pair) if shift and side[0].rank in shift.extra]
+        known = known if self.all_here else [n for n, side in enumerate(pair) if self._is_here(side)]
+        maker = known[0] if len(known) == 1 else None
+        first, second = (side[0].stack for side in pair)
+        self.one_place = first is None or second is None or first == second
+        self.branch: Branch | None = None
+        if first is not None and second is not None and first != second:
+            self.branch = find_branch(scene.sources, (first, second), self._common_past(), maker)
+        if self.branch is not None and self.branch.kind != "arms":
+            maker = self.branch.maker
+        self.maker = maker if maker is not None or self.one_place else self._maker_by_habit()
+
+    def _is_here(self, side: Side) -> bool:
+        return side[0].call is not None and side[0].call.channel == self.channel.number
+
+    def _common_past(self) -> Stack | None:
+        stand = self.pair[0][0]
+        earlier = stand.process.calls_before(stand.at, 1, stand.call.thread if stand.call else None)
+        return earlier[0].stack if earlier else None
+
+    def _maker_by_habit(self) -> int | None:
+        """A call that only one side has ever made is the extra one, if the other side's call is one that both make."""
+        calls = [side[0].call for side in self.pair]
+        if not (calls[0] and calls[1]) or (self.branch and self.branch.kind == "arms"):
+            return None
+        if self._same_op() and token(calls[0].site)[1] == token(calls[1].site)[1]:
+            return None
+        known = [token(calls[n].site) in self.pair[1 - n][0].process.counts for n in (0, 1)]  # type: ignore[union-attr]
+        return known.index(False) if known[0] != known[1] else None
+
+    def _same_op(self) -> bool:
+        return len({stand.call and stand.call.signature.op for side in self.sides for stand in side}) == 1
+
+    def finding(self, certainty: Certainty, late: str | None = None) -> Finding:
+        calls = [stand.call for side in self.sides for stand in side if stand.call]
+        culprits, purposes = self._culprits(), {describe.purpose(call) for call in calls}
+        if self.all_here and self._same_op() and self.maker is None and not late and len(purposes) == 1:
+            return arguments.collective(self.scene, calls, self.where + self._step(), culprits)
+        kind, message, advice = self._different_calls() if self.maker is None else self._extra_call(culprits)
+        if self.all_here and not late and all(frameworks.gathers_parameters(call.stack) for call in calls):
+            kind, message = Kind.ARGUMENT_MISMATCH, f"ranks gather different modules at {self.where}{self._step()}"
+        branch, handling = self.branch, next((c.stack.handling for c in calls if c.stack and c.stack.handling), None)
+        return self.scene.finding(
+            kind,
+            certainty,
+            self.channel.group.world,
+            message,
+            advice,
+            culprits=culprits,
+            calls=self._labels(),
+            details=[late, handling and f"one side made its call while handling {describe.first_line(handling)}"],
+            excerpts=labels.excerpt(self.scene.sources, branch.file, branch.lines, branch.line) if branch else None,
+        )
+
+    def _culprits(self) -> list[int]:
+        ranks = [[stand.rank for stand in side] for side in self.sides]
+        rest = [rank for side in ranks[1:] for rank in side]
+        absent = len(self.channel.group.members) - len(ranks[0]) - len(rest)
+        made_elsewhere = self._made_by_most()
+        away = [stand.call for side in self.sides if not self._is_here(side) for stand in side if stand.call]
+        # In a circle of waits, those who are in the collective may be the only ones who did right.
+        in_doubt = self.branch is None or (not self.branch.singles_out and any(c.signature.is_p2p for c in away))
+        if away and in_doubt and not made_elsewhere:
+            return []
+        if len(ranks[0]) > len(rest) + absent // 2 or (len(ranks) > 2 and len(ranks[0]) > len(ranks[1]) and not absent):
+            # Making a call is no fault if most of the job makes it, or if the others were thrown off or merely left.
+            kind = self.branch.kind if self.branch else None
+            others_left = self.pair[0][0].call is None and kind != "if"
+            return [] if self.maker == 1 and (made_elsewhere or kind == "except" or others_left) else rest
+        if self.maker is None or len(ranks) != 2:
+            return []
+        if made_elsewhere or (self.branch and self.branch.kind == "except"):
+            return ranks[1 - self.maker]
+        return ranks[self.maker] if self.branch and self.branch.kind == "if" and self.branch.singles_out else []
+
+    def _made_by_most(self) -> bool:
+        call = None if self.maker is None else self.pair[self.maker][0].call
+        if call is None:
+            return False
+        mark, world = token(call.site), self.channel.group.world
+        count = training_steps.made(call.process, mark, call.id + 1)
+        makers = [rank for process, rank in world.ranks.items() if count and process.counts[mark] >= count]
+        return len(makers) > world.size / 2 and any(rank not in self.channel.group.members for rank in makers)
+
+    def _different_calls(self) -> tuple[Kind, str, str]:
+        parts = [f"{doing((s.rank for s in side), 'calls')} {_title(side)}" for side in self.sides[:3][::-1]]
+        advice = HELP["arms" if self.branch else "order"]
+        return Kind.OP_MISMATCH, f"{', '.join(parts)} at {self.where}{self._step()}", advice
+
+    def _extra_call(self, culprits: list[int]) -> tuple[Kind, str, str]:
+        assert self.maker is not None
+        makers, skippers = self.pair[self.maker], self.pair[1 - self.maker]
+        making, skipping = [stand.rank for stand in makers], [stand.rank for stand in skippers]
+        branch, call = self.branch, makers[0].call
+        cause = "order" if branch is None else "rank" if branch.about_rank and branch.kind == "if" else branch.kind
+        advice = self._advice(cause, call)
+        if cause in ("loop", "break") and (counts := self._step_counts(makers[0], skippers[0])):
+            verb = "left the loop after" if cause == "break" else "made"
+            others = f"{doing(making, 'is')} in step {counts[0]}"
+            message = f"{named(skipping)} {verb} {describe.counted(counts[1], 'step')}, while {others}"
+            return Kind.UNEVEN_INPUTS if cause == "loop" else Kind.MISSING_CALL, message, advice
+        if set(culprits) & set(skipping) or (
+            not culprits and cause in ("except", "continue", "return", "loop", "break")
+        ):
+            message = f"{doing(skipping, 'skips')} {_title(makers)} at {self.where}{self._step()}"
+        else:
+            message = f"only {doing(making, 'calls')} {_title(makers)} at {self.where}{self._step()}"
+        return Kind.UNEVEN_INPUTS if cause == "loop" else Kind.MISSING_CALL, message, advice
+
+    def _advice(self, cause: str, call: Call | None) -> str:
+        purpose = (describe.purpose(call) if call else None) or ""
+        if purpose in PURPOSE_HELP:
+            return PURPOSE_HELP[purpose]
+        if purpose.startswith(("all-gather of", "gradients of")) and cause in ("order", "if"):
+            return HELP["modules"]
+        if cause in ("order", "if", "arms") and any(
+            stand.call for side in self.sides if not self._is_here(side) for stand in side
+        ):
+            return HELP["members"]
+        return HELP["rank" if cause == "order" else cause]
+
+    def _step_counts(self, going_on: Stand, done: Stand) -> tuple[int, int] | None:
+        mark = training_steps.anchor(going_on.process, going_on.at + 1)
+        theirs = mark and training_steps.made(done.process, mark, done.at)
+        return (theirs + 1, theirs) if theirs else None
+
+    def _step(self) -> str:
+        stand = self.pair[self.maker or 0][0]
+        mark = training_steps.anchor(stand.process, stand.at + 1)
+        count = mark and training_steps.made(stand.process, mark, stand.at + 1)
+        return f", in step {count}" if count else ""
+
+    def _labels(self) -> list[Label]:
+        found, seen = [], set()
+        several = any(s.call and s.call.group is not self.channel.group for side in self.sides for s in side)
+        for stand in (stand for side in sorted(self.sides, key=len) for stand in side):
+            if stand.call is None:
+                found.append(Label((stand.rank,), "has finished", stack=stand.stack))
+                continue
+            label = labels.of_call(stand.call, with_group=several)
+            found.append(labels.with_past(label, stand.call) if self.all_here and label.stack not in seen else label)
+            seen.add(label.stack)
+        return found
+
+
+def _title(side: Side) -> str:
+    return describe.title(side[0].call) if side[0].call else "nothing"

@@ -1,0 +1,1 @@
+"""What a check looks at, and the parts from which it builds and words a finding."""

@@ -1,0 +1,85 @@
+"""Builds the sides of a finding, with equal ranks merged."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from hangdoctor.analysis.findings import describe
+from hangdoctor.analysis.matching.process import Call
+from hangdoctor.analysis.matching.worlds import Seat, listed
+from hangdoctor.model.diagnosis import MOST_CALLS, Excerpt, GroupRef, Label
+from hangdoctor.model.stacks import Frame, Stack
+
+CALLS_BEFORE = 1
+_NAMELESS = "native thread"  # as the probe records one that Python did not start, such as autograd's
+
+
+def of_call(call: Call, *, with_group: bool = False, with_thread: bool = False, stack: Stack | None = None) -> Label:
+    thread = call.process.thread_names.get(call.thread)
+    return Label(
+        ranks=(call.rank,),
+        text=describe.describe(call, with_group=with_group),
+        op=describe.api(call),
+        group=call.group.ref,
+        index=call.index,
+        stack=stack or call.stack,
+        thread=thread if with_thread or (call.thread and thread != _NAMELESS) else None,
+    )
+
+
+def of_creation(seat: Seat) -> Label:
+    group = GroupRef(seat.name, listed(seat.members))
+    return Label((seat.rank,), describe.creation_text(seat), seat.opening.how, group, stack=seat.opening.stack)
+
+
+def of_subject(subject: Call | Seat, *, with_group: bool = False) -> Label:
+    return of_call(subject, with_group=with_group) if isinstance(subject, Call) else of_creation(subject)
+
+
+def with_past(label: Label, call: Call) -> Label:
+    history = call.process.history
+    rows = history.on(call.channel) if call.channel >= 0 else np.zeros(0, int)
+    earlier = call.process.calls(rows[history["id"][rows] < call.id][-CALLS_BEFORE:])
+    return replace(label, before=tuple((each.index, describe.describe(each, with_purpose=False)) for each in earlier))
+
+
+def merged(labels: Iterable[Label], first: Iterable[int] = ()) -> tuple[Label, ...]:
+    """Those with the ranks in `first` lead. Past the limit, one of each place is shown before a second of any."""
+    ranks: dict[object, list[int]] = {}
+    examples: dict[object, Label] = {}
+    for label in labels:
+        key = label.text, label.stack, label.thread, label.index, label.group and label.group.name
+        examples.setdefault(key, label)
+        ranks.setdefault(key, []).extend(label.ranks)
+    leading = set(first)
+    whole = [replace(examples[key], ranks=tuple(sorted(set(ranks[key])))) for key in examples]
+    whole.sort(key=lambda label: leading.isdisjoint(label.ranks))
+    if len(whole) > MOST_CALLS:
+        places = {label.stack: label for label in reversed(whole)}
+        whole.sort(
+            key=lambda label: (leading.isdisjoint(label.ranks) or len(leading) > 4, places[label.stack] is not label)
+        )
+    return tuple(whole[:MOST_CALLS])
+
+
+def excerpt(sources: Mapping[str, str], file: str, lines: Iterable[int], marked: int) -> tuple[Excerpt, ...]:
+    text = sources.get(file, "").split("\n")
+    shown = tuple((number, text[number - 1].rstrip()) for number in sorted(set(lines)) if 0 < number <= len(text))
+    return (Excerpt(file, shown, marked),) if file in sources and shown else ()
+
+
+def line_of(sources: Mapping[str, str], frame: Frame | None) -> str:
+    found = excerpt(sources, frame.file, [frame.line], frame.line) if frame and frame.line else ()
+    return found[0].lines[0][1] if found else ""
+
+
+def excerpts_of(sources: Mapping[str, str], labels: Iterable[Label], most: int = 3) -> tuple[Excerpt, ...]:
+    """The user's innermost line of each side."""
+    lines: dict[str, list[int]] = {}
+    frames = (label.stack.user[0] for label in labels if label.stack and label.stack.user)
+    for frame in list(dict.fromkeys(frames))[:most]:
+        lines.setdefault(frame.file, []).append(frame.line or 0)
+    return tuple(each for file, numbers in lines.items() for each in excerpt(sources, file, numbers, numbers[0]))

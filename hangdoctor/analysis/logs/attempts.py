@@ -1,0 +1,140 @@
+"""Tells jobs and attempts apart, within a file and across files.
+
+A file is cut where a launcher reports its workers' end. The pieces then join the earliest job that they do not
+contradict: one rank cannot fail first in two ways, and one node cannot have two launchers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+
+from hangdoctor.model.dumped import Dumped
+from hangdoctor.model.log_events import Reaped, Remark, Said, Signalled, StacksDumped, TextRead, Threw, TimedOut, Topic
+
+FAR_APART_S = 6 * 3600
+_MOST_TRIED = 64  # jobs that a piece is compared with
+
+
+@dataclass
+class Attempt:
+    facts: list[Said] = field(default_factory=list)
+    claims: dict[Hashable, Hashable] = field(default_factory=dict)
+    clock_s: int | None = None
+    job: int = 0
+    attempt: int = 0
+
+    def agrees(self, other: Attempt) -> bool:
+        if self.clock_s is not None and other.clock_s is not None and abs(self.clock_s - other.clock_s) > FAR_APART_S:
+            return False
+        return all(self.claims.get(key, value) == value for key, value in other.claims.items())
+
+    def absorb(self, other: Attempt) -> None:
+        self.facts += other.facts
+        self.claims |= other.claims
+        self.clock_s = other.clock_s if self.clock_s is None else self.clock_s
+
+
+def attempts(facts: Iterable[Said]) -> list[Attempt]:
+    files: dict[str, list[Said]] = {}
+    dumps: dict[str, list[Said]] = {}
+    for said in facts:
+        (dumps.setdefault(said.job, []) if isinstance(said, Dumped) else files.setdefault(said.file, [])).append(said)
+    return _with_dumps(_of_text(files), list(dumps.values()))
+
+
+def _with_dumps(found: list[Attempt], dumps: list[list[Said]]) -> list[Attempt]:
+    """Each attempt overwrites the dumps of the one before, so one job's dumps are those of its last."""
+    jobs = len({attempt.job for attempt in found})
+    if jobs == len(dumps) == 1:
+        found[-1].facts += dumps[0]
+        return found
+    return found + [Attempt(facts, job=jobs + number) for number, facts in enumerate(dumps)]
+
+
+def _of_text(files: dict[str, list[Said]]) -> list[Attempt]:
+    found: list[Attempt] = []
+    latest: dict[int, int] = {}  # by job, its last attempt
+    unclaimed: list[Attempt] = []
+    for statements in files.values():
+        read = [said for said in statements if isinstance(said, TextRead)]
+        previous = None
+        for piece in _pieces(statements):
+            _claim(piece, read[0] if read else None)
+            if previous is None and not piece.claims and piece.clock_s is None:
+                unclaimed.append(piece)
+                continue
+            candidates = range(max(previous or 0, len(found) - _MOST_TRIED), len(found))
+            home = next((index for index in candidates if found[index].agrees(piece)), len(found))
+            if home < len(found):
+                found[home].absorb(piece)
+            else:
+                _number(piece, found[previous] if previous is not None else _same_job(piece, found), latest)
+                found.append(piece)
+            previous = home
+    return _with_unclaimed(found, unclaimed)
+
+
+def _same_job(piece: Attempt, found: list[Attempt]) -> Attempt | None:
+    restarted = "attempt" in piece.claims and found and found[-1].claims.get("attempt") != piece.claims["attempt"]
+    return found[-1] if restarted and found[-1].claims.get("job") == piece.claims.get("job") else None
+
+
+def _number(piece: Attempt, earlier: Attempt | None, latest: dict[int, int]) -> None:
+    piece.job = earlier.job if earlier else len(latest)
+    piece.attempt = latest[piece.job] = latest.get(piece.job, -1) + 1
+
+
+def _with_unclaimed(found: list[Attempt], unclaimed: list[Attempt]) -> list[Attempt]:
+    """A piece that nothing dates, such as a stack dump, belongs to the only job. Among several it stands alone."""
+    rest = Attempt([said for piece in unclaimed for said in piece.facts], job=len({each.job for each in found}))
+    if len(found) == 1:
+        found[0].absorb(rest)
+    elif any(not isinstance(said, TextRead) for said in rest.facts) or (rest.facts and not found):
+        found.append(rest)
+    return found
+
+
+def _pieces(statements: list[Said]) -> Iterator[Attempt]:
+    piece, ended, quoting = Attempt(), False, False
+    for said in statements:
+        if ended and _begins_anew(said, quoting):
+            yield piece
+            piece, ended = Attempt(), False
+        piece.facts.append(said)
+        ended |= isinstance(said, Reaped) or (isinstance(said, Remark) and said.topic is Topic.CANCELLED)
+        quoting = isinstance(said, Reaped) and said.rank is not None
+    yield piece
+
+
+def _begins_anew(said: Said, quoting: bool) -> bool:
+    """Whether this is more than the launcher's last words."""
+    if isinstance(said, Reaped):
+        return said.agent is not None
+    if isinstance(said, Threw):
+        return not quoting and not said.type.endswith(("ChildFailedError", "CalledProcessError"))
+    if isinstance(said, Remark) and said.topic in (Topic.CANCELLED, Topic.RESTARTING, Topic.HOST_OUT_OF_MEMORY):
+        return False
+    return not isinstance(said, TextRead)
+
+
+def _claim(piece: Attempt, read: TextRead | None) -> None:
+    claims = piece.claims
+    if read and read.named_job:
+        claims["job"] = read.named_job
+    if read and read.named_attempt is not None:
+        claims["attempt"] = read.named_attempt
+    for said in piece.facts:
+        if isinstance(said, TimedOut | Reaped | Signalled) and piece.clock_s is None:
+            piece.clock_s = said.clock_s
+        if isinstance(said, TimedOut) and said.rank is not None and said.clock_s is not None and said.group is None:
+            claims.setdefault(
+                ("timeout", said.rank), (said.seq, said.clock_s)
+            )  # an echo, which names its group, is later
+        elif isinstance(said, Reaped) and said.first and said.launcher == "torchrun":
+            if said.agent is not None:
+                claims.setdefault(("agent", said.file, said.process, said.agent), said.pid)
+            if said.rank is not None and said.local_rank is not None:
+                claims.setdefault(("node", said.rank - said.local_rank), (said.rank, said.pid))
+        elif isinstance(said, StacksDumped) and said.job:
+            claims.setdefault("store", said.job)

@@ -1,0 +1,201 @@
+"""Follows the waits in Flight Recorder dumps to a rank that has enqueued nothing, or whose device has stalled."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from hangdoctor.analysis.knowledge.advice import NETWORK, SAME_SIZES, WHERE_IT_IS
+from hangdoctor.analysis.logs.context import Hearing
+from hangdoctor.analysis.logs.mismatch import disagreement
+from hangdoctor.analysis.logs.pending import ROOTED, Open, Pending, labels
+from hangdoctor.analysis.logs.rank_state import stands
+from hangdoctor.model.diagnosis import Citation, Edge, Finding, Gap, Kind, Label
+from hangdoctor.model.dumped import Dumped
+from hangdoctor.model.ops import COLLECTIVES, RECV, SEND, numel
+from hangdoctor.model.ranks import doing, named
+
+_MOST_EDGES = 16
+
+
+def find(hearing: Hearing) -> Iterator[Finding]:
+    pending = Pending(hearing.of(Dumped))
+    if pending.heads and not pending.skewed and not any(stand.moving for stand in stands(hearing)):
+        if finding := _mismatch(hearing, pending) or _roots(hearing, pending) or _closed(hearing, pending):
+            yield finding
+
+
+def gaps(hearing: Hearing) -> Iterator[Gap]:
+    pending = Pending(hearing.of(Dumped))
+    if not pending.dumps:
+        return
+    if pending.skewed:
+        yield Gap(
+            "the dumps were taken at different moments, while the job still moved", "dump all ranks once it hangs"
+        )
+        return
+    for label, head in zip(
+        labels(pending.heads)[:3], {head.meeting: head for head in pending.heads}.values(), strict=False
+    ):
+        yield Gap(f"{doing(label.ranks, 'waits')} in `{label.text}` {head.where}")
+    if missing := set(range(max(dump.size for dump in pending.dumps.values()))) - pending.dumps.keys():
+        yield Gap(
+            f"there is no dump of {named(missing)}; they may have died, frozen, or only been ended first",
+            "add their dumps, or their console logs",
+        )
+    elif not pending.heads and (unsure := _unsure(pending)):
+        yield Gap(
+            f"the dumps hold no call that is known to be unfinished, but do not say whether the last of {named(unsure)}"
+            " has ended"
+        )
+    elif not pending.heads:
+        yield Gap("the dumps hold no unfinished call; they show neither Gloo's messages nor a communicator's creation")
+
+
+def _unsure(pending: Pending) -> set[int]:
+    return {rank for rank, dump in pending.dumps.items() if dump.calls and dump.calls[-1].finished is None}
+
+
+def _cited(pending: Pending, calls: list[Open]) -> list[Citation]:
+    return [Citation(pending.dumps[each.rank].file, None, f"{each.text} {each.where}, unfinished") for each in calls]
+
+
+def _terms(each: Open) -> tuple[object, ...]:
+    call = each.call
+    sized = call.op in ("all_reduce", "broadcast", "reduce", SEND, RECV)
+    return ("message" if call.op in (SEND, RECV) else call.op, *((call.dtype, numel(call.inputs)) if sized else ()))
+
+
+def _mismatch(hearing: Hearing, pending: Pending) -> Finding | None:
+    for name in dict.fromkeys(head.meeting for head in pending.heads):
+        meeting = pending.meetings[name]
+        sides = list({_terms(each): each for each in meeting}.values())
+        if len(sides) < 2 or not all(
+            each.call.op in (SEND, RECV) or each.call.op in COLLECTIVES and each.call.seq for each in meeting
+        ):
+            continue
+        if meeting[0].call.seq:
+            size = len(meeting[0].group.ranks)
+            return disagreement(
+                hearing, labels(meeting), meeting[0].where, size=size, on=_cited(pending, sides), proven=True
+            )
+        if all(each in pending.heads for each in meeting):
+            sizes = " and ".join(f"{each.call.dtype}[{numel(each.call.inputs)}]" for each in sides)
+            message = f"a send and its receive {meeting[0].where} disagree: {sizes}"
+            return hearing.finding(
+                Kind.ARGUMENT_MISMATCH, message, SAME_SIZES, on=_cited(pending, sides), calls=labels(meeting)
+            )
+    return None
+
+
+def _stalled(pending: Pending) -> dict[int, Open]:
+    """Ranks that still hold a collective that most of its members have finished."""
+    stalled = {}
+    for meeting in pending.meetings.values():
+        first = meeting[0]
+        on_device = pending.dumps[first.rank].backend != "gloo"
+        if on_device and first.call.op not in ROOTED and len(pending.finishers(first)) >= len(meeting):
+            stalled.update({each.rank: pending.open[each.rank][0] for each in meeting})
+    return stalled
+
+
+def _roots(hearing: Hearing, pending: Pending) -> Finding | None:
+    stalled = _stalled(pending)
+    idle = {rank for rank, calls in pending.open.items() if not calls} - hearing.victims
+    idle -= {stand.said.rank for stand in stands(hearing) if stand.call}  # in a call that dumps do not show
+    lacking = [
+        (meeting, lacked)
+        for meeting in pending.meetings.values()
+        if (idle or stalled) and any(each.rank not in stalled for each in meeting)
+        if (lacked := {rank for rank in pending.absent(meeting) if rank in idle or rank in stalled})
+    ]
+    roots = {rank for _, lacked in lacking for rank in lacked} | stalled.keys()
+    waiting = {head.rank for head in pending.heads} - roots
+    if not roots or not waiting:
+        return None
+    heads = {head.meeting for head in pending.heads}
+    meeting = (
+        max(lacking, key=lambda pair: (pair[0][0].meeting in heads, len(pair[1]), len(pair[0])))[0] if lacking else []
+    )
+    # Where dumps hide messages, as Gloo's do, one of several idle ranks may only be waiting for another's.
+    hidden = len(roots) > 1 and any(pending.dumps[rank].hides_messages for rank in roots)
+    culprits = roots if len(roots) <= len(waiting) and not hidden else set(stalled)
+    wanted = f"the `{meeting[0].call.op}` {meeting[0].where}" if meeting else "the calls that their peers wait in"
+    behind = [
+        Label(label.ranks, f"still holds {label.text}", label.op, label.group, label.index, label.stack)
+        for label in labels(stalled.values())
+    ]
+    return hearing.finding(
+        Kind.RANK_STUCK if stalled else Kind.MISSING_CALL,
+        f"{doing(roots, 'never reaches', 'never reach')} {wanted}",
+        "look for a GPU error there: the ranks' logs, `dmesg` for Xid lines, `nvidia-smi -q`"
+        if stalled
+        else WHERE_IT_IS,
+        on=[*(Citation(pending.dumps[rank].file) for rank in sorted(roots)[:2]), *_cited(pending, meeting[:1])],
+        culprits=culprits,
+        waiting=waiting,
+        calls=[*behind[:3], *_idle_labels(pending, roots - stalled.keys())[:3], *labels(meeting)],
+        details=[
+            f"the GPU of {named(stalled)} has stalled: it has not finished collectives that its peers have"
+            if stalled
+            else "",
+            f"{doing(behind_them, 'waits')} behind them"
+            if (behind_them := waiting - {each.rank for each in meeting})
+            else "",
+            f"the dumps do not say whether the last call of {named(unsure)} has ended"
+            if (unsure := roots & _unsure(pending))
+            else "",
+            _missing(pending),
+        ],
+    )
+
+
+def _idle_labels(pending: Pending, ranks: set[int]) -> list[Label]:
+    alike: dict[object, list[int]] = {}
+    for rank in sorted(ranks):
+        last = pending.dumps[rank].calls[-1:]
+        alike.setdefault(last and (last[0].op, last[0].stack), []).append(rank)
+    found = []
+    for same in alike.values():
+        last = pending.dumps[same[0]].calls[-1:]
+        text = f"no call since its {last[0].op}" if last else "no unfinished call"
+        found.append(Label(tuple(same), text, stack=last[0].stack if last else None))
+    return found
+
+
+def _missing(pending: Pending) -> str:
+    missing = set(range(max(dump.size for dump in pending.dumps.values()))) - pending.dumps.keys()
+    return f"there is no dump of {named(missing)}" if missing else ""
+
+
+def _closed(hearing: Hearing, pending: Pending) -> Finding | None:
+    """Every rank that is waited for has a dump and waits itself: in the same call, or in a circle."""
+    heads: dict[tuple[object, ...], list[Open]] = {}
+    for head in pending.heads:
+        heads.setdefault(head.meeting, []).append(head)
+    waiting = {head.rank for head in pending.heads}
+    lacks = {name: sorted(set(same[0].needs) - {each.rank for each in same}) for name, same in heads.items()}
+    for name, same in heads.items():
+        if len(same) > 1 and same[0].needs and not lacks[name] and pending.dumps[same[0].rank].backend != "gloo":
+            message = f"all {len(same)} ranks entered the `{same[0].call.op}` {same[0].where}, and none finished it"
+            details = ["dumps hold no root, reduce op or split sizes, so a mismatch in those is not ruled out"]
+            on = _cited(pending, same[:2])
+            return hearing.finding(
+                Kind.TRANSPORT, message, NETWORK, on=on, waiting=waiting, calls=labels(same), details=details
+            )
+    if not all(lacked and waiting.issuperset(lacked) for lacked in lacks.values()):
+        return None
+    edges = [
+        Edge(
+            tuple(each.rank for each in same), tuple(lacks[name]), f"{same[0].text} {same[0].where}", same[0].call.stack
+        )
+        for name, same in heads.items()
+    ]
+    return hearing.finding(
+        Kind.WAIT_CYCLE,
+        f"{named(waiting)} wait for each other in {len(heads)} different calls",
+        "make calls on different groups, and sends and receives, in an order that is the same on every rank",
+        on=_cited(pending, [same[0] for same in heads.values()]),
+        waiting=waiting,
+        calls=labels(pending.heads),
+        edges=tuple(edges[:_MOST_EDGES]),
+    )

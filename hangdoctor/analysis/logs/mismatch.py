@@ -1,0 +1,55 @@
+"""A finding for ranks that make different calls at one position."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from hangdoctor.analysis.knowledge.advice import FIND_LINE, SAME_CALLS, SAME_SIZES
+from hangdoctor.analysis.logs.context import Hearing, minority
+from hangdoctor.model.diagnosis import Citation, Finding, Kind, Label
+from hangdoctor.model.log_events import Said
+from hangdoctor.model.ranks import doing
+
+
+def disagreement(
+    hearing: Hearing,
+    labels: Sequence[Label],
+    where: str,
+    *,
+    size: int | None,
+    on: Iterable[Said | Citation],
+    proven: bool,
+    details: Sequence[str] = (),
+) -> Finding:
+    """Labels with equal text are one side. The minority is at fault only where a majority of `size` is heard."""
+    sides: dict[str, set[int]] = {}
+    for label in labels:
+        sides.setdefault(label.text, set()).update(label.ranks)
+    ordered = sorted(labels, key=lambda label: len(sides[label.text]))
+    odd = ordered[0]
+    usual = next((label for label in reversed(ordered) if label.op != odd.op), ordered[-1])
+    if odd.op == usual.op:
+        kind, message, help = (
+            Kind.ARGUMENT_MISMATCH,
+            f"ranks pass different arguments to `{odd.op}` {where}",
+            SAME_SIZES,
+        )
+    else:
+        kind, help = Kind.OP_MISMATCH, SAME_CALLS
+        message = (
+            f"{doing(sides[odd.text], 'calls')} `{odd.op}` and {doing(sides[usual.text], 'calls')} `{usual.op}` {where}"
+        )
+    if odd.op == "barrier" and usual.stack and usual.stack.passes("torch/autograd/__init__.py", "backward"):
+        kind, help = Kind.UNEVEN_INPUTS, "give every rank as many batches (`drop_last=True`), or use DDP's `Join`"
+        message = f"{doing(sides[odd.text], 'is')} in a `barrier` while the others reduce gradients {where}"
+    return hearing.finding(
+        kind,
+        message,
+        help if any(label.stack for label in labels) else f"{help}; {FIND_LINE}",
+        on=on,
+        proven=proven and kind is not Kind.UNEVEN_INPUTS,
+        culprits=minority(sides, size),
+        waiting=set().union(*sides.values()),
+        calls=ordered,
+        details=details,
+    )

@@ -1,0 +1,1 @@
+"""Pairs the ranks' recorded calls as they arrive, and drops those that agree."""

@@ -1,0 +1,179 @@
+"""Pairs sends with receives, first in first out, and keeps only what is unpaired or disagrees."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from operator import itemgetter
+from typing import NamedTuple
+
+import numpy as np
+
+from hangdoctor.analysis.matching.process import Call, Process
+from hangdoctor.analysis.matching.worlds import Group
+from hangdoctor.model.evidence import Table
+
+SENDS, RECEIVES = 0, 1
+MOST_UNPAIRED = 200_000
+MOST_DISAGREEMENTS = 8
+Terms = tuple[int, int | None]  # a hash of what must agree, tag
+Entry = tuple[int, int, Terms]  # index (0 for a receive from any source), id, terms
+_terms = itemgetter(2)
+
+
+@dataclass(eq=False, slots=True)
+class Link:
+    """The messages of one group from one rank to another."""
+
+    group: Group
+    ends: tuple[int, int]  # global ranks: sender, receiver
+    # A lane holds what can pair: one per tag, or per communicator where tags are ignored.
+    lanes: dict[object, tuple[deque[Entry], deque[Entry]]] = field(default_factory=dict)
+    reached: list[int] = field(default_factory=lambda: [0, 0])
+    reached_at: list[int] = field(default_factory=lambda: [0, 0])
+    paired: int = 0
+    first_lane: object = None
+    mixed: bool = False  # it has had more than one lane, or a receive from any source
+    gapped: bool = False
+    confused: bool = False
+    turns: dict[tuple[object, int], int] = field(default_factory=dict)
+    disagreements: dict[object, tuple[Call, Call]] = field(default_factory=dict)
+
+    @property
+    def blind(self) -> bool:
+        """After a loss, messages pair by their numbers. With several lanes those say nothing, so nothing is known."""
+        return self.confused or (self.gapped and self.mixed)
+
+    def add(self, side: int, lane: object, entry: Entry) -> int:
+        """Returns how many new disagreements the message makes."""
+        index = entry[0]
+        if not self.reached_at[SENDS] and not self.reached_at[RECEIVES]:
+            self.first_lane = lane
+        self.mixed |= lane != self.first_lane or not index
+        self.reached_at[side] = entry[1]
+        if index:
+            self.gapped |= index > self.reached[side] + 1
+            self.reached[side] = index
+        if self.blind:
+            self.lanes.clear()
+            return 0
+        queues = self.lanes.get(lane) or self.lanes.setdefault(lane, (deque(), deque()))
+        other = queues[1 - side]
+        if self.gapped:
+            while other and other[0][0] < index:
+                other.popleft()
+            if other[0][0] > index if other else index <= self.reached[1 - side]:
+                return 0  # its partner was lost
+        if not other:
+            queues[side].append(entry)
+            self.confused |= len(queues[side]) > MOST_UNPAIRED or len(self.lanes) > MOST_UNPAIRED
+            return 0
+        partner = other.popleft()
+        self.paired += 1
+        if not other and self.mixed:
+            del self.lanes[lane]
+        if partner[2] == entry[2]:
+            return 0
+        return self._disagree(side, entry, partner)
+
+    def would_pair(self, side: int) -> bool:
+        """Whether that side's next message has been answered already, or we cannot see its peer."""
+        return self.reached[1 - side] > self.reached[side] or self.mixed or self.process(1 - side) is None
+
+    def follows(self, side: int, lane: object, indexes: list[int]) -> bool:
+        """Whether messages with those numbers simply carry on in the only lane that there has been."""
+        in_lane = lane == self.first_lane or self.reached_at == [0, 0]
+        start = self.reached[side] + 1
+        plain = in_lane and not (self.mixed or self.gapped or self.confused)
+        return plain and indexes == list(range(start, start + len(indexes)))
+
+    def add_run(self, side: int, lane: object, entries: list[Entry]) -> int:
+        """As `add` for each of them, but many times as fast. Only for messages of which `follows` holds."""
+        self.first_lane, (self.reached[side], self.reached_at[side], _) = lane, entries[-1]
+        queues = self.lanes.get(lane) or self.lanes.setdefault(lane, (deque(), deque()))
+        other = queues[1 - side]
+        partners = [other.popleft() for _ in range(min(len(other), len(entries)))]
+        queues[side].extend(entries[len(partners) :])
+        self.confused |= len(queues[side]) > MOST_UNPAIRED
+        self.paired += len(partners)
+        if list(map(_terms, partners)) == list(map(_terms, entries[: len(partners)])):
+            return 0
+        pairs = zip(entries, partners, strict=False)
+        return sum(self._disagree(side, entry, partner) for entry, partner in pairs if entry[2] != partner[2])
+
+    def turn(self, side: int, lane: object, index: int, added: int = 1) -> int:
+        """The position in its lane of the last message that was just added. Only for backends with few lanes."""
+        self.turns[lane, side] = self.turns.get((lane, side), 0) + added
+        return index if self.gapped else self.turns[lane, side]
+
+    def withdraw(self, side: int, call: int, index: int) -> None:
+        if self.reached[side] == index:
+            self.reached[side] -= 1
+        for lane, queues in self.lanes.items():
+            if queues[side] and queues[side][-1][1] == call:
+                queues[side].pop()
+                if (lane, side) in self.turns:
+                    self.turns[lane, side] -= 1
+                return
+        self.confused = True
+        self.disagreements = {k: pair for k, pair in self.disagreements.items() if pair[side].id != call}
+
+    def swapped(self) -> list[tuple[Call, Call]]:
+        """The pairs that tags would have paired otherwise, on a backend that ignores them."""
+        crossed = [pair for pair in self.disagreements.values() if pair[0].signature.tag != pair[1].signature.tag]
+        sent = {send.signature.tag for send, _ in crossed}
+        return crossed if any(receive.signature.tag in sent for _, receive in crossed) else []
+
+    def process(self, side: int) -> Process | None:
+        return self.group.world.process(self.ends[side])
+
+    def unpaired(self, side: int) -> Iterator[int]:
+        """The ids of that side's calls that nothing has answered."""
+        for queues in () if self.blind else self.lanes.values():
+            yield from (entry[1] for entry in queues[side] if not self.gapped or entry[0] > self.reached[1 - side])
+
+    def _disagree(self, side: int, entry: Entry, partner: Entry) -> int:
+        if len(self.disagreements) >= MOST_DISAGREEMENTS:
+            return 0
+        send, receive = (entry, partner) if side == SENDS else (partner, entry)
+        sender, receiver = self.process(SENDS), self.process(RECEIVES)
+        sent, received = sender and sender.call(send[1]), receiver and receiver.call(receive[1])
+        if not sent or not received:
+            return 0
+        before, (keys, tags) = len(self.disagreements), zip(send[2], receive[2], strict=True)
+        kind = sent.stack, received.stack, tags if tags[0] != tags[1] else None, keys[0] == keys[1]
+        self.disagreements.setdefault(kind, (sent, received))
+        return len(self.disagreements) - before
+
+
+class Route(NamedTuple):
+    """Where the messages of one site go."""
+
+    link: Link | None  # None while the peer is not known
+    side: int
+    lane: object
+    terms: Terms
+    counted: bool  # its turns are needed
+
+
+def pair_runs(routes: dict[int, Route], codes: Table, calls: Table, turns: Table, rows: Table) -> tuple[Table, int]:
+    """Pair the plain runs among one process's messages. Returns a mask of the others, and the new disagreements."""
+    by_link: dict[Link | None, list[int]] = {}
+    for code, route in routes.items():
+        by_link.setdefault(route.link, []).append(code)
+    rest, mismatches = np.ones(len(codes), bool), 0
+    for link, own in by_link.items():
+        _, side, lane, _, counted = routes[own[0]]
+        if link is None or any((routes[code].side, routes[code].lane) != (side, lane) for code in own):
+            continue
+        chosen = np.flatnonzero(codes == own[0] if len(own) == 1 else np.isin(codes, own))
+        indexes = calls["index"][chosen].tolist()
+        if link.follows(side, lane, indexes):
+            terms = map({code: routes[code].terms for code in own}.__getitem__, codes[chosen].tolist())
+            mismatches += link.add_run(side, lane, list(zip(indexes, calls["id"][chosen].tolist(), terms, strict=True)))
+            rest[chosen] = False
+            if counted:
+                last = link.turn(side, lane, indexes[-1], len(chosen))
+                turns[rows[chosen]] = np.arange(last + 1 - len(chosen), last + 1)
+    return rest, mismatches

@@ -1,0 +1,293 @@
+"""All that is known of one process, and the view of one of its calls."""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from hangdoctor.analysis.matching.completion import Completion, Completions
+from hangdoctor.analysis.matching.history import History, State, is_waited
+from hangdoctor.model import facts
+from hangdoctor.model.evidence import CallFlag, Mark, Site, Table, Track
+from hangdoctor.model.ops import Signature
+from hangdoctor.model.stacks import Stack
+
+if TYPE_CHECKING:
+    from hangdoctor.analysis.knowledge.backends import Rules
+    from hangdoctor.analysis.matching.worlds import Group, Seat
+
+MOST_KEPT = 64  # of each kind of rare thing
+MOST_SITES = 20_000
+Token = tuple[str, str | None, Stack | None]
+
+
+def token(site: Site) -> Token:
+    """What makes two calls the same call of the program, whatever their sizes."""
+    return site.signature.op, site.signature.label, site.stack
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Call:
+    process: Process
+    seat: Seat
+    id: int
+    site: Site
+    index: int
+    thread: int
+    flags: int
+    entered_ns: int
+    state: int
+    channel: int
+    turn: int
+    wait_id: int
+    wait_thread: int
+
+    @property
+    def signature(self) -> Signature:
+        return self.site.signature
+
+    @property
+    def stack(self) -> Stack | None:
+        return self.site.stack
+
+    @property
+    def rank(self) -> int:
+        return self.seat.rank
+
+    @property
+    def group(self) -> Group:
+        assert self.seat.group is not None
+        return self.seat.group
+
+    @property
+    def rules(self) -> Rules:
+        return self.seat.rules(self.signature.device_type)
+
+    @property
+    def peer(self) -> int | None:
+        """As a global rank."""
+        return self.group.global_rank(self.signature.peer)
+
+    @property
+    def returned(self) -> bool:
+        """Whether the host is back from the operator, and from the end of the batch that this call closes."""
+        ending = self.state & State.ENDING_BATCH and not self.state & State.ENDED_BATCH
+        return bool(self.state & State.RETURNED) and not ending
+
+    @property
+    def waited(self) -> bool:
+        return bool(is_waited(self.state))
+
+    @property
+    def holds_up(self) -> bool:
+        """Whether a thread or a stream waits for it. One that was only posted ahead holds nobody up."""
+        if self.signature.is_async is False or self.flags & CallFlag.INTERNAL or not self.process.observes("waits"):
+            return True
+        return bool(self.state & (State.WAITING | State.FUTURE_TAKEN)) or not self.returned
+
+    @property
+    def completion(self) -> Completion:
+        return self.process.completions.of(self)
+
+    @property
+    def completed(self) -> bool:
+        return self.completion is Completion.DONE
+
+    @property
+    def pending(self) -> bool:
+        return self.completion is Completion.PENDING
+
+
+@dataclass(frozen=True, slots=True)
+class OpenWait:
+    id: int
+    call: int
+    stack: Stack | None
+    timeout_s: float | None
+    failed: bool = False
+
+
+class Process:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.history = History()
+        self.seats: dict[int, Seat] = {}
+        self.started: facts.Started | None = None
+        self.exiting: facts.Exiting | None = None
+        self.ended: facts.Ended | None = None
+        self.stopped = False
+        self.stopped_ns: int | None = None  # when its log was ended, at a stop or a stall
+        self.blind: facts.Blind | None = None
+        self.crash: facts.Raised | None = None
+        self.errors: deque[facts.Raised] = deque(maxlen=MOST_KEPT)  # of calls, waits and helper threads
+        self.samples: deque[facts.Sampled] = deque(maxlen=3)
+        self.vitals: deque[facts.Vitals] = deque(maxlen=3)
+        self.models: deque[facts.ModelWrapped] = deque(maxlen=8)
+        self.unfinished: facts.ReductionUnfinished | None = None
+        self.unordered: list[facts.Unordered] = []
+        self.completions = Completions(self)
+        self.devices: dict[str, str | None] = {}
+        self.thread_names: dict[int, str] = {}
+        self.keys_set: deque[str] = deque(maxlen=MOST_KEPT)
+        self.store_waits: dict[int, tuple[facts.StoreUsed, facts.StoreUsed | None]] = {}  # by thread: wait, failure
+        self.waits: dict[int, OpenWait] = {}  # by thread
+        self.failed_waits: list[OpenWait] = []
+        self.polls: dict[int, tuple[int, Stack | None]] = {}  # by call: how often it was noted, and where
+        self.newest: dict[int, int] = {}  # by thread: its newest call or mark
+        self.last_id = 0  # of anything that it did
+        self.lost_before = 0  # some calls below this id are missing
+        self.counts: Counter[Token] = Counter()
+        self.used: set[tuple[object, ...]] = set()  # communicators and connections
+        self.captures = False
+
+    def observes(self, what: str) -> bool:
+        return self.started is not None and what in self.started.observes
+
+    @property
+    def gone(self) -> bool:
+        return self.ended is not None
+
+    @property
+    def sample(self) -> facts.Sampled | None:
+        """Its stacks, if it has done nothing since they were taken."""
+        return self.samples[-1] if self.samples and self.samples[-1].at > self.last_id and not self.gone else None
+
+    @property
+    def current(self) -> bool:
+        """Whether its log is known to reach to where it stands, so that a call that is not there was not made."""
+        if self.blind is not None or not self.observes("calls"):
+            return False
+        looked_at = bool(self.vitals) and self.vitals[-1].at > self.last_id
+        return self.gone or self.stopped or self.exiting is not None or self.sample is not None or looked_at
+
+    def call(self, call: int) -> Call | None:
+        row = self.history.row(call)
+        return None if row is None else self.call_at(row)
+
+    def call_at(self, row: int) -> Call | None:
+        """None for a call on a group that is not known."""
+        site, *values = self.history.values(row)
+        seat = self.seats.get(site.signature.group)
+        if seat is None or seat.group is None:
+            return None
+        return Call(self, seat, values[0], site, *values[1:])
+
+    def calls(self, rows: Table | range) -> list[Call]:
+        return [call for row in rows if (call := self.call_at(int(row))) and not call.state & State.REJECTED]
+
+    def calls_before(self, at: int, count: int, thread: int | None = None) -> list[Call]:
+        """The last few calls below that id, oldest first."""
+        end = int(np.searchsorted(self.history["id"], at))
+        if thread is None:
+            return self.calls(range(max(0, end - count), end))
+        return self.calls(np.flatnonzero(self.history["thread"][:end] == thread)[-count:])
+
+    def take_track(self, track: Track) -> slice:
+        if track.after_loss:
+            ids = [int(table["id"][0]) for table in (track.calls, track.marks) if len(table)]
+            self.lost_before = min(ids, default=self.last_id + 1)
+            self.waits.clear()
+        rows = self.history.extend(track)
+        self.history.mark(track.marks)
+        self.completions.calls_added()
+        if len(self.counts) < MOST_SITES:
+            for site, count in zip(track.sites, np.bincount(track.calls["site"]).tolist(), strict=False):
+                self.counts[token(site)] += count
+        self._follow_threads(track)
+        return rows
+
+    def _follow_threads(self, track: Track) -> None:
+        calls, marks = track.calls, track.marks
+        kinds = marks["kind"].copy()  # plain integers below: numpy is slow with enums and with strides
+        for mark in marks.compress((kinds == Mark.POLLED.value) | (kinds == Mark.WAIT_FAILED.value)).tolist():
+            self._rare_mark(track, mark)
+        for call, index in marks.compress(kinds == Mark.SYNCHRONIZED.value)[["call", "value"]].tolist():
+            self.completions.synchronized[f"cuda:{index}"] = call
+        own = (kinds != Mark.DROPPED.value) & (kinds != Mark.COMPLETED.value)
+        about_waits = (kinds >= Mark.WAITING.value) & (kinds <= Mark.WAIT_FAILED.value)
+        of_calls, of_marks = calls["thread"].copy(), marks["thread"].copy()
+        threads = np.concatenate((of_calls, of_marks[own]))
+        for thread in [int(threads[0])] if len(threads) and threads.min() == threads.max() else set(threads.tolist()):
+            mine = of_marks == thread
+            call, mark, wait = (_last(mask) for mask in (of_calls == thread, mine & own, mine & about_waits))
+            self.newest[thread] = int(max(calls["id"][call] if call >= 0 else 0, marks["id"][mark] if mark >= 0 else 0))
+            self.last_id = max(self.last_id, self.newest[thread])
+            if wait >= 0 and kinds[wait] == Mark.WAITING.value:
+                self.waits[thread] = _open_wait(track, marks[wait].tolist())
+            elif wait >= 0 or call >= 0:
+                self.waits.pop(thread, None)
+
+    def _rare_mark(self, track: Track, mark: tuple[int, ...]) -> None:
+        mark_id, kind, call, thread, stack, value = mark
+        if kind == Mark.POLLED:
+            count = self.polls.pop(call, (0, None))[0] + 1
+            if not value:
+                self.polls[call] = count, track.stacks[stack] if stack >= 0 else None
+            if len(self.polls) > MOST_KEPT:
+                del self.polls[next(iter(self.polls))]
+        elif len(self.failed_waits) < MOST_KEPT:
+            marks = track.marks
+            began = marks[(marks["kind"] == Mark.WAITING) & (marks["call"] == call) & (marks["id"] < mark_id)]
+            wait = _open_wait(track, began[-1].tolist()) if len(began) else self.waits.get(thread)
+            stack_, timeout_s = (wait.stack, wait.timeout_s) if wait and wait.call == call else (None, None)
+            self.failed_waits.append(OpenWait(mark_id, call, stack_, timeout_s, failed=True))
+
+    def take_fact(self, fact: facts.Fact) -> None:
+        match fact:
+            case facts.Started():
+                self.started = fact
+            case facts.Exiting():
+                self.exiting = fact
+            case facts.Ended():
+                self.ended = self.ended or fact
+            case facts.Stopped():
+                self.stopped, self.stopped_ns = True, fact.time_ns
+            case facts.Blind():
+                self.blind = self.blind or fact
+            case facts.Raised(ends="process"):
+                self.crash = fact
+            case facts.Raised():
+                self.errors.append(fact)
+            case facts.Sampled():
+                self.samples.append(fact)
+            case facts.Vitals():
+                self.vitals.append(fact)
+            case facts.ModelWrapped():
+                self.models.append(fact)
+            case facts.ReductionUnfinished():
+                self.unfinished = fact
+            case facts.Unordered():
+                self.unordered.append(fact)
+            case facts.DeviceUsed():
+                self.devices[fact.device] = fact.uuid
+            case facts.ThreadNamed():
+                self.thread_names[fact.thread] = fact.name
+            case facts.StoreUsed():
+                self._take_store(fact)
+        if isinstance(fact, _OWN_DOINGS):
+            self.last_id = max(self.last_id, fact.at)
+
+    def _take_store(self, fact: facts.StoreUsed) -> None:
+        if fact.action == "set":
+            self.keys_set.extend(fact.keys)
+        elif fact.action == "wait":
+            self.store_waits[fact.thread] = fact, None
+        elif fact.action == "failed" and fact.thread in self.store_waits:
+            self.store_waits[fact.thread] = self.store_waits[fact.thread][0], fact
+        else:
+            self.store_waits.pop(fact.thread, None)
+
+
+_OWN_DOINGS = (facts.GroupOpening, facts.GroupOpened, facts.GroupClosing, facts.GroupClosed, facts.StoreUsed)
+
+
+def _last(mask: Table) -> int:
+    return len(mask) - 1 - int(mask[::-1].argmax()) if mask.any() else -1
+
+
+def _open_wait(track: Track, mark: tuple[int, ...]) -> OpenWait:
+    mark_id, _, call, _, stack, timeout_ms = mark
+    return OpenWait(mark_id, call, track.stacks[stack] if stack >= 0 else None, timeout_ms / 1000 or None)

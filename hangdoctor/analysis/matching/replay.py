@@ -1,0 +1,249 @@
+"""Takes evidence piece by piece, pairs the calls, and retires what agrees.
+
+How the evidence is cut into pieces does not change what is concluded from it, and the cost is linear in the calls.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from hangdoctor.analysis.knowledge.backends import Rules
+from hangdoctor.analysis.matching import signatures
+from hangdoctor.analysis.matching.collectives import Channel
+from hangdoctor.analysis.matching.history import MESSAGE, UNPAIRED, State
+from hangdoctor.analysis.matching.messages import RECEIVES, SENDS, Link, Route, pair_runs
+from hangdoctor.analysis.matching.process import MOST_KEPT, Call, Process
+from hangdoctor.analysis.matching.registry import Roster
+from hangdoctor.analysis.matching.worlds import Group, Seat
+from hangdoctor.model import facts
+from hangdoctor.model.diagnosis import Gap, Job
+from hangdoctor.model.evidence import CallFlag, Evidence, Mark, Table, Track
+from hangdoctor.model.ops import SEND, Signature
+from hangdoctor.settings import Judging
+
+PREDICTED_CALLS = 30_000  # per rank
+
+
+def on_pair_communicator(rules: Rules, batched: bool) -> bool:
+    return rules.pair_communicators and not batched
+
+
+class Replay:
+    def __init__(self, judging: Judging | None = None, *, predicting: bool = False) -> None:
+        judging = judging or Judging()
+        self.judging, self.predicting = judging, predicting
+        self.roster = Roster(judging if predicting else Judging())
+        self.processes: dict[str, Process] = {}
+        self.channels: list[Channel] = []
+        self.links: dict[tuple[Group, str | None, int, int], Link] = {}
+        self.any_source: dict[tuple[Process, int], Call] = {}  # receives whose sender is not known yet
+        self.dropped: dict[tuple[Process, object], Call] = {}  # the first dropped handle of each place
+        self.sources: dict[str, str] = {}
+        self.foreign: list[facts.Fact] = []  # facts that are not about a recorded process's calls
+        self.gaps: list[Gap] = []
+        self.unreadable = False  # some log was passed over as a whole
+        self.job: Job | None = None
+        self.mismatches = 0  # rises whenever calls may have disagreed
+        self.completions = 0  # rises whenever something has completed, or queued calls have paired off
+        self.progress = 0  # rises whenever communication may have moved
+        self.prediction = Replay(judging, predicting=True) if judging.as_nccl and not predicting else None
+        self.truncated = False  # the prediction has all that it will replay
+        self._channels: dict[tuple[Group, str | None], Channel] = {}
+
+    def advance(self, evidence: Evidence) -> None:
+        if self.prediction is not None:
+            self.prediction.advance(evidence)
+        for fact in () if self.truncated else evidence.facts:
+            self._take_fact(fact)
+        for track in evidence.tracks:
+            self._take_track(self._process(track.process), track)
+        self.gaps += [gap for gap in evidence.gaps if gap not in self.gaps]
+        self.unreadable |= evidence.unreadable
+        self.job = evidence.job or self.job
+
+    def channel(self, group: Group, device_type: str | None) -> Channel:
+        if (group, device_type) not in self._channels:
+            self._channels[group, device_type] = Channel(len(self.channels), group, device_type)
+            self.channels.append(self._channels[group, device_type])
+        return self._channels[group, device_type]
+
+    def link(self, seat: Seat, signature: Signature, peer: int) -> Link:
+        assert seat.group is not None
+        ends = (seat.rank, peer) if signature.op == SEND else (peer, seat.rank)
+        key = (seat.group, signature.sequence, *ends)
+        return self.links.get(key) or self.links.setdefault(key, Link(seat.group, ends))
+
+    def _process(self, name: str) -> Process:
+        return self.processes.get(name) or self.processes.setdefault(name, Process(name))
+
+    def _moved(self, seen: bool) -> None:
+        self.progress, self.completions = self.progress + seen, self.completions + seen
+
+    def _take_fact(self, fact: facts.Fact) -> None:
+        if type(fact).__module__ != facts.__name__:
+            self.foreign.append(fact)
+            return
+        if isinstance(fact, facts.SourceText):
+            self.sources.setdefault(fact.file, fact.text)
+            return
+        process = self._process(fact.process)
+        if isinstance(fact, (facts.Queues, facts.Counters)):
+            self._moved(process.completions.take(fact))
+        elif isinstance(fact, (facts.GroupOpening, facts.GroupOpened, facts.GroupClosed)):
+            self.progress += 1
+        process.take_fact(fact)
+        self.roster.take(process, fact)
+
+    def _take_track(self, process: Process, track: Track) -> None:
+        if self.predicting and process.history.total >= PREDICTED_CALLS:
+            self.truncated = True
+            process.take_fact(facts.Blind(process=process.name, reason="only its first calls are replayed"))
+            return
+        kinds = track.marks["kind"].copy()
+        for call in track.marks["call"][kinds == Mark.REJECTED.value].tolist():
+            self._withdraw(process.call(call))
+        rows = process.take_track(track)
+        self.completions += int(np.count_nonzero(kinds == Mark.WAITED.value))
+        self._moved(bool((kinds == Mark.SYNCHRONIZED.value).any()))
+        self._pair(process, track, rows)
+        for call in track.marks["call"][kinds == Mark.DROPPED.value].tolist():
+            self._drop(process, call)
+        if process.history.overfull and not self.predicting:
+            process.history.trim(self._pinned(process))
+
+    def _pair(self, process: Process, track: Track, rows: slice) -> None:
+        history, calls = process.history, track.calls
+        seats = [_seat(process, site.signature) for site in track.sites]
+        pairs = zip(seats, track.sites, strict=True)
+        channels = np.array([self._channel_of(seat, site.signature) for seat, site in pairs], np.int32)
+        history["channel"][rows] = of_call = channels[calls["site"]]
+        process.captures |= bool((calls["flags"] & CallFlag.CAPTURED.value).any())
+        accepted = history["state"][rows] & State.REJECTED.value == 0
+        pairs = zip(seats, track.sites, strict=True)
+        queued = np.array([bool(seat and seat.rules(site.signature.device_type).queued) for seat, site in pairs], bool)
+        if len(ids := calls["id"][queued[calls["site"]]]):
+            process.completions.newest_queued = int(ids[-1])
+        self.progress += len(ids) < len(calls)
+        self._pair_collectives(track, seats, np.where(accepted, of_call, UNPAIRED))
+        self._pair_messages(process, track, seats, np.flatnonzero(accepted & (of_call == MESSAGE)), rows.start)
+
+    def _channel_of(self, seat: Seat | None, signature: Signature) -> int:
+        if seat is None or seat.group is None:
+            return UNPAIRED
+        return MESSAGE if signature.is_p2p else self.channel(seat.group, signature.sequence).number
+
+    def _pair_collectives(self, track: Track, seats: list[Seat | None], channels: Table) -> None:
+        values = np.zeros((len(seats), 3), np.int64)
+        by_channel: dict[int, Seat] = {}
+        for number, (seat, site) in enumerate(zip(seats, track.sites, strict=True)):
+            signature = site.signature
+            if seat is not None and seat.group is not None and not signature.is_p2p:
+                size = len(seat.group.members)
+                key = signatures.key(signatures.terms(signature, size))
+                balance = signatures.balance(signature, seat.group_rank, size) if signature.op == "all_to_all" else 0
+                values[number] = key, balance, hash((signature.op, signature.reduce_op, site.stack))
+                by_channel[self.channel(seat.group, signature.sequence).number] = seat
+                seat.process.used.add((seat.group, signature.sequence))
+        for number, seat in by_channel.items():
+            calls = track.calls.compress(channels == number)
+            if len(calls):
+                keys, balances, kinds = values[calls["site"]].T
+                channel = self.channels[number]
+                if seat.rules(channel.device_type).queued:  # a host whose calls no peer answers makes no progress
+                    self._moved(not channel.lags(int(calls["index"][0]), apart_from=seat.rank))
+                self.mismatches += channel.add(seat.rank, calls["id"], calls["index"], keys, balances, kinds)
+
+    def _pair_messages(self, process: Process, track: Track, seats: list[Seat | None], rows: Table, base: int) -> None:
+        if not len(rows) and not self.any_source:
+            return
+        calls = track.calls.take(rows)
+        codes = calls["site"] * 2 + (calls["flags"] & CallFlag.BATCHED.value)
+        routes: dict[int, Route] = {}
+        for code in dict.fromkeys(codes.tolist()):
+            seat = seats[code // 2]
+            assert seat is not None
+            routes[code] = self._route(seat, track.sites[code // 2].signature, bool(code % 2))
+        turns = process.history["turn"][base:]
+        if not self.any_source and all(route.link is not None for route in routes.values()):
+            rest, mismatches = pair_runs(routes, codes, calls, turns, rows)
+            self.mismatches += mismatches
+            if not rest.any():
+                return
+            rows, calls, codes = rows[rest], calls[rest], codes[rest]
+        answers = track.marks.compress((track.marks["value"] > 0) & (track.marks["kind"] == Mark.WAITED.value))
+        senders = answers[["id", "call", "value"]].tolist()[::-1]
+        for row, code, (call, index) in zip(
+            rows.tolist(), codes.tolist(), calls[["id", "index"]].tolist(), strict=True
+        ):
+            while senders and senders[-1][0] < call:
+                self._resolve(process, *senders.pop()[1:])
+            link, side, lane, terms, counted = routes[code]
+            if link is not None:
+                self.mismatches += link.add(side, lane, (index, call, terms))
+                if counted:
+                    turns[row] = link.turn(side, lane, index)
+            elif track.sites[code // 2].signature.peer is None and (open_call := process.call(call)):
+                self.any_source[process, call] = open_call
+        for _, call, sender in reversed(senders):
+            self._resolve(process, call, sender)
+
+    def _route(self, seat: Seat, signature: Signature, batched: bool) -> Route:
+        assert seat.group is not None
+        rules, peer = seat.rules(signature.device_type), seat.group.global_rank(signature.peer)
+        link = None if peer is None else self.link(seat, signature, peer)
+        on_pair = on_pair_communicator(rules, batched)
+        if link is not None:
+            communicator = (seat.group, signature.sequence, *(sorted(link.ends) if on_pair else ()))
+            seat.process.used.update({communicator, (*communicator, link.ends)})
+        side, lane = SENDS if signature.op == SEND else RECEIVES, signature.tag if rules.tags else on_pair
+        self._moved(rules.queued and (link is None or link.would_pair(side)))
+        terms = hash(signatures.terms(signature, 0)), signature.tag
+        return Route(link, side, lane, terms, self.predicting or not rules.tags)
+
+    def _resolve(self, process: Process, call_id: int, sender: int) -> None:
+        """A receive from any source pairs once its wait has said who sent."""
+        if call := self.any_source.pop((process, call_id), None):
+            route = self._route(
+                call.seat, replace(call.signature, peer=sender - 1), bool(call.flags & CallFlag.BATCHED)
+            )
+            if route.link is not None:
+                self.mismatches += route.link.add(route.side, route.lane, (0, call_id, route.terms))
+
+    def _withdraw(self, call: Call | None) -> None:
+        """Only for a call that was paired before its rejection was known."""
+        if call is None or self.any_source.pop((call.process, call.id), None) is not None:
+            return
+        if call.channel >= 0:
+            self.channels[call.channel].withdraw(call.rank, call.index)
+        elif call.peer is not None:
+            side = SENDS if call.signature.op == SEND else RECEIVES
+            self.link(call.seat, call.signature, call.peer).withdraw(side, call.id, call.index)
+
+    def _drop(self, process: Process, call_id: int) -> None:
+        row = process.history.row(call_id)
+        if row is not None and len(self.dropped) < MOST_KEPT * len(self.processes):
+            key = process, process.history["site"][row].stack
+            if key not in self.dropped and (call := process.call_at(row)):
+                self.dropped[key] = call
+
+    def _pinned(self, process: Process) -> Iterator[int]:
+        yield from (wait.call for wait in (*process.waits.values(), *process.failed_waits))
+        yield from (call for fact in process.unordered for call in (fact.call, fact.earlier_call))
+        yield from process.polls
+        for link in self.links.values():
+            for side in (SENDS, RECEIVES):
+                if link.process(side) is process:
+                    yield from (call for call, _ in zip(link.unpaired(side), range(MOST_KEPT), strict=False))
+        for channel in self.channels:
+            if process in channel.group.world.ranks:
+                rows = process.history.on(channel.number)
+                wanted = np.isin(process.history["index"][rows], [*channel.suspects.values(), channel.filled + 1])
+                yield from process.history["id"][rows[wanted]].tolist()
+
+
+def _seat(process: Process, signature: Signature) -> Seat | None:
+    seat = process.seats.get(signature.group)
+    return seat if seat is not None and seat.group is not None and seat.group.seats[seat.rank] is seat else None

@@ -1,0 +1,215 @@
+"""What each thread of a process is doing: waiting for a call, idle for good, or able to act."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from enum import Enum
+from itertools import takewhile
+
+from hangdoctor.analysis.matching.history import State
+from hangdoctor.analysis.matching.process import Call, Process
+from hangdoctor.model.evidence import CallFlag
+from hangdoctor.model.facts import ThreadSample
+from hangdoctor.model.stacks import PYTHON, TORCH, Stack
+
+MOST_HIDDEN_CALLS = 512
+BUSY_SHARE = 0.1
+# Threads that begin in these never call torch.distributed, and wake no thread that does.
+SERVICE_PACKAGES = frozenset(
+    """aim clearml codecarbon comet_ml debugpy dvclive execnet mlflow neptune pydevd sentry_sdk swanlab tensorboard
+    tensorboardX tqdm trackio wandb""".split()
+)
+QUEUE_CONSUMERS = (("multiprocessing/queues.py", "_feed"), ("logging/handlers.py", "_monitor"))
+SERVICE_FUNCTIONS = (
+    *QUEUE_CONSUMERS,
+    ("multiprocessing/resource_sharer.py", "_serve"),
+    ("utils/data/_utils/pin_memory.py", "_pin_memory_loop"),
+    ("_inductor/compile_worker/subproc_pool.py", "_read_thread"),
+    ("_inductor/compile_worker/timer.py", "check"),
+    ("rich/live.py", "run"),
+    ("strategies/launchers/subprocess_script.py", "run"),
+    ("testing/_internal/common_distributed.py", "_event_listener"),
+)
+_DEBUGGERS = ("/bdb.py", "/pdb.py", "/pydevd.py", "/pudb/debugger.py")
+_SYNCHRONIZERS = ("torch/cuda/__init__.py", "torch/accelerator/__init__.py")
+_READS_FROM_GPU = ("item", "tolist", "cpu")
+_OTHER_KERNEL_WAITS = re.compile("sleep|pipe|sk_wait|select|unix|tty|do_wait|ep_poll")
+
+
+class GpuWait(Enum):
+    STREAM = "its current stream"
+    DEVICE = "all streams"
+
+
+@dataclass(frozen=True, slots=True)
+class HostWait:
+    thread: int
+    call: Call
+    stack: Stack | None
+    timeout_s: float | None = None
+    hidden: bool = False
+    failed: bool = False
+
+
+def host_waits(process: Process) -> list[HostWait]:
+    """The calls in which its threads stand, or stood when they were last heard of."""
+    waits = []
+    for thread, wait in process.waits.items():
+        if call := process.call(wait.call):
+            waits.append(HostWait(thread, call, wait.stack or call.stack, wait.timeout_s))
+    for wait in process.failed_waits:
+        call = process.call(wait.call)
+        if call and not call.completed and not _recovered(process, call, wait.id):
+            waits.append(HostWait(call.wait_thread, call, wait.stack or call.stack, wait.timeout_s, failed=True))
+    for thread in process.newest.keys() - {wait.thread for wait in waits}:
+        waits += _unrecorded(process, thread)
+    return waits
+
+
+def _recovered(process: Process, call: Call, failed_at: int) -> bool:
+    return bool((process.history.waited_after(failed_at) & (process.history["thread"] == call.thread)).any())
+
+
+def _unrecorded(process: Process, thread: int) -> list[HostWait]:
+    """Waits that leave no mark: inside a call that has not returned, or in torch's C++."""
+    last = process.calls_before(process.last_id + 1, 1, thread)
+    if not last:
+        return []
+    stack, crash = _stack_of(process, thread), process.crash
+    if not last[0].returned and not last[0].state & State.COMPLETED:
+        seen_elsewhere = stack is not None and last[0].stack is not None and stack.user[:1] != last[0].stack.user[:1]
+        return [] if seen_elsewhere else [HostWait(thread, last[0], last[0].stack)]
+    if crash is not None and crash.thread == thread:
+        stack = crash.stack
+    elif stack is None and (process.sample or process.exiting or not _is_unwatched(last[0])):
+        return []
+    stack = stack or last[0].stack
+    if stack is None or not stack.frames or stack.frames[0].package != TORCH:
+        return []
+    calls = process.calls_before(process.last_id + 1, MOST_HIDDEN_CALLS, thread)
+    under = [call for call in calls if _is_unwatched(call) and call.stack and _lies_under(call.stack, stack)]
+    return [HostWait(thread, call, stack, hidden=True, failed=crash is not None) for call in _last_step(under)]
+
+
+def _is_unwatched(call: Call) -> bool:
+    handed_on = call.flags & CallFlag.INTERNAL or call.state & State.FUTURE_TAKEN
+    return bool(handed_on) and not call.state & State.WAITING
+
+
+def _lies_under(call: Stack, thread: Stack) -> bool:
+    """Whether the call was made while the thread was where it is. A traceback may lack the outermost frames."""
+    top = thread.frames[0]
+    if top not in call.frames:
+        return False
+    rest = call.frames[call.frames.index(top) :]
+    return rest[: len(thread.frames)] == thread.frames
+
+
+def _last_step(calls: list[Call]) -> list[Call]:
+    starts = [number for number, call in enumerate(calls) if call.signature.label == "gradient bucket 0"]
+    return calls[starts[-1] :] if starts else calls[-32:]
+
+
+def _stack_of(process: Process, thread: int) -> Stack | None:
+    sample = process.sample
+    if sample is None:
+        return None
+    name = process.thread_names.get(thread)
+    own = (each for each in sample.threads if (each.thread == thread if sample.inside else each.name == name))
+    return next((each.stack for each in own), None)
+
+
+def main_thread(process: Process) -> ThreadSample | None:
+    """Where it stood in the last round, unless it has moved since. Other threads may have."""
+    if not process.samples or process.gone:
+        return None
+    last = process.samples[-1]
+    main = next((each for each in last.threads if each.name == "MainThread"), last.threads[0] if last.threads else None)
+    if process.sample is not None or main is None:
+        return main
+    own = [seat.opening.at for seat in process.seats.values() if seat.opening.thread == main.thread]
+    unmoved = main.thread is not None and max([process.newest.get(main.thread, 0), *own]) < last.at
+    return main if unmoved and process.stopped and not process.lost_before else None
+
+
+def is_service(thread: ThreadSample) -> bool:
+    """A library's own background thread, with none of the job's code on it."""
+    frames = thread.stack.frames
+    if thread.thread is not None or thread.name == "MainThread" or thread.stack.user:
+        return False
+    entry = next((frame for frame in reversed(frames) if frame.package != PYTHON), None)
+    if entry is not None and entry.package in SERVICE_PACKAGES:
+        return True
+    return any(thread.stack.passes(file, function) for file, function in SERVICE_FUNCTIONS)
+
+
+def is_draining_a_queue(thread: ThreadSample) -> bool:
+    """A service thread at work on one of the job's own queues. A `join` on that queue or thread will end."""
+    return is_service(thread) and not thread.untimed and any(thread.stack.passes(*each) for each in QUEUE_CONSUMERS)
+
+
+def is_passive(thread: ThreadSample) -> bool:
+    """Asleep until another thread of its process wakes it."""
+    frames = thread.stack.frames
+    if frames and frames[0].function == "_worker" and frames[0].file.endswith("concurrent/futures/thread.py"):
+        return True
+    inside_library = takewhile(lambda frame: frame.package is not None, frames)
+    by_service = any(frame.package in SERVICE_PACKAGES for frame in inside_library)
+    return thread.untimed and not by_service and not thread.stack.passes("_inductor/async_compile.py")
+
+
+def in_debugger(process: Process) -> ThreadSample | None:
+    threads = process.sample.threads if process.sample else ()
+    own = (thread for thread in threads if thread.stack.user)
+    return next((t for t in own if any(frame.file.endswith(_DEBUGGERS) for frame in t.stack.frames[:12])), None)
+
+
+def gpu_wait(thread: ThreadSample) -> GpuWait | None:
+    """What the thread waits for, where its stack shows that it waits for the GPU."""
+    top = thread.stack.frames[0] if thread.stack.frames else None
+    if top is not None and top.function == "synchronize" and top.file.endswith(_SYNCHRONIZERS):
+        return GpuWait.DEVICE
+    return GpuWait.STREAM if thread.method in _READS_FROM_GPU else None
+
+
+def may_wait_for_gpu(process: Process, thread: ThreadSample) -> bool:
+    """Almost any line can, through a copy or a full launch queue. False where it is seen to do something else."""
+    if gpu_wait(thread) is not None:
+        return True
+    top = thread.stack.frames[0] if thread.stack.frames else None
+    if top is None or top.package == PYTHON or thread.stack.passes("utils/data/dataloader.py"):
+        return False
+    seen = [each for vitals in process.vitals for each in vitals.threads if each[0] == thread.native_id]
+    return not all(state in "DT" or _OTHER_KERNEL_WAITS.search(wait) for _, state, _, wait in seen)
+
+
+def cpu_share(process: Process, native_id: int | None) -> float | None:
+    """How much of a core a thread has used over the last rounds of sampling."""
+    if len(process.vitals) < 2:
+        return None
+    first, last = process.vitals[0], process.vitals[-1]
+    before, after = ({each[0]: each[2] for each in vitals.threads} for vitals in (first, last))
+    if native_id not in before or native_id not in after or last.time_ns <= first.time_ns:
+        return None
+    return (after[native_id] - before[native_id]) / ((last.time_ns - first.time_ns) / 1e9)
+
+
+def kernel_wait(process: Process, native_id: int | None) -> tuple[str, str] | None:
+    """The thread's state letter, and the kernel function in which it sleeps."""
+    threads = process.vitals[-1].threads if process.vitals else ()
+    return next(((state, wait) for thread, state, _, wait in threads if thread == native_id), None)
+
+
+def stays_asleep(process: Process, thread: ThreadSample) -> bool:
+    """Whether it slept on a lock through every round, as it does in a wait of torch's C++."""
+    seen = [each for vitals in process.vitals for each in vitals.threads if each[0] == thread.native_id]
+    on_lock = all(state == "S" and (not wait or "futex" in wait) for _, state, _, wait in seen)
+    return len(seen) >= 3 and on_lock and seen[0][2] == seen[-1][2]
+
+
+def natives_are_idle(process: Process) -> bool:
+    """Whether no thread without Python on it, such as a backend's, is at work."""
+    python = {thread.native_id for thread in process.samples[-1].threads} if process.samples else set()
+    natives = [each[0] for each in (process.vitals[-1].threads if process.vitals else ()) if each[0] not in python]
+    return bool(natives) and all((cpu_share(process, native) or 0) < BUSY_SHARE for native in natives)

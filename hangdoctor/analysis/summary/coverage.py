@@ -1,0 +1,131 @@
+"""Says what the evidence lacks. A verdict is clean only if this finds nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from hangdoctor.analysis.checks.crashes import is_of_communication
+from hangdoctor.analysis.checks.stuck import unseen_library
+from hangdoctor.analysis.findings import describe
+from hangdoctor.analysis.matching import rescaling
+from hangdoctor.analysis.matching.process import Process
+from hangdoctor.analysis.matching.replay import Replay
+from hangdoctor.analysis.matching.worlds import World
+from hangdoctor.model.diagnosis import Ending, Gap, Job, Note
+from hangdoctor.model.ranks import doing, named
+
+NOTHING_RECORDED = Gap(
+    "no rank was recorded",
+    "the job must call `init_process_group` in a Python that keeps our PYTHONPATH: not under `python -I`, `-E` or "
+    "`-S`, `srun --export=NONE`, or a script or container that replaces the variable",
+)
+ONLY_PRETENDED = Gap("no rank was recorded, apart from those of a test backend", "run real ranks, on `gloo` or `nccl`")
+
+
+def gaps(replay: Replay, worlds: list[World], job: Job | None, *, explained: bool) -> Iterator[Gap]:
+    """`explained` says that there is a finding, next to which a job's failure needs no word."""
+    if not worlds and not replay.foreign and not replay.unreadable:
+        yield ONLY_PRETENDED if replay.roster.worlds else NOTHING_RECORDED
+    yield from _blind(replay)
+    rescaled = _rescaled(replay)
+    for world in worlds:
+        yield from [_unsure(world)] if world.is_unsure else _of_world(world, explained or world in rescaled)
+    expected, seen = replay.judging.expect_ranks, max((len(world.claims) for world in worlds), default=0)
+    if expected is not None and worlds and seen < expected:
+        yield Gap(f"{seen} of the {expected} expected ranks were recorded", "check the launcher's number of processes")
+    if job is not None and not explained:
+        yield from _of_job(replay, job)
+
+
+def notes(replay: Replay) -> Iterator[Note]:
+    started = [process.started for process in replay.processes.values() if process.started]
+    for each in [each for each in started if "python-only" in each.observes][:1]:
+        unseen = "DDP's single buckets, functional collectives and other calls from C++ were not seen"
+        yield Note(f"on torch {each.torch} only calls from Python and DDP's steps are recorded: {unseen}")
+    if any(process.observes("excerpt") and process.lost_before for process in replay.processes.values()):
+        yield Note("between nodes only the newest calls were compared one by one; `analyze` on their folders does all")
+    for world in _rescaled(replay):
+        yield Note(f"torchrun ended a world of {world.size} and started its ranks anew, as it does when nodes change")
+
+
+def _rescaled(replay: Replay) -> list[World]:
+    ended = rescaling.ended_by_launcher(replay.processes.values())
+    return [world for world in replay.roster.worlds if not ended.isdisjoint(world.ranks)]
+
+
+def _unsure(world: World) -> Gap:
+    store = (world.store or "").removeprefix("class:")
+    return Gap(
+        f"it is not known which processes belong together in the store `{store}`, so their calls are not compared",
+        "give each world's store a prefix of its own, with `PrefixStore`",
+    )
+
+
+def _name(process: Process) -> int | None:
+    return next((seat.rank for seat in process.seats.values() if seat.world), None)
+
+
+def _blind(replay: Replay) -> Iterator[Gap]:
+    reasons: dict[str, list[int]] = {}
+    for process in replay.processes.values():
+        rank = _name(process)
+        if process.blind is not None:
+            reasons.setdefault(process.blind.reason, []).extend([] if rank is None else [rank])
+        elif process.history.total and rank is None:
+            reasons.setdefault("its log does not say which world it is in", [])
+    for reason, ranks in reasons.items():
+        yield Gap(
+            f"the recording of {named(ranks)} is incomplete: {reason}", "run the job again once that is put right"
+        )
+
+
+def missing_logs(world: World) -> Gap:
+    missing = [rank for rank in range(world.size) if rank not in world.claims]
+    advice = "run every node under hangdoctor, and analyze the nodes' folders or output together"
+    return Gap(f"there is no log of {named(missing)} of {world.size}", advice)
+
+
+def _of_world(world: World, explained: bool) -> Iterator[Gap]:
+    if len(world.claims) < world.size and any(seat.ready or not explained for seat in world.seats):
+        yield missing_logs(world)
+    whole = [process for process in world.ranks if process.observes("exit") and not process.observes("excerpt")]
+    if lossy := [world.ranks[process] for process in whole if process.lost_before]:
+        advice = "a log keeps only its newest calls, and loses some if `--dir` is slow or hangdoctor gets no CPU"
+        yield Gap(f"some calls of {named(lossy)} are not in the recording", advice)
+    for process, rank in world.ranks.items():
+        if library := unseen_library(process):
+            yield Gap(f"rank {rank} is inside {library}, whose communication is not recorded", "look at its stack")
+    unended = [rank for process, rank in world.ranks.items() if not process.current and not process.blind]
+    if unended:
+        advice = "the job may still be running, or its node was lost; analyze the folder again later"
+        yield Gap(f"the log of {named(unended)} does not say how it ended", advice)
+    elif not explained and (cut := [rank for process, rank in world.ranks.items() if _was_cut(process, world)]):
+        yield Gap(f"{doing(cut, 'was')} ended before finishing, and no call shows why", "see the job's own output")
+
+
+def _was_cut(process: Process, world: World) -> bool:
+    running = not process.gone and not process.stopped and process.exiting is None
+    if running or any(seat.closed for seat in world.claims[world.ranks[process]]):
+        return False
+    well = process.exiting is not None and not process.exiting.code and process.crash is None
+    return not well and not (process.ended is not None and process.ended.code == 0)
+
+
+def _of_job(replay: Replay, job: Job) -> Iterator[Gap]:
+    restarted = {process for world in _rescaled(replay) for process in world.ranks}
+    crash = next((each.crash for each in replay.processes.values() if each.crash and each not in restarted), None)
+    reasons = {each.completions.reason for each in replay.processes.values()} - {None}
+    for reason in sorted(map(str, reasons))[:1] if job.ended == Ending.TIMEOUT else ():
+        advice = "run it with `NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=COLL`, and pass that log too"
+        yield Gap(f"it is not known which NCCL calls have completed, since {reason}", advice)
+    if job.ended is None and any(not p.gone and not p.stopped and not p.exiting for p in replay.processes.values()):
+        yield Gap("the job has not ended", "analyze its folder again when it has")
+    elif job.ended in (Ending.TIMEOUT, Ending.DEADLOCK) and not replay.gaps:
+        yield Gap("the job was stopped before it finished", "if it was only slow, raise `--timeout`")
+    elif job.ended == Ending.SIGNAL:
+        yield Gap("the job was ended by a signal from outside", "let it run to its end")
+    elif job.exit_code or crash:
+        why = f": {crash.type}: {describe.first_line(crash.message)}" if crash else ""
+        code = f" with exit code {job.exit_code}" if job.exit_code else ""
+        cause = "in communication" if crash and is_of_communication(crash) else "for reasons of its own"
+        yield Gap(f"the job failed{code} {cause}{why}", "see the job's own output")

@@ -1,0 +1,187 @@
+"""Tells whether the end of a stalled job is a symptom of the stall, or a fault of its own.
+
+A watchdog, a backend's timeout, a launcher and a scheduler all end a job because it waits, and wipe out who waited for
+whom. Only what happens first counts: whatever follows it is its aftermath.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from hangdoctor.analysis.checks.crashes import AFTERMATH_NS, is_of_communication, watchdog_after_s
+from hangdoctor.analysis.findings.context import SIGNAL_SLACK_NS
+from hangdoctor.analysis.matching.process import Process
+from hangdoctor.analysis.matching.replay import Replay
+from hangdoctor.analysis.summary.nodes import has_failed, newest_launch
+from hangdoctor.analysis.waits import timeouts
+from hangdoctor.model.diagnosis import Note
+from hangdoctor.model.facts import Ended, Exiting, Raised
+
+SEEN_LATE_S = 2.0  # a call on a device is known to be pending only after the probe's next look
+_REQUESTS = {"SIGHUP": 129, "SIGINT": 130, "SIGTERM": 143}  # to end, each with the exit code that stands for it
+Trouble = Raised | Exiting | Ended
+
+
+class Fate(Enum):
+    STANDS = auto()  # nothing has happened
+    OVER = auto()  # the ranks have moved on, or one has failed for a reason of its own
+    SHAKEN = auto()  # what may be its ending has begun, but no rank has failed
+    SIGNALLED = auto()  # the job has been asked from outside to end, and no rank has failed
+    KILLED = auto()  # a rank has got SIGKILL, which is that rank's own fate unless all the others follow
+    ENDED = auto()  # a rank has failed because the job was stalled
+
+
+@dataclass(frozen=True, slots=True)
+class Stall:
+    """Where the ranks of one node stood at a moment when the job was stalled."""
+
+    time_ns: int
+    cuts: Mapping[str, int]  # by process: the first id that lies after that moment
+    quiet: frozenset[str]  # the processes that had done nothing since they were last looked at
+    completions: int
+    proven: bool  # to be a deadlock
+    overdue: bool  # it had lasted about as long as a watchdog allows
+    whole: bool  # these are all of the job's live ranks
+
+
+def stall_of(
+    replay: Replay, cuts: Mapping[str, int], time_ns: int, stalled_s: float, *, proven: bool, whole: bool
+) -> Stall | None:
+    """None unless some rank stands where it was last looked at. `replay` must hold all that lies before `cuts`."""
+    live = {name: process for name in cuts if (process := replay.processes.get(name))}
+    quiet = frozenset(name for name, process in live.items() if _was_looked_at(process))
+    if not quiet or any(each.gone for each in live.values()) or any(live[name].last_id >= cuts[name] for name in quiet):
+        return None
+    seats = (seat for process in live.values() for seat in process.seats.values() if not seat.closed)
+    limits_s = [watchdog_after_s(timeouts.of_group(seat, "cuda"), seat.rules("cuda")) for seat in seats if seat.group]
+    overdue = any(limit_s is not None and stalled_s + SEEN_LATE_S >= limit_s for limit_s in limits_s)
+    whole &= all(process.gone or process.stopped or name in live for name, process in replay.processes.items())
+    return Stall(time_ns, {name: cuts[name] for name in live}, quiet, replay.completions, proven, overdue, whole)
+
+
+def fate(replay: Replay, stall: Stall, signalled_ns: int | None) -> Fate:
+    """`signalled_ns` is when the whole job was last asked from outside to end."""
+    processes = [replay.processes[name] for name in stall.cuts]
+    first = min(_troubles(processes, stall), key=lambda trouble: trouble.time_ns, default=None)
+    signalled = signalled_ns is not None and signalled_ns >= stall.time_ns - SIGNAL_SLACK_NS
+    if first is None:
+        return _fate_while_all_are_well(replay, stall, signalled)
+    asked = signalled_ns is not None and first.time_ns >= signalled_ns - SIGNAL_SLACK_NS
+    began_ns = min(first.time_ns, signalled_ns - SIGNAL_SLACK_NS) if signalled and signalled_ns else first.time_ns
+    # A watchdog that aborts a communicator frees the hosts, which run on for a moment before it aborts the process.
+    if not _is_watchdogs(first, stall) and _has_called(replay, stall, began_ns):
+        return Fate.OVER
+    if asked or stall.proven or _is_watchdogs(first, stall) or _is_symptom(first):
+        return Fate.ENDED if any(map(has_failed, processes)) else Fate.SIGNALLED if signalled else Fate.SHAKEN
+    if isinstance(first, Ended) and first.signal in ("SIGKILL", None) and stall.whole:
+        return _fate_after_a_kill(processes, first)
+    return Fate.OVER
+
+
+def hiding(replay: Replay) -> set[str]:
+    """The processes whose last look did not show what holds them: they gave no stack, or wait for a DataLoader."""
+
+    def hides(process: Process) -> bool:
+        if process.sample is None or not process.sample.inside:
+            return True
+        stacks = (thread.stack for thread in process.sample.threads)
+        return any(stack.passes("utils/data/dataloader.py", "_try_get_data", "_get_data") for stack in stacks)
+
+    return {name for name, each in replay.processes.items() if not each.gone and _was_looked_at(each) and hides(each)}
+
+
+def killed_standing(replay: Replay) -> list[Process]:
+    """The dead ranks of the newest launch, if all died without a word, and had done nothing since a last look."""
+    processes = list(dict.fromkeys(seat.process for seat in newest_launch(replay)))
+    dead = {process: process.ended for process in processes if process.ended and has_failed(process)}
+    for process, ended in dead.items():
+        errors = (error for error in process.errors if is_of_communication(error))
+        if process.crash or process.exiting or ended.code is not None or any(errors) or not _was_looked_at(process):
+            return []
+        # A rank that was dead while another still answered is what that one waited for.
+        samples = (sample for each in processes if _host(each) == _host(process) for sample in each.samples)
+        if any(sample.time_ns > ended.time_ns + AFTERMATH_NS for sample in samples):
+            return []
+    return list(dead)
+
+
+def note(how: str | None) -> Note:
+    ended = f"{how} ended it" if how else "it ended"
+    return Note(f"the job was stalled when {ended}, and is shown as it stood before that")
+
+
+def how_it_ended(replay: Replay, stall: Stall) -> str | None:
+    """What the logs no longer say once they are cut at the stall."""
+    processes = [replay.processes[name] for name in stall.cuts]
+    first = min(_troubles(processes, stall), key=lambda trouble: trouble.time_ns, default=None)
+    if isinstance(first, Ended) and first.signal:
+        return "the watchdog's SIGABRT" if _is_watchdogs(first, stall) else first.signal
+    return f"`{first.type}`" if isinstance(first, Raised) else None
+
+
+def _host(process: Process) -> str | None:
+    return process.started.host if process.started else None
+
+
+def _was_looked_at(process: Process) -> bool:
+    return any(facts[-1].at > process.last_id for facts in (process.samples, process.vitals) if facts)
+
+
+def _troubles(processes: Iterable[Process], stall: Stall) -> Iterator[Trouble]:
+    """The failures since the stall, and the errors of calls, which the job may yet catch."""
+    for process in processes:
+        cut = stall.cuts[process.name]
+        errors = [error for error in process.errors if error.ends or is_of_communication(error)]
+        own: list[Trouble | None] = [*errors, process.crash]
+        if has_failed(process):
+            own.append(process.exiting or process.ended)
+        yield from (each for each in own if each is not None and (each.at >= cut or isinstance(each, Ended)))
+
+
+def _fate_while_all_are_well(replay: Replay, stall: Stall, signalled: bool) -> Fate:
+    completed = replay.completions != stall.completions
+    moved = [name for name, cut in stall.cuts.items() if _has_moved(replay.processes[name], cut)]
+    if signalled and not completed:
+        return Fate.SIGNALLED
+    if stall.overdue and not stall.quiet.isdisjoint(moved):
+        return Fate.SHAKEN
+    return Fate.OVER if completed or moved else Fate.STANDS
+
+
+def _has_moved(process: Process, cut: int) -> bool:
+    return process.last_id >= cut or process.gone or (process.exiting is not None and process.exiting.at >= cut)
+
+
+def _has_called(replay: Replay, stall: Stall, before_ns: int) -> bool:
+    """Whether a rank that stood still had made a new call by then."""
+    for name in stall.quiet:
+        history = replay.processes[name].history
+        if ((history["id"] >= stall.cuts[name]) & (history["entered_ns"] < before_ns)).any():
+            return True
+    return False
+
+
+def _is_watchdogs(trouble: Trouble, stall: Stall) -> bool:
+    if isinstance(trouble, Ended):
+        return stall.overdue and trouble.code is None and trouble.signal in ("SIGABRT", None)
+    return stall.overdue and isinstance(trouble, Raised) and is_of_communication(trouble)
+
+
+def _is_symptom(trouble: Trouble) -> bool:
+    if isinstance(trouble, Raised):
+        return is_of_communication(trouble) or trouble.type in ("SignalException", "KeyboardInterrupt")
+    return trouble.code in _REQUESTS.values() or (isinstance(trouble, Ended) and trouble.signal in _REQUESTS)
+
+
+def _fate_after_a_kill(processes: list[Process], first: Ended) -> Fate:
+    """A scheduler kills all ranks at once. The kernel's out-of-memory killer, as a rule, takes one."""
+    ends = [process.ended for process in processes if process.ended is not None]
+    if any(end.code is not None or end.signal not in ("SIGKILL", None) for end in ends):
+        return Fate.OVER
+    if any(end.time_ns > first.time_ns + AFTERMATH_NS for end in ends):
+        return Fate.OVER
+    if len(ends) < len(processes):
+        return Fate.KILLED
+    return Fate.ENDED if len(ends) > 1 and any(end.signal for end in ends) else Fate.OVER

@@ -1,0 +1,77 @@
+"""What a report shows beside its findings: where all threads stood, and the ranks' calls side by side."""
+
+from __future__ import annotations
+
+from hangdoctor.analysis.checks.stuck import activity
+from hangdoctor.analysis.findings import describe
+from hangdoctor.analysis.findings.context import Scene
+from hangdoctor.analysis.matching import thread_waits
+from hangdoctor.analysis.matching.history import State
+from hangdoctor.analysis.matching.process import Call, Process
+from hangdoctor.analysis.matching.worlds import World
+from hangdoctor.model.diagnosis import Finding, Lane, LaneCall, ThreadStack
+from hangdoctor.model.evidence import Site
+
+BEFORE, AFTER = 24, 8
+MOST_LANES = 24
+MOST_STACKS = 64
+
+
+def stacks(scene: Scene, world: World) -> tuple[ThreadStack, ...]:
+    alike: dict[tuple[str | None, str | None, object], list[int]] = {}
+    examples = {}
+    for process, rank in world.ranks.items():
+        waiting = {wait.thread for wait in scene.standstill.host_waits[process]}
+        for thread in process.sample.threads if process.sample else ():
+            state = "idle" if thread_waits.is_service(thread) or thread_waits.is_passive(thread) else None
+            if thread.thread in waiting:
+                state = "waiting"
+            elif state is None and thread is thread_waits.main_thread(process):
+                state = activity(scene, process).text
+            alike.setdefault((thread.name, state, thread.stack), []).append(rank)
+            examples[thread.name, state, thread.stack] = thread.stack
+    found = [ThreadStack(tuple(sorted(ranks)), key[0], key[1], examples[key]) for key, ranks in alike.items()]  # type: ignore[index]
+    return tuple(sorted(found, key=lambda each: (each.state == "idle", len(each.ranks), each.ranks))[:MOST_STACKS])
+
+
+def lanes(scene: Scene, world: World, finding: Finding | None) -> tuple[Lane, ...]:
+    classes: dict[object, tuple[list[int], Process, range, int | None]] = {}
+    marked = {
+        rank: label for label in reversed(finding.calls if finding else ()) for rank in label.ranks if label.index
+    }
+    for process, rank in sorted(world.ranks.items(), key=lambda pair: pair[1]):
+        history, label = process.history, marked.get(rank)
+        rows = (history["index"] == label.index).nonzero()[0].tolist() if label else []
+        centre = next((row for row in reversed(rows) if label and history["site"][row].stack == label.stack), None)
+        middle = history.size if centre is None else centre
+        shown = range(max(0, middle - BEFORE), min(history.size, middle + AFTER))
+        sites = history["site"][shown.start : shown.stop].tolist()
+        key = (
+            tuple(map(_look, sites)),
+            centre is None,
+            bool(finding and rank in finding.culprits),
+        )
+        classes.setdefault(key, ([], process, shown, centre))[0].append(rank)
+    pending = {(wait.process, wait.call.id) for wait in scene.standstill.waits if wait.call}
+    ordered = sorted(classes.values(), key=lambda each: (each[3] is None, len(each[0])))[:MOST_LANES]
+    return tuple(
+        Lane(tuple(ranks), tuple(_lane_call(call, pending, centre) for call in process.calls(shown)))
+        for ranks, process, shown, centre in ordered
+    )
+
+
+def _look(site: Site) -> object:
+    """What a lane shows of a call, apart from its group: groups differ between ranks that are otherwise alike."""
+    own = site.signature
+    return own.op, own.dtype, own.inputs, own.reduce_op, own.root, own.peer, own.tag, site.stack
+
+
+def _lane_call(call: Call, pending: set[tuple[Process, int]], centre: int | None) -> LaneCall:
+    waited_in_vain = call.state & State.WAITING and not call.state & State.WAITED
+    state = "pending" if waited_in_vain or call.pending or (call.process, call.id) in pending else "done"
+    divergent = centre is not None and call.id == call.process.history["id"][centre]
+    failed = call.state & State.WAIT_FAILED
+    text = describe.describe(call)
+    return LaneCall(
+        text, describe.api(call), call.group.name, call.index, call.stack, "failed" if failed else state, divergent
+    )

@@ -1,0 +1,83 @@
+"""The few things that the live loop asks on every tick. None of them costs more than a look at each thread."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+
+from hangdoctor.analysis.matching import thread_waits
+from hangdoctor.analysis.matching.history import State
+from hangdoctor.analysis.matching.process import Call, Process
+from hangdoctor.analysis.matching.replay import Replay
+from hangdoctor.model.evidence import CallFlag
+
+
+@dataclass(frozen=True, slots=True)
+class Pulse:
+    progress: Hashable  # changes whenever communication has moved
+    has_world: bool  # one is starting or alive
+    sees_progress: bool  # false where silence may be work that we cannot see
+    pending: tuple[Hashable, ...]  # one name for each thing that some thread or device may be waiting in
+    collectives: tuple[Hashable, ...]  # those of them that are collectives and certainly keep a rank waiting
+
+
+def take_pulse(replay: Replay) -> Pulse:
+    live = [process for process in replay.processes.values() if not process.gone]
+    pending = [(key, certain) for process in live for key, certain in _pending(replay, process)]
+    seats = (seat for process in live for seat in process.seats.values() if seat.home is None)
+    graphs = any(process.captures for process in live) and not any(certain for _, certain in pending)
+    return Pulse(
+        progress=replay.progress,
+        has_world=any(not seat.closed and (seat.opened is None or seat.ready) for seat in seats),
+        sees_progress=not graphs and not any(process.blind for process in live),
+        pending=tuple(key for key, _ in pending),
+        collectives=tuple(key for key, certain in pending if certain),
+    )
+
+
+def _pending(replay: Replay, process: Process) -> Iterator[tuple[Hashable, bool]]:
+    if process.blind is not None:
+        return
+    for thread, newest in process.newest.items():
+        wait = process.waits.get(thread)
+        calls = [process.call(wait.call)] if wait else process.calls_before(process.last_id + 1, 1, thread)
+        call = calls[0] if calls else None
+        if call is None:
+            continue
+        channel = replay.channels[call.channel] if call.channel >= 0 else None
+        lonely = channel is not None and channel.lags(call.index)
+        if wait is not None or not call.returned:
+            yield (process.name, newest), channel is not None
+        elif call.rules.queued:
+            if not call.completed and (lonely or channel is None or channel.suspects):
+                yield (process.name, newest), lonely and call.pending and call.holds_up
+        elif call.id == process.history["id"][-1] and _may_wait_unseen(call):
+            yield (process.name, newest), lonely and bool(call.flags & CallFlag.INTERNAL)
+    for call in process.completions.oldest_pending():
+        yield (process.name, "pending", call.id), False
+    for seat in process.seats.values():
+        if seat.opened is None:
+            yield (process.name, seat.opening.at), False
+    for began, failure in process.store_waits.values():
+        if failure is None:
+            yield (process.name, began.at), False
+
+
+def _may_wait_unseen(call: Call) -> bool:
+    """Whether its handle is with torch's C++ or behind a future, where a wait leaves no mark."""
+    handed_on = call.flags & CallFlag.INTERNAL or call.state & State.FUTURE_TAKEN
+    return bool(handed_on) and not call.state & State.WAITED
+
+
+def paused_ranks(replay: Replay) -> list[int]:
+    """The ranks that sit in a debugger which someone can type into."""
+    return sorted(
+        seat.rank
+        for process in replay.processes.values()
+        if thread_waits.in_debugger(process) and is_attended(process)
+        for seat in list(process.seats.values())[:1]
+    )
+
+
+def is_attended(process: Process) -> bool:
+    return bool(process.sample and process.sample.debugger) or bool(process.vitals and process.vitals[-1].terminal)

@@ -1,0 +1,189 @@
+"""Decides whether a job can never move again. This is the only ground on which one is stopped unasked.
+
+A rank counts as stuck only if it has answered three rounds of sampling without doing anything, and each of its threads
+is in a wait that cannot end, or can only be woken by another of them. Whatever is unknown counts as able to move,
+and so does a rank for which `wakeups` finds another way out. docs/deadlock-proof.md lists all assumptions.
+
+On a backend that queues, only calls that are known to be pending count. Where those can never complete whatever the
+hosts do, as in a mismatch, it is enough that the hosts stand still and are not seen to do anything else.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from hangdoctor.analysis.knowledge.backends import Strength
+from hangdoctor.analysis.matching import thread_waits
+from hangdoctor.analysis.matching.process import Call, Process
+from hangdoctor.analysis.matching.replay import Replay
+from hangdoctor.analysis.waits import timeouts, wakeups
+from hangdoctor.analysis.waits.solver import Absent, Step, unfinished
+from hangdoctor.analysis.waits.wait_graph import Standstill
+from hangdoctor.model.facts import ThreadSample
+
+ROUNDS = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Proof:
+    identity: frozenset[tuple[str, int]]  # equal for as long as nobody in it has moved
+    whole: bool  # every live rank is in it
+    own_timeout_s: float | None  # the shortest timeout in it that the job has set, and that a library may catch
+    needs_dumps: bool
+
+
+def may_be_deadlocked(replay: Replay) -> bool:
+    """Whether stacks are worth taking: it would be a deadlock if no other thread could act."""
+    standstill = _standstill(replay)
+    stuck = _deadlocked(standstill, lambda process, steps: bool(steps))
+    return any(step.process and step.meeting in stuck for step in stuck)
+
+
+def find_proof(replay: Replay, standstill: Standstill | None = None) -> Proof | None:
+    standstill = standstill or _standstill(replay)
+    rounds = max(([sample.round for sample in each.samples] for each in standstill.processes), default=[])
+    stuck = _deadlocked(standstill, lambda process, steps: _cannot_act(process, steps, rounds, replay.sources))
+    waits = [step for step in stuck if step.meeting in stuck and step.process is not None]
+    inside = {step.process for step in stuck if step.process}
+    if not waits or not all(_stands_still(process, standstill, stuck, rounds) for process in _on_devices(stuck)):
+        return None
+    live = [process for process in standstill.processes if not process.gone and process.exiting is None]
+    worlds = {seat.world for process in inside for seat in process.seats.values() if seat.world}
+    own_timeouts_s = filter(None, (timeouts.own_of_step(step) for step in stuck if step.process))
+    return Proof(
+        identity=frozenset((process.name, process.last_id) for process in inside),
+        whole=all(each in inside or not any(each in world.ranks for world in worlds) for each in live),
+        own_timeout_s=min(own_timeouts_s, default=None),
+        needs_dumps=any(isinstance(step.subject, Call) and step.subject.rules.queued for step in waits),
+    )
+
+
+def _standstill(replay: Replay) -> Standstill:
+    unsure = {process for world in replay.roster.worlds if world.is_unsure for process in world.ranks}
+    return Standstill(replay, [each for each in replay.processes.values() if not each.gone and each not in unsure])
+
+
+def _deadlocked(standstill: Standstill, cannot_act: Callable[[Process, list[Step]], bool]) -> set[Step]:
+    """Frees, round by round, every process with a thread that may get on, and returns the steps that remain."""
+    standing: dict[Process, list[Step]] = {process: [] for process in standstill.processes}
+    for step in standstill.steps:
+        if step.process is not None and step.thread is not None:
+            standing[step.process].append(step)
+    held = {
+        process
+        for process, steps in standing.items()
+        if not process.gone and process.blind is None and not any(step.failed for step in steps)
+        if cannot_act(process, steps)
+    }
+    callbacks = [step for step in standstill.steps if step.callback]
+    replay = standstill.meetings.replay
+    caught = [step for each in held for step in standing[each] if _is_caught_collective(step, replay.sources)]
+    everyone = replay.processes.values()
+    anyone_gone = any(process.gone and _is_recent(process, held) for process in everyone)
+
+    def may_come(absent: Absent) -> bool:
+        # A mismatch never completes, but it ends in an error once a member of it has died.
+        if absent.rank is None:
+            return anyone_gone
+        return not absent.certain or not (absent.left or absent.process in held)
+
+    while True:
+        stuck = unfinished(standstill.steps, may_come, Strength.ALWAYS, trust_inferred=False)
+        freed = {process for process in held if not _all_threads_stuck(standing[process], stuck)}
+        freed |= {step.process for step in callbacks if step.process in held and step not in stuck}
+        freed |= _exposed_to_errors(caught, held)
+        if not freed:
+            return {step for step in stuck if step.process is None or step.process in held or _is_on_device(step)}
+        held -= freed
+
+
+def _is_caught_collective(step: Step, sources: Mapping[str, str]) -> bool:
+    call = step.subject
+    return isinstance(call, Call) and call.channel >= 0 and not call.rules.queued and wakeups.is_caught(step, sources)
+
+
+def _exposed_to_errors(caught: list[Step], held: set[Process]) -> set[Process]:
+    """On Gloo any member that is free can make a collective fail, by its own timeout or by leaving the group."""
+    calls = [step.subject for step in caught if isinstance(step.subject, Call) and step.process in held]
+    groups = {call.group for call in calls}
+    open_groups = {group for group in groups if any(group.world.process(rank) not in held for rank in group.members)}
+    return {call.process for call in calls if call.group in open_groups}
+
+
+def _is_recent(process: Process, held: set[Process]) -> bool:
+    """Whether it shares a world with a process that is held."""
+    worlds = [seat.world for seat in process.seats.values() if seat.world and seat.home is None and not seat.closed]
+    return any(other in world.ranks for world in worlds for other in held)
+
+
+def _all_threads_stuck(steps: list[Step], stuck: set[Step]) -> bool:
+    return {step.thread for step in steps} == {step.thread for step in steps if step in stuck}
+
+
+def _answered(process: Process, rounds: list[int]) -> bool:
+    samples = list(process.samples)
+    fresh = all(sample.inside and sample.at > process.last_id for sample in samples)
+    return fresh and len(rounds) >= ROUNDS and [sample.round for sample in samples] == rounds and not process.blind
+
+
+def _on_devices(stuck: set[Step]) -> set[Process]:
+    return {step.process for step in stuck if step.process and step.meeting in stuck and _is_on_device(step)}
+
+
+def _stands_still(process: Process, standstill: Standstill, stuck: set[Step], rounds: list[int]) -> bool:
+    """For a process whose GPU is stuck whatever its host does: whether the host has come to a halt behind it."""
+    own = [step for step in standstill.steps if step.process is process]
+    calls = [step.subject for step in own if step in stuck and isinstance(step.subject, Call)]
+    if process.sample is None or not any(step.on_gpu for step in own if step in stuck) and not _hold_up(calls):
+        return False
+    behind = [each.thread for each in process.sample.threads if thread_waits.may_wait_for_gpu(process, each)]
+    callers = {call.thread for call in calls} | {each.thread for each in process.sample.threads if _is_main(each)}
+    waiting = [step for step in own if step.thread is not None]
+    guessed = [Step(process, thread=thread, on_gpu=True) for thread in behind if thread in callers - {None}]
+    return _cannot_act(process, [*waiting, *guessed], rounds, standstill.meetings.replay.sources)
+
+
+def _hold_up(calls: list[Call]) -> bool:
+    return any(call.holds_up for call in calls)
+
+
+def _is_main(thread: ThreadSample) -> bool:
+    return thread.name == "MainThread"
+
+
+def _cannot_act(process: Process, steps: list[Step], rounds: list[int], sources: Mapping[str, str]) -> bool:
+    if not steps or not _answered(process, rounds) or thread_waits.in_debugger(process):
+        return False
+    if wakeups.find(process, steps, sources) is not None:
+        return False
+    own = [[thread for thread in sample.threads if not thread_waits.is_service(thread)] for sample in process.samples]
+    if any(set(earlier) != set(own[-1]) for earlier in own):
+        return False
+    waiting = {step.thread for step in steps}
+    # Where a thread can be released without any new call, the backend must be seen to have nothing in hand.
+    steps = [step for step in steps if not _is_queued(step)]  # a thread that waits for a GPU spins
+    delicate = any(step.hidden or _is_rooted(step) for step in steps)
+    for thread in own[-1]:
+        if thread.thread in waiting:
+            hidden = any(step.hidden and step.thread == thread.thread for step in steps)
+            if hidden and not thread_waits.stays_asleep(process, thread):
+                return False
+        elif not thread_waits.is_passive(thread) or not thread_waits.stays_asleep(process, thread):
+            return False
+        else:
+            delicate |= bool(thread.stack.user)
+    return not delicate or thread_waits.natives_are_idle(process)
+
+
+def _is_rooted(step: Step) -> bool:
+    call = step.subject
+    return isinstance(call, Call) and not call.rules.queued and call.signature.root is not None
+
+
+def _is_on_device(step: Step) -> bool:
+    return _is_queued(step) and step.thread is None
+
+
+def _is_queued(step: Step) -> bool:
+    return isinstance(step.subject, Call) and step.subject.rules.queued

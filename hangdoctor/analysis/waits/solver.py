@@ -1,0 +1,67 @@
+"""Steps that need other steps. The solver knows nothing of backends: each need carries the rule that demands it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from hangdoctor.analysis.knowledge.backends import Rule, Strength
+from hangdoctor.analysis.matching.process import Call, Process
+from hangdoctor.analysis.matching.worlds import Seat
+from hangdoctor.model.stacks import Stack
+
+
+@dataclass(frozen=True, slots=True)
+class Absent:
+    """A call that a rank has not made, or that can never complete."""
+
+    rank: int | None  # None where no call of any rank would help
+    process: Process | None = None  # None where the rank was not recorded
+    certain: bool = True  # false where its log may have lost the call
+    left: bool = False  # it is destroying the group or has ended well, which a backend that queues does not notice
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    process: Process | None = None  # None for a meeting of several ranks
+    subject: Call | Seat | None = None
+    needs: list[tuple[Step | Absent, Rule]] = field(default_factory=list)
+    any_of: bool = False  # one of its needs is enough
+    meeting: Step | None = None  # what it needs of other ranks
+    thread: int | None = None  # set where a host thread stands in it
+    stack: Stack | None = None
+    hidden: bool = False  # the wait itself was not recorded
+    on_gpu: bool = False  # its thread waits for the GPU, and may spin as it does
+    callback: bool = False  # a future's callback runs once it is taken
+    failed: bool = False
+    timeout_s: float | None = None
+
+
+def unfinished(
+    steps: Iterable[Step], may_come: Callable[[Absent], bool], strength: Strength, *, trust_inferred: bool = True
+) -> set[Step]:
+    """The steps that can never be taken. Linear in the steps and their needs."""
+    open_needs: dict[Step, int] = {}
+    waiters: dict[Step, list[Step]] = defaultdict(list)
+    for step in steps:
+        holding = [
+            need
+            for need, rule in step.needs
+            if binds(rule, strength, trust_inferred) and not (isinstance(need, Absent) and may_come(need))
+        ]
+        open_needs[step] = int(len(holding) == len(step.needs) > 0) if step.any_of else len(holding)
+        for need in holding:
+            if isinstance(need, Step):
+                waiters[need].append(step)
+    ready = [step for step, count in open_needs.items() if not count]
+    while ready:
+        for step in waiters.pop(ready.pop(), ()):
+            open_needs[step] -= 1
+            if not open_needs[step]:
+                ready.append(step)
+    return {step for step, count in open_needs.items() if count > 0}
+
+
+def binds(rule: Rule, strength: Strength, trust_inferred: bool = True) -> bool:
+    return rule.strength <= strength and (trust_inferred or not rule.inferred)

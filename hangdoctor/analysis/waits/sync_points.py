@@ -1,0 +1,225 @@
+"""Says, for each place where ranks must meet, who has come, who is on the way and who has not made the call."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import cached_property
+
+from hangdoctor.analysis.knowledge import backends as rule
+from hangdoctor.analysis.knowledge.backends import Rule, Rules
+from hangdoctor.analysis.matching import signatures
+from hangdoctor.analysis.matching.collectives import Channel
+from hangdoctor.analysis.matching.messages import RECEIVES, SENDS, Link
+from hangdoctor.analysis.matching.process import Call, Process
+from hangdoctor.analysis.matching.replay import Replay, on_pair_communicator
+from hangdoctor.analysis.matching.worlds import Group, World
+from hangdoctor.analysis.waits.solver import Absent, Step
+from hangdoctor.model.evidence import CallFlag
+from hangdoctor.model.ops import RECV, SEND, numel
+
+Has = Callable[[int], bool | None]  # whether a rank has been there; None if that cannot be told
+
+
+def graded(what: Rule, rules: Rules) -> Rule:
+    return replace(what, inferred=True) if rules.inferred and not what.inferred else what
+
+
+class Meetings:
+    """Steps first announce where they arrive. `close` then fills in what each meeting needs."""
+
+    def __init__(self, replay: Replay) -> None:
+        self.replay = replay
+        self._arrivals: dict[object, dict[int, Step]] = defaultdict(dict)
+        self._steps: dict[object, Step] = {}
+        self._open: list[Callable[[], None]] = []
+
+    def arrive(self, key: object, rank: int, step: Step) -> None:
+        self._arrivals[key].setdefault(rank, step)
+
+    def need(
+        self,
+        key: object,
+        world: World,
+        ranks: Iterable[int],
+        has: Has,
+        why: Callable[[int], Rule],
+        call: Call | None = None,
+    ) -> Step:
+        """A step that is taken once those ranks have arrived at the key, for that call if it is one."""
+        meeting = Step()
+
+        def fill() -> None:
+            for rank in ranks:
+                if rank in self._arrivals[key]:
+                    meeting.needs.append((self._arrivals[key][rank], why(rank)))
+                elif not (been := has(rank)):
+                    left = call is not None and call.rules.queued and _has_left(call.group, rank)
+                    meeting.needs.append((Absent(rank, world.process(rank), been is not None, left), why(rank)))
+
+        self._open.append(fill)
+        self._steps[meeting] = meeting
+        return meeting
+
+    def shared(self, name: object, make: Callable[[], Step]) -> Step:
+        """One step for all who need the same, which keeps the graph linear in the ranks."""
+        if name not in self._steps:
+            self._steps[name] = make()
+        return self._steps[name]
+
+    def close(self) -> list[Step]:
+        for fill in self._open:
+            fill()
+        return list(dict.fromkeys(self._steps.values()))
+
+    def key(self, call: Call) -> object:
+        if call.channel >= 0:
+            return call.channel, call.index
+        on_pair = on_pair_communicator(call.rules, bool(call.flags & CallFlag.BATCHED))
+        lane = call.signature.tag if call.rules.tags else on_pair
+        return (self._link(call), lane, call.turn) if call.turn else (call.process, call.id)
+
+    def of(self, call: Call, *, least: bool = False) -> Step | None:
+        """What a call needs of other ranks in order to complete. With `least`, only what it needs in every case."""
+        if call.channel >= 0:
+            return self._collective(call, self.replay.channels[call.channel], least)
+        if least and call.signature.op == SEND:
+            return None
+        if not call.signature.is_p2p or call.group.seats[call.rank] is not call.seat:
+            return None
+        if (call.process, call.id) in self.replay.any_source:
+            return self._any_source(call)
+        return None if call.peer is None else self._message(call, call.peer)
+
+    def _collective(self, call: Call, channel: Channel, least: bool) -> Step | None:
+        signature, rules, group = call.signature, call.rules, call.group
+        position = call.index
+        empty = signature.inputs is not None and not numel(signature.inputs) and not numel(signature.outputs)
+        if rules.queued and empty and not signature.op.endswith("barrier") and signature.op != "all_to_all":
+            return None  # NCCL drops a collective of no elements
+        certain = rules.needs(
+            signature.op, call.seat.group_rank, signature.root, len(group.members), numel(signature.inputs)
+        )
+        sources = None if certain is None else frozenset(group.members[member] for member in certain)
+
+        others = rule.BUFFERED_COLLECTIVE if rules.queued else rule.ANY_MEMBER
+
+        def why(rank: int) -> Rule:
+            if sources is None:
+                return graded(rule.COLLECTIVE, rules)
+            return graded(rule.ROOT if rank in sources else others, rules)
+
+        def make() -> Step:
+            # A rank that is seen to wait may be held up by any member, whatever the least that it needs.
+            only_sources = sources is not None and (least or (self.replay.predicting and not rules.queued))
+            ranks = sorted(sources or ()) if only_sources else group.members
+            meeting = self.need(self.key(call), group.world, ranks, lambda r: reached(channel, r, position), why, call)
+            if not least and channel.suspects and position >= min(channel.suspects.values()):
+                calls = channel.calls(position)
+                term = signatures.differing_term(calls)
+                if term and not rules.queued and term in ("op", "root") and signatures.never_completes(calls):
+                    meeting.needs.append((Absent(None), rule.MISMATCH))
+                elif term and rules.queued and _hangs_on_every_member(calls):
+                    meeting.needs.append((Absent(None), graded(rule.MISMATCH, rules)))
+                elif term and (rules.queued or not self.replay.predicting):
+                    meeting.needs.append((Absent(None), rule.UNDEFINED))
+            return meeting
+
+        return self.shared((self.key(call), sources, least), make)
+
+    def _message(self, call: Call, peer: int) -> Step:
+        sends, rules, link = call.signature.op == SEND, call.rules, self._link(call)
+        why = graded((rule.BUFFERED_SEND if rules.queued else rule.SEND) if sends else rule.RECEIVE, rules)
+
+        def has(_: int) -> bool | None:
+            if (call.process, call.id) not in self.unpaired or (sends and self._listening(call)):
+                return True
+            return False if _knows_link(link, RECEIVES if sends else SENDS, call) else None
+
+        ranks = [peer] if peer != call.rank else []
+        return self.need(self.key(call), call.group.world, ranks, has, lambda _: why, call)
+
+    def _any_source(self, call: Call) -> Step:
+        others = [rank for rank in call.group.members if rank != call.rank]
+        coming = any(
+            sent.group is call.group and sent.peer == call.rank and sent.signature.tag == call.signature.tag
+            for sent in self.unpaired.values()
+            if sent.signature.op == SEND
+        )
+
+        def has(rank: int) -> bool | None:
+            process = call.group.world.process(rank)
+            return None if process is None or process.lost_before or call.process.lost_before else False
+
+        meeting = self.need(self.key(call), call.group.world, [] if coming else others, has, lambda _: rule.RECEIVE)
+        meeting.any_of = True
+        return meeting
+
+    def _listening(self, send: Call) -> bool:
+        return any(
+            other.group is send.group and other.rank == send.peer and other.signature.tag == send.signature.tag
+            for other in self.replay.any_source.values()
+        )
+
+    def _link(self, call: Call) -> Link:
+        assert call.peer is not None
+        return self.replay.link(call.seat, call.signature, call.peer)
+
+    @cached_property
+    def unpaired(self) -> dict[tuple[Process, int], Call]:
+        return {
+            (process, call_id): call
+            for link in list(self.replay.links.values())
+            for side in (SENDS, RECEIVES)
+            if (process := link.process(side))
+            for call_id, _ in zip(link.unpaired(side), range(4096), strict=False)
+            if (call := process.call(call_id))
+        }
+
+
+def _hangs_on_every_member(calls: list[Call]) -> bool:
+    everyone = len(calls) == len(calls[0].group.members)
+    return everyone and all(call.pending for call in calls) and signatures.differ_on_the_wire(calls)
+
+
+def _has_left(group: Group, rank: int) -> bool:
+    """A rank that has destroyed the group and goes on with other work does not count: it may be saving the model."""
+    seat = group.seats.get(rank)
+    if seat is None or seat.process.crash is not None or seat.process.failed_waits:
+        return False
+    if (exiting := seat.process.exiting) is not None:
+        return seat.process.gone and not exiting.code  # until then an `atexit` handler may make the call
+    return any(each and each.closing and not each.closed and not each.closed_in_error for each in (seat, seat.home))
+
+
+def reached(channel: Channel, rank: int, position: int) -> bool | None:
+    if channel.reached.get(rank, 0) >= position:
+        return True
+    process = channel.group.world.process(rank)
+    if process is None:
+        return None
+    if not process.lost_before or channel.reached_at.get(rank, 0) >= process.lost_before:
+        return False
+    count = _own_count(process, channel.group, channel.device_type, None, None)
+    return None if count is None else count >= position
+
+
+def _knows_link(link: Link, side: int, call: Call) -> bool:
+    """Whether that side of the link can have no message that we have not seen."""
+    process = link.process(side)
+    if process is None or not process.observes("p2p"):
+        return False
+    if not process.lost_before or link.reached_at[side] >= process.lost_before:
+        return True
+    op, peer = SEND if side == SENDS else RECV, call.seat.group_rank
+    return _own_count(process, link.group, call.signature.sequence, op, peer) == link.reached[side]
+
+
+def _own_count(process: Process, group: Group, device_type: str | None, op: str | None, peer: int | None) -> int | None:
+    """After a loss, only the process's own word tells how far it is on a channel that it has not used since."""
+    sample, seat = process.sample, group.seats.get(group.world.ranks[process])
+    if sample is None or sample.positions is None or seat is None or seat.closing:
+        return None
+    wanted = (seat.opening.group, device_type, op, peer)
+    return next((position[4] for position in sample.positions if position[:4] == wanted), 0)

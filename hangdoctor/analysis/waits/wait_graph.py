@@ -1,0 +1,192 @@
+"""Who waits for whom, and where the waits lead: to a circle, or to ranks that do not wait."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from hangdoctor.analysis.knowledge.backends import Rule, Strength
+from hangdoctor.analysis.matching import thread_waits
+from hangdoctor.analysis.matching.process import Call, Process
+from hangdoctor.analysis.matching.replay import Replay
+from hangdoctor.analysis.matching.worlds import Seat, World
+from hangdoctor.analysis.waits.lowering import Lowering
+from hangdoctor.analysis.waits.solver import Absent, Step, binds, unfinished
+from hangdoctor.analysis.waits.sync_points import Meetings
+from hangdoctor.model.stacks import Stack
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Lack:
+    """What a meeting lacks. All who wait in the meeting share it."""
+
+    on: tuple[Absent, ...]  # the ranks that have not come, whether or not their hosts have made the call
+    rule: Rule
+    mismatched: bool
+    any_of: bool
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Wait:
+    """The oldest thing that a thread or a device cannot get past."""
+
+    process: Process
+    subject: Call | Seat
+    lack: Lack
+    step: Step
+
+    @property
+    def call(self) -> Call | None:
+        return self.subject if isinstance(self.subject, Call) else None
+
+    @property
+    def seat(self) -> Seat:
+        return self.subject.seat if isinstance(self.subject, Call) else self.subject
+
+    @property
+    def world(self) -> World:
+        assert self.seat.world is not None
+        return self.seat.world
+
+    @property
+    def stack(self) -> Stack | None:
+        return self.subject.stack if isinstance(self.subject, Call) else self.subject.opening.stack
+
+
+class Standstill:
+    def __init__(self, replay: Replay, processes: Sequence[Process], strength: Strength = Strength.UNBUFFERED) -> None:
+        self.processes, self.strength = processes, strength
+        self.meetings = Meetings(replay)
+        self.host_waits = {process: thread_waits.host_waits(process) for process in processes}
+        self.steps = [s for p in processes for s in Lowering(p, self.meetings, self.host_waits[p]).lower()]
+        self.steps += self.meetings.close()
+        self._predicting = replay.predicting
+
+    def at(self, strength: Strength) -> Standstill:
+        """The same steps, with other rules binding."""
+        other = object.__new__(Standstill)
+        kept = ("processes", "meetings", "host_waits", "steps", "_predicting")
+        other.__dict__.update({name: self.__dict__[name] for name in kept}, strength=strength)
+        return other
+
+    @cached_property
+    def stuck(self) -> set[Step]:
+        return unfinished(self.steps, self._may_come, self.strength)
+
+    def _may_come(self, absent: Absent) -> bool:
+        """A prediction rests only on calls that are known never to be made."""
+        never = absent.rank is None or bool(absent.certain and absent.process and absent.process.current)
+        return self._predicting and not never
+
+    @cached_property
+    def waits(self) -> list[Wait]:
+        stuck, lacks, waits = self.stuck, {}, []
+        needed = {need for step in stuck for need, _ in step.needs if isinstance(need, Step)}
+        for step in self.steps:
+            if step.meeting not in stuck or step.process is None or step.subject is None:
+                continue
+            if any(need is not step.meeting and self._holds(need, why) for need, why in step.needs):
+                continue
+            if step.thread is not None or step in needed or not isinstance(step.subject, Call) or step.subject.holds_up:
+                assert step.meeting is not None
+                if step.meeting not in lacks:
+                    lacks[step.meeting] = self._lack(step.meeting)
+                waits.append(Wait(step.process, step.subject, lacks[step.meeting], step))
+        return waits
+
+    @cached_property
+    def needed(self) -> set[Process | None]:
+        return {absent.process for lack in {wait.lack for wait in self.waits} for absent in lack.on}
+
+    @cached_property
+    def by_process(self) -> dict[Process, list[Wait]]:
+        """Oldest first. A process whose main thread is busy outside communication does not count as waiting."""
+        grouped: dict[Process, list[Wait]] = defaultdict(list)
+        for wait in self.waits:
+            grouped[wait.process].append(wait)
+        return {process: waits for process, waits in grouped.items() if not _main_is_elsewhere(process, waits)}
+
+    @cached_property
+    def outside(self) -> dict[Absent, list[Wait]]:
+        """The ranks that are waited for and do not wait, with one wait of each meeting that lacks them."""
+        found: dict[Absent, list[Wait]] = defaultdict(list)
+        for wait in {wait.lack: wait for waits in self.by_process.values() for wait in reversed(waits)}.values():
+            for absent in wait.lack.on:
+                if absent.process not in self.by_process:
+                    found[absent].append(wait)
+        return dict(found)
+
+    @cached_property
+    def circles(self) -> list[list[Wait]]:
+        """The waits inside each circle that leads to no other circle. Those that lead to nobody else come first."""
+        edges: dict[object, list[object]] = {}
+        for process, waits in self.by_process.items():
+            edges[process] = [wait.lack for wait in waits]
+            for wait in waits:
+                if wait.lack not in edges:
+                    sure = [absent.process for absent in wait.lack.on if absent.certain]
+                    open_ended = wait.lack.any_of and not all(other in self.by_process for other in sure)
+                    edges[wait.lack] = [] if open_ended else [other for other in sure if other in self.by_process]
+        circles, leads_to_circle = [], set()
+        for component in _components(edges):
+            beyond = any(other in leads_to_circle for node in component for other in edges[node])
+            if beyond or len(component) > 1:
+                leads_to_circle |= component
+            if len(component) > 1 and not beyond:
+                inside = [process for process in self.by_process if process in component]
+                circles.append([wait for each in inside for wait in self.by_process[each] if wait.lack in component])
+        return circles
+
+    def _holds(self, need: Step | Absent, why: Rule) -> bool:
+        holding = not self._may_come(need) if isinstance(need, Absent) else need in self.stuck
+        return holding and binds(why, self.strength)
+
+    def _lack(self, meeting: Step) -> Lack:
+        holding = [(need, why) for need, why in meeting.needs if self._holds(need, why)]
+        on = [need if isinstance(need, Absent) else _on_its_way(need) for need, _ in holding]
+        ranks = tuple(absent for absent in on if absent.rank is not None)
+        return Lack(ranks, holding[0][1], len(ranks) < len(on), meeting.any_of)
+
+
+def _on_its_way(arrival: Step) -> Absent:
+    assert arrival.subject is not None
+    return Absent(arrival.subject.rank, arrival.process)
+
+
+def _main_is_elsewhere(process: Process, waits: list[Wait]) -> bool:
+    main = thread_waits.main_thread(process)
+    if main is None or not process.samples[-1].inside or thread_waits.is_passive(main):
+        return False
+    return all(wait.step.thread not in (None, main.thread) for wait in waits) and main.thread is not None
+
+
+def _components(edges: dict[object, list[object]]) -> Iterator[set[object]]:
+    """Tarjan's strongly connected components, without recursion. Each comes after those that it leads to."""
+    order: dict[object, int] = {}
+    low: dict[object, int] = {}
+    open_nodes: list[object] = []
+    for start in edges:
+        path = [] if start in order else [(start, iter(edges[start]))]
+        while path:
+            node, successors = path[-1]
+            if node not in order:
+                order[node] = low[node] = len(order)
+                open_nodes.append(node)
+            for other in successors:
+                if other not in order:
+                    path.append((other, iter(edges[other])))
+                    break
+                low[node] = min(low[node], low.get(other, low[node]))
+            else:
+                path.pop()
+                if path:
+                    low[path[-1][0]] = min(low[path[-1][0]], low[node])
+                if low[node] == order[node]:
+                    component = set()
+                    while node not in component:
+                        component.add(open_nodes.pop())
+                    for member in component:
+                        del low[member]
+                    yield component

@@ -1,0 +1,92 @@
+"""Reads a job that spans nodes: from the run folders of its nodes, and from excerpts of those that are not at hand."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import zip_longest
+from pathlib import Path
+
+from hangdoctor import rundir
+from hangdoctor.model.cluster import Excerpt
+from hangdoctor.model.diagnosis import Ending, Job
+from hangdoctor.model.evidence import Evidence
+from hangdoctor.rundir import Run
+from hangdoctor.sources.cluster import codec, excerpt
+from hangdoctor.sources.recording import reader
+from hangdoctor.sources.recording.facts import MALFORMED
+
+MEMBERSHIP = "node.json"
+EXCERPTS = "excerpts"
+_GRAVEST_FIRST = (Ending.DEADLOCK, Ending.TIMEOUT, Ending.SIGNAL, Ending.EXITED, None)
+
+
+@dataclass(frozen=True, slots=True)
+class Membership:
+    """What a run folder says of the job that it is a part of."""
+
+    store: str | None = None
+    runs: tuple[str, ...] = ()  # the folders of the nodes that its supervisor has met
+    run_id: str | None = None  # only where there is no supervisor
+
+    def save(self, run: Run) -> None:
+        run.save_json(MEMBERSHIP, {"store": self.store, "runs": self.runs, "run_id": self.run_id})
+
+
+def membership(run: Run) -> Membership:
+    try:
+        raw = json.loads((run.path / MEMBERSHIP).read_bytes())
+        store, run_id = (None if raw.get(name) is None else str(raw[name]) for name in ("store", "run_id"))
+        return Membership(store, tuple(Path(name).name for name in raw.get("runs", ())), run_id)
+    except (OSError, *MALFORMED):
+        return Membership()
+
+
+def of_one_job(run: Run, others: Sequence[Run] = ()) -> list[Run]:
+    """That run, and those of its job's other nodes that lie beside it or among `others`."""
+    own = membership(run)
+    beside = rundir.runs_under(run.path.parent, 1) if own.run_id else [Run(run.path.parent / n) for n in own.runs]
+    found = [
+        other
+        for other in (*others, *beside)
+        if rundir.is_run(other.path)
+        and (other.path.name in own.runs or (own.run_id is not None and membership(other).run_id == own.run_id))
+    ]
+    return list({each.path.name: each for each in (*found, run)}.values())
+
+
+def read(runs: Sequence[Run], excerpts: Sequence[Excerpt] = ()) -> Iterator[Evidence]:
+    """The runs are read side by side, so that the matcher need not hold one node's calls until the next one's come."""
+    members = [membership(run) for run in runs]
+    shared = {name: member.store for member in members if member.store for name in member.runs}
+    streams = [
+        _in_store(reader.read(run), member.store, shared.get(run.path.name))
+        for run, member in zip(runs, members, strict=True)
+    ]
+    jobs, processes = [], set()
+    for evidence in (each for turn in zip_longest(*streams) for each in turn if each is not None):
+        jobs += [evidence.job] if evidence.job else []
+        processes |= {fact.process for fact in evidence.facts}
+        yield replace(evidence, job=None)
+    saved = [codec.unpack(Excerpt, _bytes(path)) for run in runs for path in sorted(run.path.glob(f"{EXCERPTS}/*"))]
+    rest = list({each.member.run: each for each in (*saved, *excerpts) if each}.values())
+    yield from excerpt.read(rest, processes, next(iter(shared.values()), None))
+    heard = {run.path.name for run in runs} | {each.member.run for each in rest}
+    lost = {member.run: member.lost for each in rest for member in each.members if member.run not in heard}
+    jobs += [each.job for each in rest]
+    job = min(jobs, key=lambda job: (_GRAVEST_FIRST.index(job.ended), not job.exit_code), default=Job())
+    yield Evidence(gaps=tuple(lost.values()), job=job)
+
+
+def _in_store(stream: Iterator[Evidence], own: str | None, shared: str | None) -> Iterator[Evidence]:
+    for evidence in stream:
+        same = own == shared or not evidence.facts
+        yield evidence if same else replace(evidence, facts=tuple(excerpt.in_store(evidence.facts, own, shared)))
+
+
+def _bytes(path: Path) -> bytes | None:
+    try:
+        return path.read_bytes()
+    except OSError:
+        return None

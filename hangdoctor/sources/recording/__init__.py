@@ -1,0 +1,1 @@
+"""Our own run folders become `Evidence` here."""

@@ -1,0 +1,72 @@
+"""One message with the lines that continue it, searched with all white space removed.
+
+So a wording is found however it was wrapped, padded or spaced, and `21OpType` or `480vs 511` need no care.
+"""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+from hangdoctor.model.log_events import Said
+from hangdoctor.model.stacks import Stack
+from hangdoctor.sources.text.events import Record, quoted
+from hangdoctor.sources.text.lines import Line
+
+_CLOCK = re.compile(r"\[?[IWEF](\d{1,2})(\d\d) (\d\d):(\d\d):(\d\d)|\[\d{4}-(\d\d)-(\d\d) (\d\d):(\d\d):(\d\d)")
+_HEADER = re.compile(r"\s*(?:\[[IWEF][^\]]{0,100}\]|[IWEF]\d{4} [^\]]{0,160}\])?\s*")
+_DAYS_BEFORE = tuple(accumulate((0, 0, 31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30)))
+_MOST_MATCHES = 64
+
+
+class Passage:
+    def __init__(self, lines: list[Line], record: Record) -> None:
+        self.lines = lines
+        self.record = record
+        self.stack: Stack | None = None
+        self._pieces = ["".join(line.body.split()) for line in lines]
+        self.squeezed = "".join(self._pieces)
+
+    def index_at(self, offset: int) -> int:
+        return min(bisect_right(list(accumulate(map(len, self._pieces))), offset), len(self.lines) - 1)
+
+    def state(self, kind: type[Said], match: re.Match[str], /, **fields: Any) -> None:
+        line = self.lines[self.index_at(match.start())]
+        header = _HEADER.match(line.body)
+        quote = quoted(line.body[header.end() if header else 0 :])
+        common = {"stack": self.stack, "clock_s": self._clock_s(), "text": quote}
+        self.record.state(kind, line._replace(voice=self.lines[0].voice), **common | fields)
+
+    def _clock_s(self) -> int | None:
+        clock = _CLOCK.match(self.lines[0].body)
+        if not clock:
+            return None
+        month, day, hour, minute, second = (int(part) for part in clock.groups() if part)
+        return (((_DAYS_BEFORE[month] + day) * 24 + hour) * 60 + minute) * 60 + second if month <= 12 else None
+
+
+@dataclass(frozen=True)
+class Wording:
+    cue: str  # a phrase that every instance holds, as it is printed
+    key: str
+    pattern: re.Pattern[str]
+    read: Callable[[Passage, re.Match[str]], None]
+
+    def matches(self, passage: Passage) -> Iterator[re.Match[str]]:
+        for _, match in zip(range(_MOST_MATCHES), self.pattern.finditer(passage.squeezed), strict=False):
+            yield match
+
+
+def wording(cue: str, pattern: str | None, read: Callable[[Passage, re.Match[str]], None]) -> Wording:
+    """In `pattern` spaces are for the reader and `#` is a number. By default it is the cue itself."""
+    key = cue.replace(" ", "")
+    source = pattern.replace(" ", "").replace("#", r"\d{1,19}") if pattern else re.escape(key)
+    return Wording(cue, key, re.compile(source), read)
+
+
+def number(text: str | None) -> int | None:
+    return None if text is None else int(text)

@@ -1,0 +1,231 @@
+"""Keeps one supervisor in touch with the others of its job, on threads of its own, so that nothing waits for them.
+
+The node with the lowest ranks leads: it reads every status, and the others read only its own. Values travel through
+the shared folder where a node shows up there, and otherwise through the job's store. No clocks are compared: a node is
+lost when its heartbeat has not changed for a while by ours.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import threading
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from hangdoctor.model.cluster import Excerpt, Member, Ruling, Status
+from hangdoctor.sources.cluster import codec
+from hangdoctor.supervisor.kv_store import FolderBoard, StoreBoard
+
+BEAT_S = 2.0
+ALERT_S = 0.1
+ALERT_FOR_S = 3.0
+LOOKS_PER_S = 500  # in the whole job, at most: a larger one is polled more slowly
+LOST_AFTER_S = 30.0
+SEEK_S = 8.0
+
+
+@dataclass(slots=True)
+class Peer:
+    status: Status
+    heard_s: float
+    live: bool  # it is of this launch: a folder that `--run-id` names may hold the nodes of an earlier one
+    excerpt: Excerpt | None = None
+
+
+def key_of(run_id: str) -> str:
+    """A job that Slurm has requeued is another job."""
+    return hashlib.sha256(f"{run_id}/{os.environ.get('SLURM_RESTART_COUNT', '0')}".encode()).hexdigest()[:16]
+
+
+class Exchange:
+    def __init__(self, member: Member, runs: Path, run_id: str | None) -> None:
+        self.name, self.status, self.size = member.name, Status(member=member), 0
+        self.key = None if run_id is None else key_of(run_id)
+        self.ruling: tuple[Member, Ruling] | None = None  # the newest that another node has made
+        self.client: StoreBoard | None = None
+        self.lost_after_s = LOST_AFTER_S
+        self._runs, self._by_id = runs, run_id is not None
+        self._folder: FolderBoard | None = None
+        self._store: StoreBoard | None = None  # the client, once it has signed in
+        self._names: set[str] = set()
+        self._in_folder: set[str] = set()
+        self._peers: dict[str, Peer] = {}
+        self._values: dict[str, bytes] = {}
+        self._written: dict[tuple[object, str], object] = {}
+        self._alert_s = self._beat_s = self._joined_s = time.monotonic()
+        self._lock, self._wake, self._closing = threading.Lock(), threading.Event(), False
+        self._thread = threading.Thread(target=self._run, name="hangdoctor-exchange", daemon=True)
+        self._thread.start()
+
+    def connect(self, client: StoreBoard) -> None:
+        self._drop(self.client)
+        self.client = client
+        threading.Thread(target=self._sign_in, args=(client,), name="hangdoctor-store", daemon=True).start()
+
+    def update(self, *, calm: bool = False, values: dict[str, bytes] | None = None, **changes: Any) -> None:
+        """A calm change goes out with the next heartbeat. Values are written before the status that announces them."""
+        with self._lock:
+            self._values.update(values or {})
+            earlier, self.status = self.status, replace(self.status, **changes)
+            if earlier != self.status and not calm:
+                self._beat_s = -BEAT_S
+                self.alert()
+                self._wake.set()
+
+    def alert(self) -> None:
+        """Look often for a while."""
+        self._alert_s = time.monotonic()
+
+    @property
+    def peers(self) -> list[Peer]:
+        return [peer for _, peer in sorted(self._peers.copy().items()) if peer.live]
+
+    @property
+    def present(self) -> list[Peer]:
+        return [peer for peer in self.peers if not peer.status.left and not self.is_lost(peer)]
+
+    def is_lost(self, peer: Peer) -> bool:
+        return not self.reaches(peer.status.member) or time.monotonic() - peer.heard_s > self.lost_after_s
+
+    def reaches(self, member: Member) -> bool:
+        return member.name in self._in_folder or self._store is not None
+
+    @property
+    def leader(self) -> Status | None:
+        """None if this node leads."""
+        return next((peer.status for peer in self.present if peer.status.member.name < self.name), None)
+
+    @property
+    def members(self) -> list[Member]:
+        """All that have been heard, or heard of."""
+        statuses = [self.status, *(peer.status for peer in self.peers)]
+        known = [*(member for status in statuses for member in status.order.members), *(s.member for s in statuses)]
+        return sorted({member.name: member for member in known}.values(), key=lambda member: member.name)
+
+    @property
+    def complete(self) -> bool:
+        return len({rank for member in self.members for rank in member.ranks}) >= self.size
+
+    @property
+    def seeking(self) -> bool:
+        """Whether more nodes may be about to show up."""
+        signing_in = self.client is not None and self._store is None  # after a restart too, when all are known
+        return signing_in or (not self.complete and time.monotonic() - self._joined_s < SEEK_S * bool(self.key))
+
+    @property
+    def needs_store(self) -> bool:
+        return self.client is not None
+
+    def close(self) -> None:
+        self.update(left=True)
+        self._closing = True
+        self._wake.set()
+        self._thread.join(1)
+        self._drop(self.client)
+
+    def _sign_in(self, client: StoreBoard) -> None:
+        try:
+            word = client.join(self.name)
+        except OSError:
+            return self._drop(client)
+        if not self._by_id and word != self.key:
+            self._names, self._in_folder, self._peers, self._folder = set(), set(), {}, None
+            self.update(order=replace(self.status.order, members=()), by_folder=False)
+            self.key = word
+        self._joined_s, self._store = time.monotonic(), client if client is self.client else self._store
+        self.alert()
+        self._wake.set()
+
+    def _drop(self, client: object) -> None:
+        if isinstance(client, StoreBoard):
+            if client is self.client:
+                self.client = self._store = None
+            client.close()
+
+    def _run(self) -> None:
+        while True:
+            self._wake.clear()
+            closing = self._closing
+            if self._folder is None and self.key is not None:
+                with contextlib.suppress(OSError):
+                    self._folder = FolderBoard(self._runs, self.key)
+            self._write()
+            if closing:
+                return
+            self._read()
+            alert = self.seeking or time.monotonic() - self._alert_s < ALERT_FOR_S
+            self._wake.wait(max(ALERT_S if alert else BEAT_S / 2, 2 * len(self.members) / LOOKS_PER_S))
+
+    def _write(self) -> None:
+        with self._lock:
+            if time.monotonic() - self._beat_s >= (ALERT_S * 3 if self.seeking else BEAT_S):
+                self._beat_s, self.status = time.monotonic(), replace(self.status, beat=self.status.beat + 1)
+            status, values = self.status, {f"{self.name}.{kind}": value for kind, value in self._values.items()}
+        for board in (self._folder, self._store):
+            try:
+                for key, value in values.items():
+                    if board and self._written.get((board, key)) is not value:
+                        board.put(key, value)
+                        self._written[board, key] = value
+                if board and self._written.get((board, self.name)) != status.beat:
+                    board.put(self.name, codec.pack(status))
+                    self._written[board, self.name] = status.beat
+            except OSError:
+                self._drop(board)
+
+    def _read(self) -> None:
+        leader = self.leader
+        if leader is not None:  # a node that took us for the leader, before a lower one showed up, must look again
+            self.update(order=replace(self.status.order, members=()))
+        follows = leader is not None and self.name in (member.name for member in leader.order.members)
+        if not follows and (not self.complete or len(self.peers) + 1 < len(self.members) or self._store):
+            self._discover()
+        names = [leader.member.name] if leader and follows else sorted(self._names)
+        for name, value in zip(names, self._get(names), strict=True):
+            status = codec.unpack(Status, value)
+            if status is not None and status.member.name == name:
+                self._hear(status)
+        shared = self.complete and all(member.name in self._in_folder | {self.name} for member in self.members)
+        if leader is None:
+            self.update(by_folder=shared)
+        if shared if leader is None else leader.by_folder and leader.member.name in self._in_folder:
+            self._drop(self.client)
+
+    def _discover(self) -> None:
+        for board in (self._folder, self._store):
+            try:
+                self._names |= set(board.names() if board else ()) - {self.name}
+            except OSError:
+                self._drop(board)
+
+    def _get(self, keys: list[str]) -> list[bytes | None]:
+        folder, store = self._folder, self._store
+        found = {key: value for key, value in zip(keys, folder.get(keys) if folder else (), strict=False) if value}
+        self._in_folder |= found.keys()
+        rest = [key for key in keys if key not in found]
+        try:
+            found.update((k, value) for k, value in zip(rest, store.get(rest) if store else (), strict=False) if value)
+        except OSError:
+            self._drop(store)
+        return [found.get(key) for key in keys]
+
+    def _hear(self, status: Status) -> None:
+        name, now_s = status.member.name, time.monotonic()
+        peer = self._peers.setdefault(name, Peer(status, now_s, not (self._by_id and name in self._in_folder)))
+        earlier = peer.status
+        if status.beat < earlier.beat:  # a cache's old copy
+            return
+        if status.beat > earlier.beat:
+            peer.heard_s, peer.live = now_s, True
+        if replace(status, beat=0, vigour=earlier.vigour) != replace(earlier, beat=0):
+            self.alert()
+        if peer.live and self.leader is None and status.excerpt != (peer.excerpt.serial if peer.excerpt else 0):
+            peer.excerpt = codec.unpack(Excerpt, self._get([f"{name}.excerpt"])[0]) or peer.excerpt
+        if peer.live and status.order.ruling > (self.ruling[1].number if self.ruling else 0):
+            if ruling := codec.unpack(Ruling, self._get([f"{name}.ruling"])[0]):
+                self.ruling = status.member, ruling
+        peer.status = status
