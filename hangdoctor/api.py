@@ -14,11 +14,11 @@ from hangdoctor.analysis import postmortem
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.summary import listing
 from hangdoctor.errors import EvidenceError, HangdoctorError, UsageError
-from hangdoctor.model.cluster import Excerpt
+from hangdoctor.model.cluster import NodeExcerpt
 from hangdoctor.model.diagnosis import Diagnosis, Gap, Note
 from hangdoctor.model.evidence import Evidence
 from hangdoctor.model.listing import ListedCall
-from hangdoctor.model.log_events import Said
+from hangdoctor.model.log_events import LogEvent
 from hangdoctor.report import FORMATS
 from hangdoctor.rundir import Run
 from hangdoctor.settings import Judging, Settings
@@ -82,7 +82,7 @@ def analyze(
         foreign.advance(Evidence(gaps=tuple(gaps)))
         for evidence in _evidence(runs, excerpts):
             replay.advance(evidence)
-    if not runs and not excerpts and not any(isinstance(fact, Said) for fact in foreign.foreign):
+    if not runs and not excerpts and not any(isinstance(fact, LogEvent) for fact in foreign.foreign):
         why = next(iter(foreign.gaps), Gap(f"no recording, log or dump under {', '.join(given[:3])}"))
         raise EvidenceError(why.message, help=why.help or "pass a run folder, the job's output, or its dumps")
     diagnosis = postmortem.diagnose(postmortem.of_recording(replay) if runs or excerpts else None, foreign)
@@ -122,7 +122,7 @@ def recording_variables(folder: Path | None, run_id: str | None = None) -> tuple
         made = rundir.create(folder)
         inject.install(made, None)
         if run_id is not None:
-            nodes.Membership(run_id=key_of(run_id)).save(made)
+            nodes.NodeInfo(run_id=key_of(run_id)).save(made)
     except OSError as error:
         raise HangdoctorError(f"cannot record: {error}", help="pass a `--dir` that can be written") from None
     return made.path, inject.variables(made, os.environ)
@@ -152,6 +152,6 @@ def _runs(paths: PathLike | Iterable[PathLike]) -> tuple[list[Run], list[Note]]:
     return list({run.path.resolve(): run for run in runs}.values()), notes
 
 
-def _evidence(runs: Sequence[Run], excerpts: Sequence[Excerpt] = ()) -> Iterator[Evidence]:
+def _evidence(runs: Sequence[Run], excerpts: Sequence[NodeExcerpt] = ()) -> Iterator[Evidence]:
     salvage()
     yield from nodes.read(runs, excerpts)

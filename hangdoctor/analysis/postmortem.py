@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from hangdoctor.analysis import recordings
-from hangdoctor.analysis.logs import Testimony, hear, next_steps
+from hangdoctor.analysis.logs import LogFindings, analyze_logs, next_steps
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.summary import endings
 from hangdoctor.model.diagnosis import Certainty, Citation, Diagnosis, Finding, Job, Kind, Note, Verdict
@@ -34,47 +34,47 @@ def of_recording(replay: Replay, job: Job | None = None) -> Diagnosis:
 
 def diagnose(recorded: Diagnosis | None, foreign: Replay) -> Diagnosis:
     """`foreign` has taken everything but our recordings."""
-    testimony = hear(foreign.foreign, foreign.judging.expect_ranks)
-    findings = _with_matcher(testimony, foreign)
+    from_logs = analyze_logs(foreign.foreign, foreign.judging.expect_ranks)
+    findings = _with_matcher(from_logs, foreign)
     base = recorded or Diagnosis(verdict=Verdict.INCONCLUSIVE)
-    notes, gaps = list(testimony.notes), list(foreign.gaps)
+    notes, gaps = list(from_logs.notes), list(foreign.gaps)
     if base.findings:
-        notes += [Note(f"the logs add: {finding.message}") for finding in testimony.stated[:2]]
+        notes += [Note(f"the logs add: {finding.message}") for finding in from_logs.stated[:2]]
         findings = []
     elif not findings:
-        gaps = [*testimony.gaps, *gaps, *([] if recorded else [next_steps.capture(bool(testimony.gaps))])]
-    elif len({finding.world for finding in findings}) < testimony.attempts:
-        gaps += testimony.gaps
+        gaps = [*from_logs.gaps, *gaps, *([] if recorded else [next_steps.capture(bool(from_logs.gaps))])]
+    elif len({finding.world for finding in findings}) < from_logs.attempts:
+        gaps += from_logs.gaps
     found, missing = (*base.findings, *findings), (*base.gaps, *gaps)
     return replace(
         base,
         verdict=Verdict.FAULT if found else Verdict.INCONCLUSIVE if missing else base.verdict,
-        ranks_seen=max(base.ranks_seen, testimony.ranks_seen),
-        ranks_expected=base.ranks_expected or testimony.ranks_expected or foreign.judging.expect_ranks,
+        ranks_seen=max(base.ranks_seen, from_logs.ranks_seen),
+        ranks_expected=base.ranks_expected or from_logs.ranks_expected or foreign.judging.expect_ranks,
         calls_seen=base.calls_seen or sum(process.history.total for process in foreign.processes.values()),
         findings=found,
         notes=(*base.notes, *notes),
         gaps=missing,
-        stacks=base.stacks or tuple(testimony.stacks),
+        stacks=base.stacks or tuple(from_logs.stacks),
     )
 
 
-def _with_matcher(testimony: Testimony, foreign: Replay) -> list[Finding]:
+def _with_matcher(from_logs: LogFindings, foreign: Replay) -> list[Finding]:
     """The matcher compares all the collectives in the dumps, and so finds the first that differs."""
-    stores = {world.id: world.store for world in foreign.roster.worlds}
+    stores = {world.id: world.store for world in foreign.registry.worlds}
     files = {(dump.job, dump.rank): dump.file for dump in foreign.foreign if isinstance(dump, Dumped)}
     matched = []
     for finding in recordings.mismatches(foreign).findings if stores else ():
         store = stores[finding.world] or ""
         ranks = [label.ranks[0] for label in finding.calls if label.ranks]
         cited = tuple(Citation(files[store, rank]) for rank in ranks[:4] if (store, rank) in files)
-        if store in testimony.worlds:
-            matched.append(replace(finding, world=testimony.worlds[store], citations=cited))
+        if store in from_logs.worlds:
+            matched.append(replace(finding, world=from_logs.worlds[store], citations=cited))
     out_of_step = {
         finding.world for finding in matched if finding.kind is not Kind.ARGUMENT_MISMATCH or finding.waiting
     }
-    earlier = [each for each in testimony.stated if each.kind in _BEFORE_A_MISMATCH]
+    earlier = [each for each in from_logs.stated if each.kind in _BEFORE_A_MISMATCH]
     explained = {finding.world for finding in earlier}
-    others = [each for each in (*testimony.stated, *testimony.inferred) if each.world not in explained | out_of_step]
+    others = [each for each in (*from_logs.stated, *from_logs.inferred) if each.world not in explained | out_of_step]
     findings = [*earlier, *others, *(finding for finding in matched if finding.world not in explained)]
     return sorted(findings, key=lambda finding: (finding.world.index, -finding.world.attempt))

@@ -22,16 +22,16 @@ from hangdoctor.analysis.checks import (
     wrong_group,
 )
 from hangdoctor.analysis.findings import describe
-from hangdoctor.analysis.findings.context import Scene
+from hangdoctor.analysis.findings.context import CheckContext
 from hangdoctor.analysis.matching import thread_waits
 from hangdoctor.analysis.matching.process import Process
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.matching.worlds import World
 from hangdoctor.analysis.summary import coverage, overview
-from hangdoctor.analysis.summary.accepted import Sieve
+from hangdoctor.analysis.summary.accepted import AcceptanceFilter
 from hangdoctor.model.diagnosis import Diagnosis, Finding, Job, Kind, Note, Verdict
 
-Check = Callable[[Scene], Iterator[Finding]]
+Check = Callable[[CheckContext], Iterator[Finding]]
 
 # The first of these that finds something has found why the job stopped. What the later ones would find are symptoms.
 CAUSES: list[Check] = [
@@ -56,30 +56,32 @@ CAUSES: list[Check] = [
 ]
 # These spoil results without stopping anything, so they stand beside a cause.
 LATENT: list[Check] = [call_mismatch.find_passed, races.find, unwaited.find]
-NOTES: list[Callable[[Scene], Iterator[Note]]] = [group_creation.notes, races.notes, unwaited.notes]
+NOTES: list[Callable[[CheckContext], Iterator[Note]]] = [group_creation.notes, races.notes, unwaited.notes]
 _THROW_OUT_OF_STEP = (Kind.MISSING_CALL, Kind.OP_MISMATCH, Kind.UNEVEN_INPUTS, Kind.THREAD_UNSAFE)
 
 
 def diagnose(replay: Replay, job: Job | None = None) -> Diagnosis:
     job = job or replay.job
-    scenes = _scenes(replay, job)
-    sieve = Sieve(replay.judging.accepted, job)
-    found = [(scene, finding) for scene in scenes for finding in _findings(scene, sieve)]
-    notes = [note for scene in scenes for check in NOTES for note in check(scene)]
-    notes += [note for scene in scenes if not found for note in _given_up(scene)]
+    contexts = _contexts(replay, job)
+    acceptances = AcceptanceFilter(replay.judging.accepted, job)
+    found = [(context, finding) for context in contexts for finding in _findings(context, acceptances)]
+    notes = [note for context in contexts for check in NOTES for note in check(context)]
+    notes += [note for context in contexts if not found for note in _given_up(context)]
     notes += coverage.notes(replay)
     if replay.prediction is not None and not found:
-        found = [(s, each) for s in _scenes(replay.prediction, job) for each in sieve.sift(as_nccl.findings(s))]
+        found = [(s, each) for s in _contexts(replay.prediction, job) for each in acceptances.sift(as_nccl.findings(s))]
         notes += as_nccl.notes(replay.prediction)
-    worlds = [world for scene in _all_scenes(replay, job) for world in scene.worlds]
+    worlds = [world for context in _all_contexts(replay, job) for world in context.worlds]
     findings = tuple(finding for _, finding in found)
-    explained = bool(findings) or sieve.explains
+    explained = bool(findings) or acceptances.explains
     gaps = tuple(dict.fromkeys([*replay.gaps, *coverage.gaps(replay, worlds, job, explained=explained)]))
     largest = max(worlds, key=lambda world: (world.size, len(world.claims)), default=None)
-    scene = found[0][0] if found else scenes[0] if scenes else None
-    world = scene and next((each for each in scene.worlds if found and each.id == findings[0].world), scene.worlds[0])
+    context = found[0][0] if found else contexts[0] if contexts else None
+    world = context and next(
+        (each for each in context.worlds if found and each.id == findings[0].world), context.worlds[0]
+    )
     verdict = Verdict.FAULT if findings else Verdict.INCONCLUSIVE if gaps else Verdict.CLEAN
-    shown = scene is not None and verdict != Verdict.CLEAN
+    shown = context is not None and verdict != Verdict.CLEAN
     return Diagnosis(
         verdict=verdict,
         ranks_seen=len(largest.claims) if largest else 0,
@@ -87,11 +89,11 @@ def diagnose(replay: Replay, job: Job | None = None) -> Diagnosis:
         calls_seen=sum(process.history.total for process in replay.processes.values()),
         job=job,
         findings=findings,
-        notes=tuple(dict.fromkeys([*sieve.notes(), *notes])),
+        notes=tuple(dict.fromkeys([*acceptances.notes(), *notes])),
         gaps=gaps,
         root=_root(replay),
-        stacks=overview.stacks(scene, world) if shown and scene and world else (),
-        lanes=overview.lanes(scene, world, findings[0] if findings else None) if scene and world else (),
+        stacks=overview.stacks(context, world) if shown and context and world else (),
+        lanes=overview.lanes(context, world, findings[0] if findings else None) if context and world else (),
         sources=tuple(sorted(replay.sources.items())),
     )
 
@@ -99,20 +101,20 @@ def diagnose(replay: Replay, job: Job | None = None) -> Diagnosis:
 def mismatches(replay: Replay) -> Diagnosis:
     """Only the calls that disagree, which is certain while the job still runs."""
     checks = (call_mismatch.find, call_mismatch.find_passed, tags.find)
-    found = (finding for scene in _scenes(replay, None) for check in checks for finding in check(scene))
-    findings = tuple(Sieve(replay.judging.accepted, None).sift(found))
+    found = (finding for context in _contexts(replay, None) for check in checks for finding in check(context))
+    findings = tuple(AcceptanceFilter(replay.judging.accepted, None).sift(found))
     return Diagnosis(verdict=Verdict.FAULT if findings else Verdict.INCONCLUSIVE, findings=findings, root=_root(replay))
 
 
 def anybody_waits(replay: Replay) -> bool:
     """Whether a rank is held up, and not merely computing after a call whose end we cannot see."""
-    for scene in _scenes(replay, None):
-        live = [process for process in scene.processes if not process.gone]
-        starting = any(seat.opened is None for process in live for seat in process.seats.values())
+    for context in _contexts(replay, None):
+        live = [process for process in context.processes if not process.gone]
+        starting = any(membership.opened is None for process in live for membership in process.memberships.values())
         pending = any(map(_waits_for_a_pending_call, live))
-        if starting or pending or any(scene.standstill.host_waits[each] or each.store_waits for each in live):
+        if starting or pending or any(context.wait_graph.host_waits[each] or each.store_waits for each in live):
             return True
-        if any(wait.process in live for wait in scene.standstill.waits):
+        if any(wait.process in live for wait in context.wait_graph.waits):
             return True
     return False
 
@@ -122,37 +124,37 @@ def _waits_for_a_pending_call(process: Process) -> bool:
     return any(call.pending and (at_gpu or call.holds_up) for call in process.completions.open_calls())
 
 
-def _findings(scene: Scene, sieve: Sieve) -> list[Finding]:
-    findings = sieve.sift(next((found for check in CAUSES if (found := list(check(scene)))), []), causes=True)
+def _findings(context: CheckContext, acceptances: AcceptanceFilter) -> list[Finding]:
+    findings = acceptances.sift(next((found for check in CAUSES if (found := list(check(context)))), []), causes=True)
     if findings and findings[0].kind in _THROW_OUT_OF_STEP:
         return findings
     places = {label.stack for finding in findings for label in finding.calls[:1]}
-    for finding in (finding for check in LATENT for finding in sieve.sift(check(scene))):
+    for finding in (finding for check in LATENT for finding in acceptances.sift(check(context))):
         if not any(label.stack in places for label in finding.calls) or not places:
             findings.append(finding)
     return findings
 
 
-def _given_up(scene: Scene) -> Iterator[Note]:
-    for process in (each for each in scene.processes if each.crash is None):
+def _given_up(context: CheckContext) -> Iterator[Note]:
+    for process in (each for each in context.processes if each.crash is None):
         for call in (call for wait in process.failed_waits[:1] if (call := process.call(wait.call))):
             yield Note(f"{describe.title(call)} at {describe.place(call.stack)} failed, and the job caught the error")
 
 
-def _scenes(replay: Replay, job: Job | None) -> list[Scene]:
+def _contexts(replay: Replay, job: Job | None) -> list[CheckContext]:
     """Nothing is concluded where it is not known which processes belong together."""
-    return [scene for scene in _all_scenes(replay, job) if not any(world.is_unsure for world in scene.worlds)]
+    return [context for context in _all_contexts(replay, job) if not any(world.is_unsure for world in context.worlds)]
 
 
-def _all_scenes(replay: Replay, job: Job | None) -> list[Scene]:
+def _all_contexts(replay: Replay, job: Job | None) -> list[CheckContext]:
     """Worlds that share a process are looked at together. The latest attempt comes first."""
     together: list[list[World]] = []
-    for world in (world for world in replay.roster.worlds if world.is_real):
+    for world in (world for world in replay.registry.worlds if world.is_real):
         sharing = [each for each in together if any(not other.ranks.keys().isdisjoint(world.ranks) for other in each)]
         together = [each for each in together if each not in sharing]
         together.append([*(other for each in sharing for other in each), world])
     together.sort(key=lambda worlds: (-worlds[0].id.attempt, worlds[0].id.index))
-    return [Scene(replay, worlds, job) for worlds in together]
+    return [CheckContext(replay, worlds, job) for worlds in together]
 
 
 def _root(replay: Replay) -> str | None:

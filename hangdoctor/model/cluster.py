@@ -38,7 +38,7 @@ class Member:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Vigour:
+class NodeProgress:
     """How a node's ranks get on, in the few numbers that decide when to look closer."""
 
     progress: int = 0
@@ -54,14 +54,14 @@ class Vigour:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Order:
+class Request:
     """What the leading supervisor asks of the others."""
 
     round: int = 0
     sample: bool = False
     thorough: bool = False
     excerpt: bool = False
-    ruling: int = field(default=0, metadata={"wire": "ruling"})  # the number of its newest ruling
+    decision: int = field(default=0, metadata={"wire": "ruling"})  # the number of its newest ruling
     go: int = 0  # that number, once the nodes may end their ranks for it
     finished: tuple[str, ...] = ()  # the nodes whose ranks need not keep the store alive
     members: tuple[Member, ...] = ()
@@ -77,15 +77,15 @@ class Status:
     phase: Phase = Phase.RUNNING
     left: bool = False
     by_folder: bool = False  # it sees every node in the shared folder, so the store is not needed
-    vigour: Vigour = field(default=Vigour(), metadata={"wire": "vigour"})
+    progress: NodeProgress = field(default=NodeProgress(), metadata={"wire": "vigour"})
     answered: int = 0  # the newest round that it has done
     excerpt: int = 0  # the serial number of its newest excerpt
     obeyed: int = 0  # the newest ruling that it has taken
-    order: Order = field(default=Order(), metadata={"wire": "order"})
+    request: Request = field(default=Request(), metadata={"wire": "order"})
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Ruling:
+class Decision:
     number: int
     action: Action
     round: int  # on which it rests
@@ -94,7 +94,7 @@ class Ruling:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LogExcerpt:
-    """The head and the newest records of one log. Texts are given by their place in `Excerpt.texts`."""
+    """The head and the newest records of one log. Texts are given by their place in `NodeExcerpt.texts`."""
 
     process: str
     head: tuple[int, ...]
@@ -106,7 +106,7 @@ class LogExcerpt:
 
 
 @dataclass(frozen=True, slots=True)
-class Tally:
+class CallChecksum:
     """All the collectives of one rank on one group, of which an excerpt holds only the newest."""
 
     channel: int  # the same on every node
@@ -116,7 +116,7 @@ class Tally:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Excerpt:
+class NodeExcerpt:
     """A bounded part of one node's recording, which is enough to judge where its ranks stand."""
 
     member: Member
@@ -130,4 +130,4 @@ class Excerpt:
     texts: tuple[str, ...] = ()
     logs: tuple[LogExcerpt, ...] = ()
     sources: tuple[tuple[str, str], ...] = ()
-    tallies: tuple[Tally, ...] = field(default=(), metadata={"wire": "tallies"})  # only in a final one
+    checksums: tuple[CallChecksum, ...] = field(default=(), metadata={"wire": "tallies"})  # only in a final one

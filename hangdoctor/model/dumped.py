@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from hangdoctor.model.log_events import Said
+from hangdoctor.model.log_events import LogEvent
 from hangdoctor.model.ops import Shape
 from hangdoctor.model.stacks import Stack
 
@@ -33,7 +33,7 @@ class DumpedGroup:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Dumped(Said):
+class Dumped(LogEvent):
     """One rank's Flight Recorder dump: its oldest unfinished calls and its last ones, oldest first."""
 
     job: str

@@ -12,7 +12,7 @@ from hangdoctor.model.stacks import Stack
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Said(Fact):
+class LogEvent(Fact):
     """A statement in a file. `process` is the prefix that tells its speaker from others, and `at` its order there."""
 
     file: str
@@ -32,7 +32,7 @@ class Said(Fact):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class TextRead(Said):
+class TextRead(LogEvent):
     """A text file was read to its end. `line` is its last."""
 
     calm_lines: int = 0  # how many come before the first that belongs to an error
@@ -49,8 +49,8 @@ class Skipped(Fact):
     examples: tuple[str, ...]
 
 
-class Topic(Enum):
-    """What a `Remark` is about. The comments name its values."""
+class MessageKind(Enum):
+    """What a `KnownMessage` is about. The comments name its values."""
 
     ABORTING = "aborting"
     BARRIER_MISSED = "barrier missed"  # group ranks
@@ -93,15 +93,15 @@ class Topic(Enum):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Remark(Said):
+class KnownMessage(LogEvent):
     """A known message. A value that its wording leaves out is empty."""
 
-    topic: Topic
+    message_kind: MessageKind
     values: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class TimedOut(Said):
+class TimedOut(LogEvent):
     """A backend gave up on a call."""
 
     backend: str
@@ -114,7 +114,7 @@ class TimedOut(Said):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class GroupProgress(Said):
+class GroupProgress(LogEvent):
     """The watchdog's counters of one group: after its own failure at `seq`, or on a signal to dump."""
 
     group: str | None
@@ -127,12 +127,12 @@ class GroupProgress(Said):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class CallTraced(Said):
+class CallTraced(LogEvent):
     """`stack` is where the call that timed out was made."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Fingerprint(Said):
+class Fingerprint(LogEvent):
     """One side of a comparison under `TORCH_DISTRIBUTED_DEBUG=DETAIL`."""
 
     group_rank: int
@@ -144,7 +144,7 @@ class Fingerprint(Said):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Threw(Said):
+class PrintedException(LogEvent):
     """An exception or a fatal error was printed."""
 
     type: str
@@ -159,7 +159,7 @@ class Threw(Said):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Reaped(Said):
+class WorkerEnded(LogEvent):
     """A launcher reports a worker's end. `rank`, `local_rank`, `host` and `pid` are the worker's."""
 
     launcher: str
@@ -170,7 +170,7 @@ class Reaped(Said):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Signalled(Said):
+class WorkerSignalled(LogEvent):
     """A launcher ends a worker, `pid`, that was still alive."""
 
     agent: int | None = None
@@ -196,7 +196,7 @@ class NcclCalls:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Communicator(Said):
+class Communicator(LogEvent):
     """One process's part of an NCCL communicator. `group_rank` is None where its creation is not in the log."""
 
     size: int | None
@@ -211,7 +211,7 @@ class Communicator(Said):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Splits(Said):
+class Splits(LogEvent):
     """How often a process took part in `ncclCommSplit`. `line` is that of the last time."""
 
     as_member: int
@@ -239,7 +239,7 @@ class RasCommunicator:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class RasReport(Said):
+class RasReport(LogEvent):
     """One answer of NCCL's RAS."""
 
     communicators: tuple[RasCommunicator, ...]
@@ -259,7 +259,7 @@ class DumpedThread:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class StacksDumped(Said):
+class StacksDumped(LogEvent):
     """The threads of one process at one moment. It has none where they could not be read."""
 
     threads: tuple[DumpedThread, ...]

@@ -21,14 +21,14 @@ NODES_PATIENCE_S = 15.0
 
 
 def start(recorder: Recorder, target: Spool) -> None:
-    attendant = Attendant(recorder, target)
+    attendant = BackgroundThread(recorder, target)
     recorder.on_exit[:] = [attendant.await_nodes, attendant.finish]
     copier.held.add(target.path)
     # Not through `threading`: the job must not find a thread in its own list.
     threads.start(attendant.run, ())
 
 
-class Attendant:
+class BackgroundThread:
     def __init__(self, recorder: Recorder, target: Spool) -> None:
         self.recorder, self.spool = recorder, target
         self.folder = os.path.dirname(target.path)

@@ -20,7 +20,7 @@ _ONE_TENSOR_LIST = ("broadcast", "all_reduce", "reduce", "send", "recv")
 
 def install(recorder: Recorder) -> None:
     """Call this before `handles.install`, whose wrappers must lie outside these."""
-    torch, calls = torch_compat.torch(), _Calls(recorder)
+    torch, calls = torch_compat.torch(), _WrappedCalls(recorder)
     for name in (*handles.METHODS, "monitored_barrier"):
         patching.replace(torch_compat.native().ProcessGroup, name, calls.method(name))
     for name, op in (("_broadcast_coalesced", "broadcast"), ("_verify_params_across_processes", "all_gather")):
@@ -30,7 +30,7 @@ def install(recorder: Recorder) -> None:
     patching.replace(join, "__enter__", calls.joining)
 
 
-class _Calls:
+class _WrappedCalls:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
 

@@ -16,7 +16,7 @@ from .recorder import Recorder
 Arguments = Dict[str, Any]
 
 
-class Group:
+class RecordedGroup:
     def __init__(self, number: int) -> None:
         self.number = number
         self.positions: Dict[Any, List[int]] = {}  # calls so far, per channel
@@ -32,7 +32,7 @@ class Group:
         return sum(count[0] for (kind, _), count in list(self.positions.items()) if kind in self.queuing)
 
 
-live: Dict[int, Group] = {}  # by the id of torch's object
+live: Dict[int, RecordedGroup] = {}  # by the id of torch's object
 any_ended = [False]  # of the groups that queue
 _numbers = itertools.count()
 _world: List[Optional[int]] = [None]
@@ -49,7 +49,7 @@ def install(recorder: Recorder, c10d: ModuleType) -> None:
     patching.replace(c10d, "destroy_process_group", lambda original: _destroying(recorder, original))
 
 
-def find(recorder: Recorder, process_group: Any) -> Group:
+def find(recorder: Recorder, process_group: Any) -> RecordedGroup:
     """A group whose making we did not see is a world of its own, known by its store."""
     number = next(_numbers)
     store = process_group.get_group_store() if hasattr(process_group, "get_group_store") else None
@@ -98,7 +98,7 @@ def _creating(recorder: Recorder, fields: Callable[[Arguments], Arguments]) -> C
 
 def _opening(
     recorder: Recorder, fields: Any, signature: inspect.Signature, args: Any, kwargs: Any
-) -> Optional[Tuple[int, Optional[stores.Fingerprint]]]:
+) -> Optional[Tuple[int, Optional[stores.StoreWatcher]]]:
     state = recorder.state()
     try:
         arguments = dict(signature.bind(*args, **kwargs).arguments)
@@ -124,7 +124,7 @@ def _opening(
     )
     if fields is _helper_fields:
         recorder.fact("named", True, group=number, **_name_fields(arguments))
-    return number, stores.Fingerprint() if own.get("python_store") else None
+    return number, stores.StoreWatcher() if own.get("python_store") else None
 
 
 def _world_fields(arguments: Arguments) -> Arguments:
@@ -198,8 +198,8 @@ def _created(recorder: Recorder, number: int, is_world: bool, result: Any, finge
     _opened(recorder, number, result, fingerprint=fingerprint)
 
 
-def _opened(recorder: Recorder, number: int, process_group: Any, **more: Any) -> Group:
-    group, key = Group(number), id(process_group)
+def _opened(recorder: Recorder, number: int, process_group: Any, **more: Any) -> RecordedGroup:
+    group, key = RecordedGroup(number), id(process_group)
     objects = torch_compat.backend_objects(process_group) if torch_compat.has_dispatcher_hook() else {}
     backends = torch_compat.describe_backends(process_group, objects) if torch_compat.has_dispatcher_hook() else []
     for kind, backend in objects.items():
@@ -210,7 +210,7 @@ def _opened(recorder: Recorder, number: int, process_group: Any, **more: Any) ->
         group.name = str(getattr(process_group, "group_name", "")) if group.flight_recorder else ""
     queues = bool(group.queuing)
 
-    def freed(_: Any, table: Dict[int, Group] = live, ended: List[bool] = any_ended) -> None:
+    def freed(_: Any, table: Dict[int, RecordedGroup] = live, ended: List[bool] = any_ended) -> None:
         table.pop(key, None)
         ended[0] |= queues
 

@@ -20,7 +20,7 @@ _libraries: List[Any] = []  # a kernel lives as long as its library
 
 
 def install(recorder: Recorder) -> None:
-    calls = Calls(recorder)
+    calls = KernelCalls(recorder)
     for namespace in ("c10d", "_c10d_functional"):
         library = torch_compat.torch().library.Library(namespace, "IMPL")
         _libraries.append(library)
@@ -32,11 +32,11 @@ def install(recorder: Recorder) -> None:
                 kernel = calls.waiting_kernel(overload) if name == "wait_tensor" else None
             if kernel:
                 library.impl(name, torch_compat.hide(kernel), "BackendSelect", with_keyset=True)
-    for helper in (Calls.enter, Calls.returned, Operator.read, Recorder.state, Recorder.stack, Spool.event):
+    for helper in (KernelCalls.enter, KernelCalls.returned, Operator.read, Recorder.state, Recorder.stack, Spool.event):
         torch_compat.hide(helper)  # torch 2.4 cannot skip a function's callees along with it
 
 
-class Calls:
+class KernelCalls:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
         self.unbox = torch_compat.native().ProcessGroup.unbox
@@ -47,8 +47,8 @@ class Calls:
     def forget(self) -> None:
         self.by_storage: Dict[int, int] = {}  # the calls of C++ that `wait_tensor` may wait for
         self.devices: Set[str] = set()
-        self.order = ordering.Order(self.recorder)
-        self.turns = models.Turns(self.recorder)
+        self.order = ordering.ThreadOrder(self.recorder)
+        self.turns = models.ReducerPoll(self.recorder)
 
     def kernel(self, operator: Operator, overload: Any) -> Callable[..., Any]:
         redispatch, after, fake = torch_compat.redispatcher(overload)
@@ -125,7 +125,7 @@ class Calls:
         state.inside, state.call, state.any_source, state.brief = index, call, any_source, brief
         return brief, spool, state, call, position, index
 
-    def _another_thread(self, state: ThreadState, group: groups.Group, call: int, *, is_autograd: bool) -> None:
+    def _another_thread(self, state: ThreadState, group: groups.RecordedGroup, call: int, *, is_autograd: bool) -> None:
         if not state.named:
             self.recorder.name_thread(state)
         if not is_autograd:
@@ -146,7 +146,9 @@ class Calls:
         spool.event(wire.REJECTED, 0, state.number, call & wire.LOW_BITS)
         handles.note_error(self.recorder, call, error)
 
-    def _define(self, spool: Spool, group: groups.Group, fields: Dict[str, Any], device: Any) -> Tuple[Any, ...]:
+    def _define(
+        self, spool: Spool, group: groups.RecordedGroup, fields: Dict[str, Any], device: Any
+    ) -> Tuple[Any, ...]:
         op, name = fields["op"], fields.get("device", "")
         # A barrier's tensor only tells the type of device. The backend chooses the GPU.
         if device is not None and name not in self.devices and not op.endswith("barrier"):

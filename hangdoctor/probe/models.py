@@ -55,7 +55,7 @@ def report_unfinished(recorder: Recorder, tops: Iterable[FrameType]) -> None:
             recorder.fact("unfinished", parameters=[names[index] for index in indices if index < len(names)])
 
 
-class Turns:
+class ReducerPoll:
     """Asks the reducers whenever a call follows another for the first time.
 
     A rank that has skipped its gradient buckets shows it so, and its next call may well abort the process.

@@ -28,7 +28,7 @@ def backward_key(state: ThreadState) -> Tuple[int, ...]:
     return state.backward[1]
 
 
-class Order:
+class ThreadOrder:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
         self.only: Optional[ThreadState] = None  # the one thread that has communicated so far

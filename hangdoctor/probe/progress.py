@@ -66,7 +66,7 @@ class Reporter:
             with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
                 file.write(dump)
 
-    def _obstacle(self, watched: List[groups.Group]) -> Optional[str]:
+    def _obstacle(self, watched: List[groups.RecordedGroup]) -> Optional[str]:
         """Why the recorder must not be read now."""
         if captures.running or captures.has_calls:
             return "the job captures CUDA graphs"
@@ -82,11 +82,11 @@ class Reporter:
         return None
 
 
-def _queuing() -> List[groups.Group]:
+def _queuing() -> List[groups.RecordedGroup]:
     return [group for group in list(groups.live.values()) if group.queuing]
 
 
-def _unfinished(watched: List[groups.Group]) -> Dict[int, List[flight.Run]]:
+def _unfinished(watched: List[groups.RecordedGroup]) -> Dict[int, List[flight.Run]]:
     """By group number. A group of which the recorder says nothing is left out."""
     found = {}
     names = [group.name for group in watched]

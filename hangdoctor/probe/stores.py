@@ -73,7 +73,7 @@ def _tcp(host: Optional[str], port: Any) -> str:
     return "tcp:%s:%s" % (str(host).lower(), port)
 
 
-class Fingerprint:
+class StoreWatcher:
     """Watches a store of a Python class while a world is made in it, since such a store has no address that we know.
 
     Gloo's rank 0 puts its own address there and all others fetch it, so that value is the same in all of one world.

@@ -37,7 +37,7 @@ def interrupt_signal() -> signal.Signals:
     return signal.SIGURG
 
 
-class Link:
+class SidecarClient:
     def __init__(self) -> None:
         self._has_stopped = False
         self._line, theirs = Pipe()

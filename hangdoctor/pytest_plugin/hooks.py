@@ -17,8 +17,8 @@ import pytest
 from hangdoctor import config as stored
 from hangdoctor.errors import HangdoctorError
 from hangdoctor.pytest_plugin import MARKER, own_process
-from hangdoctor.pytest_plugin.client import Link, Result, interrupt_signal
-from hangdoctor.pytest_plugin.summary import Tally
+from hangdoctor.pytest_plugin.client import Result, SidecarClient, interrupt_signal
+from hangdoctor.pytest_plugin.summary import Summary
 from hangdoctor.settings import Settings
 
 Wrapper = Generator[None, Any, None]
@@ -36,19 +36,19 @@ def register(config: pytest.Config) -> None:
     except HangdoctorError as error:
         raise _usage_error(error) from None
     folder = settings.dir and config.invocation_params.dir / settings.dir.expanduser()
-    config.pluginmanager.register(Watching(replace(settings, dir=folder)), "hangdoctor-watching")
+    config.pluginmanager.register(Hooks(replace(settings, dir=folder)), "hangdoctor-watching")
     if not hasattr(config, "workerinput"):
-        config.pluginmanager.register(Tally(), "hangdoctor-tally")
+        config.pluginmanager.register(Summary(), "hangdoctor-tally")
 
 
 def _usage_error(error: HangdoctorError) -> pytest.UsageError:
     return pytest.UsageError(f"hangdoctor: {error.message}\nhelp: {error.help}")
 
 
-class Watching:
+class Hooks:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._link: Link | None = None
+        self._client: SidecarClient | None = None
         self._pid = os.getpid()
         self._undo = contextlib.ExitStack()
         self._broken: str | None = None
@@ -58,10 +58,10 @@ class Watching:
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         if session.config.pluginmanager.has_plugin("dsession"):  # xdist's controller runs no test
             return
-        self._link = Link()
-        self._undo.callback(self._link.close)
+        self._client = SidecarClient()
+        self._undo.callback(self._client.close)
         try:
-            probe, variables = self._link.ask("start", self._settings)
+            probe, variables = self._client.ask("start", self._settings)
         except HangdoctorError as error:
             raise _usage_error(error) from None
         patch = self._undo.enter_context(pytest.MonkeyPatch.context())
@@ -129,10 +129,10 @@ class Watching:
 
     def _ask(self, *request: object) -> Any:
         """None once the sidecar has failed. The tests run on, and the session fails."""
-        if self._link is None or self._broken:
+        if self._client is None or self._broken:
             return None
         try:
-            return self._link.ask(*request)
+            return self._client.ask(*request)
         except HangdoctorError as error:
             self._broken = f"{error.message}; {error.help}"
             return None
@@ -144,14 +144,14 @@ class Watching:
         def guarded(pid: int, number: int, /) -> None:
             suicide = pid == self._pid == os.getpid() and number == signal.SIGKILL
             by_watchdog = threading.current_thread() is not threading.main_thread()
-            if not (suicide and by_watchdog and self._link and self._link.has_stopped_ranks()):
+            if not (suicide and by_watchdog and self._client and self._client.has_stopped_ranks()):
                 kill(pid, number)
 
         guarded.__module__ = "os"  # so that it still pickles
         return guarded
 
     def _interrupt(self, *_: object) -> None:
-        if self._in_phase and self._link and os.getpid() == self._pid and self._link.is_interrupted():
+        if self._in_phase and self._client and os.getpid() == self._pid and self._client.is_interrupted():
             pytest.fail("hangdoctor has stopped the ranks that this test waits for")
 
 

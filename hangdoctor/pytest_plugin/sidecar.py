@@ -24,7 +24,7 @@ from hangdoctor.report.wording import headline
 from hangdoctor.settings import Settings
 from hangdoctor.supervisor import inject
 from hangdoctor.supervisor.collector import Collector
-from hangdoctor.watch.suite import Phase, Suite
+from hangdoctor.watch.suite import PytestPhase, Suite
 from hangdoctor.watch.watcher import TICK_S
 
 TEST_PATIENCE_S = 2.0  # how long a test has to notice by itself that its ranks are gone
@@ -67,7 +67,7 @@ class Sidecar:
         self.test_stopped &= name != "setup"
         self.interrupt_at_s = time.monotonic() + TEARDOWN_PATIENCE_S if self.test_stopped else None
         self.interrupts = 0
-        self.suite.begin(Phase(name, exempt))
+        self.suite.begin(PytestPhase(name, exempt))
 
     def _interrupt_if_stuck(self) -> None:
         """A test may wait for ever for an answer from the ranks that were stopped."""

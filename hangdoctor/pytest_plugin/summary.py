@@ -16,7 +16,7 @@ NOTHING_WATCHED = (
 )
 
 
-class Tally:
+class Summary:
     def __init__(self) -> None:
         self._ran: set[str] = set()
         self._watched: set[str] = set()

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
-from hangdoctor.model.log_events import DumpedThread, Said, StacksDumped, TextRead
+from hangdoctor.model.log_events import DumpedThread, LogEvent, StacksDumped, TextRead
 from hangdoctor.model.stacks import Stack
 from hangdoctor.sources import limits, names
 from hangdoctor.sources.limits import Refused
@@ -35,9 +35,9 @@ def is_document(head: bytes) -> bool:
     return re.search(rb"(?m)^[\[{]\s*[{\"]", head[:2000]) is not None and any(key in head for key in _KEYS)
 
 
-def read_documents(name: str, text: str) -> list[Said]:
+def read_documents(name: str, text: str) -> list[LogEvent]:
     """Several can follow each other, as when a command's output is appended again."""
-    facts: list[Said] = []
+    facts: list[LogEvent] = []
     text, position = ras.mend_json(text), 0
     try:
         while start := _NEXT.match(text, position) or _START.search(text, position):
@@ -53,7 +53,7 @@ def read_documents(name: str, text: str) -> list[Said]:
     return [*facts, TextRead(process="", at=len(facts), file=name, named_rank=names.rank_in(name))]
 
 
-def _statements(name: str, document: Any, at: int) -> Iterator[Said]:
+def _statements(name: str, document: Any, at: int) -> Iterator[LogEvent]:
     if isinstance(document, list):
         for pid, listed in groupby(document, key=lambda thread: int(thread["pid"])):
             threads = tuple(_thread(thread) for thread in listed if thread["frames"])

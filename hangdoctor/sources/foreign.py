@@ -23,7 +23,7 @@ from hangdoctor.sources.files.encoding import encoding_of, utf8_chunks
 from hangdoctor.sources.files.paths import STANDARD_INPUT, list_files
 from hangdoctor.sources.files.unpack import Allowance, PastLimit, Stream, unpack
 from hangdoctor.sources.flight import series
-from hangdoctor.sources.flight.decoder import Decoded, Decoder, is_dump
+from hangdoctor.sources.flight.decoder import Decoded, DumpDecoder, is_dump
 from hangdoctor.sources.flight.dump import Dump, read_dump
 from hangdoctor.sources.limits import Refused
 from hangdoctor.sources.text.console import read_text
@@ -51,7 +51,7 @@ def read_foreign(
     """
     listing = list_files(paths, skip)
     total, done = sum(size for _, size in listing.files), 0
-    with closing(Decoder()) as decoder:
+    with closing(DumpDecoder()) as decoder:
         reading = _Reading(decoder, listing.gaps, runs_into, digests or Digests())
         for path, size in listing.files:
             yield from reading.file(path, partial(_report, progress, done, total))
@@ -67,7 +67,7 @@ def _report(progress: Callable[[int, int], None] | None, before: int, total: int
 
 
 class _Reading:
-    def __init__(self, decoder: Decoder, gaps: list[Gap], runs_into: Path | None, digests: Digests) -> None:
+    def __init__(self, decoder: DumpDecoder, gaps: list[Gap], runs_into: Path | None, digests: Digests) -> None:
         self._runs_into, self._digests = runs_into, digests
         self.dumps: list[Dump] = []
         self._decoder = decoder

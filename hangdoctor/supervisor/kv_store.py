@@ -30,7 +30,7 @@ def node_name(lowest_rank: int) -> str:
     return f"{lowest_rank:07d}-{secrets.token_hex(4)}"
 
 
-class FolderBoard:
+class FolderKVStore:
     """A value is a file that is replaced whole. It needs no lock, and may show late."""
 
     def __init__(self, runs: Path, key: str) -> None:
@@ -62,7 +62,7 @@ class FolderBoard:
             return None
 
 
-class StoreBoard:
+class TorchKVStore:
     """Every method but `close` may block for as long as the store does."""
 
     def __init__(self, python: str, torch_path: str, address: str, prefix: str) -> None:

@@ -19,7 +19,7 @@ from hangdoctor.supervisor.collector import Collector
 from hangdoctor.supervisor.signals import ENDING, Forwarder
 from hangdoctor.watch.cluster.watcher import LAST_WORDS_S, LEAVE_S, JobWatcher
 from hangdoctor.watch.patience import GaveUp, Patience
-from hangdoctor.watch.reports import Outlet
+from hangdoctor.watch.reports import ReportWriter
 from hangdoctor.watch.start import Outcome, unknown
 from hangdoctor.watch.watcher import Listener, place_of
 
@@ -41,7 +41,7 @@ class Supervision:
         self.run, self.settings, self.collector, self.listener = run, settings, collector, listener
         self.signals, self.own_process, self.strangers = signals, own, strangers
         self.watcher = JobWatcher(run, settings, collector, self)
-        self.outlet = Outlet(run, settings.on_hang, listener)
+        self.reports = ReportWriter(run, settings.on_hang, listener)
         self.restarted: list[Diagnosis] = []
         self.done = threading.Event()
         self.stopped: Diagnosis | None = None
@@ -70,8 +70,8 @@ class Supervision:
         self.listener.report(diagnosis, stall=stall)
         self.told.update(map(place_of, diagnosis.findings))
         if stall:
-            self.outlet.save(diagnosis)
-            self.outlet.call_hook(self.watcher.stalls)
+            self.reports.save(diagnosis)
+            self.reports.call_hook(self.watcher.stalls)
 
     def _was_told(self, diagnosis: Diagnosis) -> bool:
         return self.told >= set(map(place_of, diagnosis.findings))
@@ -89,7 +89,7 @@ class Supervision:
                     self._take_signal(time.time_ns(), received)
                 self.signals.forward(received, child)
             if self.own_process:
-                hooks = (hook.pid for hook in self.outlet.hooks)
+                hooks = (hook.pid for hook in self.reports.hooks)
                 launch.reap_orphans([child.pid, self.signals.witness_pid or 0, *hooks])
         if (received := self.signals.receive(0)) and received.name in ENDING:
             self._take_signal(time.time_ns() - int(1e9), received)
@@ -128,15 +128,15 @@ class Supervision:
         if self.signalled and not self.signal_noted:
             self.signal_noted, job = True, Job(Ending.SIGNAL, None, self.signalled[0])
             self.watcher.signalled(job)
-            self.outlet.save(recordings.diagnose(self.watcher.replay, job))
+            self.reports.save(recordings.diagnose(self.watcher.replay, job))
 
     def _restart(self, diagnosis: Diagnosis) -> None:
         stem = f"report-attempt-{len(self.restarted)}"
         self.restarted.append(diagnosis)
-        self.outlet.save_as(stem, diagnosis)
+        self.reports.save_as(stem, diagnosis)
         if self.watcher.reporter is None:
             self._report_stop(diagnosis)
-            self.outlet.call_hook(self.watcher.stalls, stem)
+            self.reports.call_hook(self.watcher.stalls, stem)
         self.say(f"ending the ranks for the launcher to restart them; the report is in {self.run.path / stem}.txt")
         self.watcher.take_leave()
         ranks = self.collector.processes()
@@ -146,15 +146,15 @@ class Supervision:
     def _after_stop(self, child: subprocess.Popen[bytes], diagnosis: Diagnosis) -> Diagnosis:
         if not self.settings.gate and self.watcher.reporter is None:
             self._report_stop(diagnosis)
-        self._patience().call(lambda: self.outlet.save(diagnosis))
+        self._patience().call(lambda: self.reports.save(diagnosis))
         if self.watcher.reporter is None:
-            self.outlet.call_hook(self.watcher.stalls)
+            self.reports.call_hook(self.watcher.stalls)
         if not self.failure:
             self._patience(LEAVE_S + PATIENCE_S).call(self.watcher.take_leave)
         launch.end(self._processes, self.settings.grace_s)
         child.poll()
         self._patience().call(self.collector.settle)
-        self.outlet.await_hooks(max(self.settings.grace_s, PATIENCE_S))
+        self.reports.await_hooks(max(self.settings.grace_s, PATIENCE_S))
         return diagnosis
 
     def _after_exit(self, child: subprocess.Popen[bytes], held_up: GaveUp | None) -> Diagnosis:
@@ -164,7 +164,7 @@ class Supervision:
         outcome: Diagnosis | GaveUp | None = unknown(job, self.failure) if self.failure else held_up
         if outcome is None:
             limit_s = GATE_PATIENCE_S if self.settings.gate else PATIENCE_S
-            limit_s += 2 * LAST_WORDS_S if self.watcher.node.exchange else 0
+            limit_s += 2 * LAST_WORDS_S if self.watcher.node.peers else 0
             outcome = self._patience(limit_s).call(lambda: self._conclude(job))
         if self.settings.gate:
             launch.end(self._processes, self.settings.grace_s)
@@ -189,12 +189,12 @@ class Supervision:
         elif self.restarted:
             note = Note(f"{len(self.restarted)} earlier attempts ended in a deadlock: see report-attempt-*.txt")
             diagnosis = replace(diagnosis, notes=(*diagnosis.notes, note))
-        self.outlet.save(diagnosis)
+        self.reports.save(diagnosis)
         return diagnosis
 
     def _processes(self) -> list[psutil.Process]:
         self.seen.update(self.collector.processes())
         if self.own_process:
-            ours = {self.signals.witness_pid, *(hook.pid for hook in self.outlet.hooks)}
+            ours = {self.signals.witness_pid, *(hook.pid for hook in self.reports.hooks)}
             self.seen.update(child for child in psutil.Process().children() if child.pid not in ours)
         return launch.family(self.seen - self.strangers)

@@ -12,7 +12,7 @@ from hangdoctor.rundir import Run
 from hangdoctor.watch.watcher import Listener
 
 
-class Outlet:
+class ReportWriter:
     def __init__(self, run: Run, on_hang: str | None, listener: Listener) -> None:
         self.run, self.on_hang, self.listener = run, on_hang, listener
         self.hooks: list[subprocess.Popen[bytes]] = []

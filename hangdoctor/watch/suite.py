@@ -30,7 +30,7 @@ _DEPARTURES = (Kind.RANK_CRASHED, Kind.RANK_EXITED)
 
 
 @dataclass(frozen=True, slots=True)
-class Phase:
+class PytestPhase:
     name: str  # setup, call or teardown
     exempt: bool = False
 
@@ -40,13 +40,13 @@ class Suite:
         self, run: Run, settings: Settings, collector: Collector, listener: Listener, runner: psutil.Process
     ) -> None:
         self.run, self.settings, self.collector, self.listener, self.runner = run, settings, collector, listener, runner
-        self.phase: Phase | None = None
+        self.phase: PytestPhase | None = None
         self.stopped: Diagnosis | None = None  # why this phase's ranks were stopped
         self.before_stop: Callable[[], None] = lambda: None
         self._start_afresh()
         self._progress_before, self._children_before = 0, set(runner.children())
 
-    def begin(self, phase: Phase) -> None:
+    def begin(self, phase: PytestPhase) -> None:
         self.phase, self.stopped, self._debugging = phase, None, False
         if phase.name == "setup":
             self._progress_before = self._watcher.replay.progress

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hangdoctor.analysis.waits.progress import Pulse
+from hangdoctor.analysis.waits.progress import Progress
 from hangdoctor.model.diagnosis import Gap
 from hangdoctor.settings import Settings
 from hangdoctor.watch.clock import Ages, Clock
@@ -12,11 +12,11 @@ class Timeouts:
     def __init__(self, clock: Clock) -> None:
         self.silence, self.no_world, self.collectives = Ages(clock), Ages(clock), Ages(clock)
 
-    def update(self, pulse: Pulse, settings: Settings) -> None:
-        timed = [pulse.progress] if pulse.sees_progress or settings.gate else []  # a gate always ends
-        self.silence.update(timed if pulse.has_world else [])
-        self.no_world.update([] if pulse.has_world else timed)
-        self.collectives.update(pulse.collectives)
+    def update(self, progress: Progress, settings: Settings) -> None:
+        timed = [progress.progress] if progress.sees_progress or settings.gate else []  # a gate always ends
+        self.silence.update(timed if progress.has_world else [])
+        self.no_world.update([] if progress.has_world else timed)
+        self.collectives.update(progress.collectives)
 
     def restart(self) -> None:
         for ages in (self.silence, self.no_world, self.collectives):

@@ -16,7 +16,7 @@ ANSWER_S = 5.0
 LOOK_S = 0.15
 
 
-class Distant:
+class UnsupervisedRanks:
     def __init__(self, run: Run, collector: Collector, poll: Callable[[], None]) -> None:
         self.run, self.collector, self.poll = run, collector, poll
 

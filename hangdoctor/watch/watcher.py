@@ -9,7 +9,7 @@ from typing import Protocol
 from hangdoctor.analysis import recordings
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.summary import endings
-from hangdoctor.analysis.waits.progress import Pulse, paused_ranks, take_pulse
+from hangdoctor.analysis.waits.progress import Progress, measure_progress, paused_ranks
 from hangdoctor.analysis.waits.proof import Proof, find_proof, may_be_deadlocked
 from hangdoctor.model.diagnosis import Diagnosis, Ending, Finding, Gap, Job
 from hangdoctor.model.evidence import Evidence
@@ -24,7 +24,7 @@ from hangdoctor.watch import confirmation
 from hangdoctor.watch.clock import Ages, Clock
 from hangdoctor.watch.confirmation import MOST_DOUBTS, Confirmation
 from hangdoctor.watch.timeouts import Timeouts
-from hangdoctor.watch.unsupervised import Distant
+from hangdoctor.watch.unsupervised import UnsupervisedRanks
 
 TICK_S = 0.2
 CALM_TICK_S = 0.6  # a tick's cost hardly depends on how many calls it reads
@@ -53,7 +53,7 @@ class Watcher:
         self._reader, self._sampler, self._clock = RunReader(run), Sampler(collector), Clock()
         self._timeouts, self._pending = Timeouts(self._clock), Ages(self._clock)
         self._sampled_s = 0.0
-        self._distant = Distant(run, collector, self.poll)
+        self._unsupervised = UnsupervisedRanks(run, collector, self.poll)
         self._told: set[object] = set()
         self._mismatches, self._tell_at_s = 0, float("inf")
         self._end_stall()
@@ -94,9 +94,9 @@ class Watcher:
                 if self._first_time(reason):
                     self.listener.say(f"{reason}; the job runs on, unrecorded")
         self._clock.advance()
-        pulse = self._pulse()
-        self._timeouts.update(pulse, self.settings)
-        self._pending.update(pulse.pending)
+        progress = self._progress()
+        self._timeouts.update(progress, self.settings)
+        self._pending.update(progress.pending)
         self.stalled_s = self._pending.oldest_s
 
     def diagnose(self, job: Job) -> Diagnosis:
@@ -105,7 +105,7 @@ class Watcher:
     def freeze(self, ended: Ending) -> Diagnosis:
         """The last word on a job that is about to be stopped. What follows in the logs will not count."""
         self.collector.note_all({"type": "stopped"})
-        self._distant.stop(self.replay)
+        self._unsupervised.stop(self.replay)
         self.poll(last=True)
         return self.diagnose(Job(ended))
 
@@ -118,8 +118,8 @@ class Watcher:
         self._prove_at_s, self._left_deadlocked = 0.0, False
         self.confirmation = None
 
-    def _pulse(self) -> Pulse:
-        return take_pulse(self.replay)
+    def _progress(self) -> Progress:
+        return measure_progress(self.replay)
 
     def _longest_collective_s(self) -> float:
         return self._timeouts.collectives.oldest_s
@@ -137,7 +137,7 @@ class Watcher:
 
     def _take_round(self, number: int, thorough: bool) -> None:
         own, self._sampler.round = self._sampler.round, number - 1
-        with self._distant.round(self.replay, number, thorough):
+        with self._unsupervised.round(self.replay, number, thorough):
             self._sampler.take(thorough=thorough, hiding=endings.hiding(self.replay))
         self._sampler.round = own + 1  # a leading node's numbers lie far above our own
         self.poll()

@@ -115,17 +115,17 @@ class History:
             ends = (rank.rank, op.peer) if op.op == "send" else (op.peer, rank.rank)
             lane = (op.group, *ends, op.tag) if op.op in P2P else (op.group,)
             self.turns[lane, rank.rank] += 1
-            meeting = lane, self.turns[lane, rank.rank]
-            self.posted.setdefault(meeting, {})[rank.rank] = op
-            rank.handles[op.handle] = rank.call(op), meeting, op
+            sync_point = lane, self.turns[lane, rank.rank]
+            self.posted.setdefault(sync_point, {})[rank.rank] = op
+            rank.handles[op.handle] = rank.call(op), sync_point, op
             rank.blocked = None if op.handle else rank.handles[None]
         if rank.blocked:
             rank.mark(Mark.WAITING, rank.blocked[0])
         rank.position += 1
         return True
 
-    def _complete(self, rank, meeting, op):
-        present = self.posted[meeting]
+    def _complete(self, rank, sync_point, op):
+        present = self.posted[sync_point]
         if op.op in P2P:
             return op.peer in present
         agree = len({(each.op, each.peer, each.size) for each in present.values()}) == 1
@@ -201,10 +201,10 @@ def diagnose(program, judging=None, **backend):
 
 def replay_says_it_hangs(program):
     """The replay's own answer under Gloo's rules, from all of a program's calls and with no word of what completed."""
-    from hangdoctor.analysis.waits.wait_graph import Standstill
+    from hangdoctor.analysis.waits.wait_graph import WaitGraph
 
     replay = replayed(History(program, blocking=False).finished().evidence(), predicting=True)
-    return any(step.thread is not None for step in Standstill(replay, list(replay.processes.values())).stuck)
+    return any(step.thread is not None for step in WaitGraph(replay, list(replay.processes.values())).stuck)
 
 
 def kinds(diagnosis):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from hangdoctor.analysis import recordings
-from hangdoctor.analysis.waits.progress import take_pulse
+from hangdoctor.analysis.waits.progress import measure_progress
 from hangdoctor.analysis.waits.proof import find_proof
 from hangdoctor.model import facts
 from hangdoctor.model.diagnosis import Certainty, Ending, Job, Verdict
@@ -45,7 +45,7 @@ def test_without_evidence_a_call_is_unknown_and_nobody_waits():
     replay = replayed(history.sampled().evidence())
 
     assert states(history) == ["unknown"] * 3
-    assert not take_pulse(replay).pending and not recordings.anybody_waits(replay)
+    assert not measure_progress(replay).pending and not recordings.anybody_waits(replay)
     assert not recordings.diagnose(replay).findings
 
 

@@ -143,9 +143,9 @@ def test_a_mixed_group_has_rules_for_each_device():
     history = History(program([], []))
     both = (("cpu", "gloo", "ProcessGroupGloo"), ("cuda", "nccl", "ProcessGroupNCCL"))
     history.ranks[0].facts[-1] = replace(history.ranks[0].facts[-1], backends=both)
-    seat = replayed(history.evidence()).processes["rank0"].seats[0]
+    membership = replayed(history.evidence()).processes["rank0"].memberships[0]
 
-    assert (seat.rules("cpu"), seat.rules("cuda")) == (backends.GLOO, backends.LAZY)
+    assert (membership.rules("cpu"), membership.rules("cuda")) == (backends.GLOO, backends.LAZY)
 
 
 @pytest.mark.parametrize("torch, wanted", [("2.13", ["group-creation-mismatch"]), ("2.16", [])])
@@ -181,7 +181,7 @@ def test_another_librarys_backend_under_the_name_nccl_has_only_inferred_rules():
 def test_members_split_only_a_world_that_has_a_communicator(world, splits):
     history = History(program([], [], [], tp=[0, 1]), backend=world, torch="2.8.0", device_id="cuda:0")
     history.ranks[0].facts[-1] = replace(history.ranks[0].facts[-1], backends=(("cuda", "nccl", "ProcessGroupNCCL"),))
-    chosen = replayed(history.evidence()).processes["rank0"].seats[1].rules("cuda")
+    chosen = replayed(history.evidence()).processes["rank0"].memberships[1].rules("cuda")
 
     assert (chosen.members_split is not None, chosen.creation_waits) == (splits, not splits)
 
@@ -204,6 +204,6 @@ def test_only_one_hosts_restart_counts_tell_worlds_apart(hosts, worlds):
     history = History(program([barrier()], [barrier()]))
     for rank, host in zip(history.ranks, hosts, strict=True):
         rank.facts[0] = replace(rank.facts[0], host=host, attempt=rank.rank)
-    found = replayed(history.evidence()).roster.worlds
+    found = replayed(history.evidence()).registry.worlds
 
     assert (len(found), found[-1].id.attempt) == (worlds, 1)

@@ -13,12 +13,12 @@ from hangdoctor.analysis import recordings
 from hangdoctor.analysis.knowledge import frameworks
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.model import facts
-from hangdoctor.model.cluster import Action, Excerpt, Member, Order, Ruling, Status
+from hangdoctor.model.cluster import Action, Decision, Member, NodeExcerpt, Request, Status
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Label
 from hangdoctor.model.evidence import Evidence
 from hangdoctor.model.stacks import Frame, Stack
 from hangdoctor.sources.cluster import codec, digest, excerpt, excerpt_cut, nodes
-from hangdoctor.watch.cluster.peers import Exchange
+from hangdoctor.watch.cluster.peers import Peers
 from tests.support.jobs import ROOT, until
 
 A, B = Member("0000000-aaaaaaaa", "node-a", (0,), "run-a"), Member("0000001-bbbbbbbb", "node-b", (1,), "run-b")
@@ -34,7 +34,7 @@ def judged(stream):
 
 def cut(most_bytes=digest.MOST_BYTES, logs=slice(None), **more):
     tails = [excerpt_cut.Tail(folder) for folder in sorted(RECORDED.logs.iterdir())[logs]]
-    return excerpt_cut.cut(Excerpt(**{"member": A, "serial": 1, **more}), tails, {}, most_bytes)
+    return excerpt_cut.cut(NodeExcerpt(**{"member": A, "serial": 1, **more}), tails, {}, most_bytes)
 
 
 def gathered(*texts, chunk=100):
@@ -46,8 +46,8 @@ def gathered(*texts, chunk=100):
 
 
 def test_a_ruling_arrives_as_it_was_sent():
-    ruling = Ruling(number=1, action=Action.STOP, round=2, diagnosis=api.analyze(RECORDED.path))
-    assert codec.unpack(Ruling, codec.pack(ruling)) == ruling
+    decision = Decision(number=1, action=Action.STOP, round=2, diagnosis=api.analyze(RECORDED.path))
+    assert codec.unpack(Decision, codec.pack(decision)) == decision
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_other_bytes_are_no_status(data):
 
 
 def test_an_excerpt_gives_the_calls_that_the_whole_logs_give():
-    whole, part = api.analyze(RECORDED.path), judged(excerpt.read([codec.unpack(Excerpt, cut())]))
+    whole, part = api.analyze(RECORDED.path), judged(excerpt.read([codec.unpack(NodeExcerpt, cut())]))
     assert part.findings[0].culprits == whole.findings[0].culprits == (0,)
     assert part.findings[0].calls == whole.findings[0].calls
 
@@ -76,7 +76,7 @@ def test_an_excerpt_that_must_be_small_loses_calls_and_then_ranks_but_blames_no_
     for most_bytes in range(500, size, size // 12):
         packed = cut(most_bytes)
         assert len(packed) <= most_bytes
-        found = judged(excerpt.read([codec.unpack(Excerpt, packed)]))
+        found = judged(excerpt.read([codec.unpack(NodeExcerpt, packed)]))
         assert found.verdict != "clean" and all(set(each.culprits) <= {0} for each in found.findings)
 
 
@@ -84,7 +84,7 @@ def test_a_digest_survives_prefixes_shuffling_and_repeats():
     packed = cut()
     lines = [f'{{"log":"[pod-3] {line}\\n"}}' for line in digest.lines(packed)] * 2 + ["step 7 loss 0.3"] * 9
     random.Random(0).shuffle(lines)
-    assert gathered("\n".join(lines)) == ([codec.unpack(Excerpt, packed)], [])
+    assert gathered("\n".join(lines)) == ([codec.unpack(NodeExcerpt, packed)], [])
 
 
 def test_a_digest_with_a_damaged_line_is_a_gap():
@@ -106,13 +106,13 @@ def test_a_node_that_met_the_wrong_leader_first_finds_the_right_one(tmp_path):
     with contextlib.ExitStack() as stack:
 
         def start(member):
-            exchange = stack.enter_context(contextlib.closing(Exchange(member, tmp_path, "job")))
-            exchange.size = 3
-            return exchange
+            peers = stack.enter_context(contextlib.closing(Peers(member, tmp_path, "job")))
+            peers.size = 3
+            return peers
 
         middle, follower = start(B), start(last)
-        middle.update(order=Order(members=(B, last)))
-        until(lambda: follower.leader and follower.leader.order.members)
+        middle.update(request=Request(members=(B, last)))
+        until(lambda: follower.leader and follower.leader.request.members)
         start(A)
         until(lambda: follower.leader.member == A)
 
@@ -125,7 +125,7 @@ def worlds(*claims):
         started = facts.Started(process=host, host=host, addresses=(address, "172.17.0.1"))
         opening = facts.GroupOpening(process=host, group=0, how="init_process_group", store=store, rank=number, size=2)
         replay.advance(Evidence(facts=(started, opening)))
-    return len(replay.roster.worlds)
+    return len(replay.registry.worlds)
 
 
 def test_a_store_is_the_same_under_the_address_of_the_host_that_calls_it_local():

@@ -9,7 +9,7 @@ import pytest
 
 from hangdoctor import api
 from hangdoctor.errors import HangdoctorError
-from hangdoctor.model.cluster import Action, Excerpt, Ruling, Status
+from hangdoctor.model.cluster import Action, Decision, NodeExcerpt, Status
 from hangdoctor.model.diagnosis import Certainty, Kind, Verdict
 from hangdoctor.probe import wire
 from hangdoctor.settings import Judging
@@ -86,7 +86,9 @@ def holds(now, then):
     return len(now) == len(then) and all(map(holds, now, then)) if isinstance(then, list) else now == then
 
 
-@pytest.mark.parametrize(("pattern", "kind"), [("*-????????", Status), ("*.ruling", Ruling), ("*.excerpt", Excerpt)])
+@pytest.mark.parametrize(
+    ("pattern", "kind"), [("*-????????", Status), ("*.ruling", Decision), ("*.excerpt", NodeExcerpt)]
+)
 def test_what_nodes_told_each_other_loses_no_field(pattern, kind):
     packed = [path.read_bytes() for path in NODES.glob(f"runs/.jobs/*/{pattern}")]
 
@@ -98,9 +100,9 @@ def test_what_nodes_told_each_other_loses_no_field(pattern, kind):
 
 def test_an_older_leaders_ruling_still_stops_the_job():
     (path,) = NODES.glob("runs/.jobs/*/*.ruling")
-    ruling = codec.unpack(Ruling, path.read_bytes())
+    decision = codec.unpack(Decision, path.read_bytes())
 
-    assert (ruling.action, ruling.diagnosis.findings[0].kind) == (Action.STOP, Kind.MISSING_CALL)
+    assert (decision.action, decision.diagnosis.findings[0].kind) == (Action.STOP, Kind.MISSING_CALL)
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from hangdoctor.analysis.checks import cycles, devices, exits, group_creation, races, tags
 from hangdoctor.analysis.findings import describe
-from hangdoctor.analysis.findings.context import Scene
+from hangdoctor.analysis.findings.context import CheckContext
 from hangdoctor.analysis.knowledge.backends import HOST_WAIT, PROGRAM, Rule, Strength
 from hangdoctor.analysis.matching.replay import PREDICTED_CALLS, Replay
 from hangdoctor.analysis.waits.solver import Step, binds
@@ -25,27 +25,29 @@ OUTCOMES = {
 }
 
 
-def findings(scene: Scene) -> Iterator[Finding]:
-    releases = scene.worlds[0].seats[0].rules("cpu").releases
+def findings(context: CheckContext) -> Iterator[Finding]:
+    releases = context.worlds[0].memberships[0].rules("cpu").releases
     for check in (devices.find, races.find, tags.find):
-        for finding in check(scene):
+        for finding in check(context):
             yield replace(finding, details=(*finding.details, f"on NCCL {OUTCOMES[finding.kind]}, in every release"))
             return
-    everything = scene.standstill
+    everything = context.wait_graph
     for strength in Strength:
-        scene.standstill = everything.at(strength)
+        context.wait_graph = everything.at(strength)
         for check in (group_creation.find, cycles.find, exits.find):
-            for finding in check(scene):
-                rules = [f"rule: {rule.text}{' (inferred)' * rule.inferred}" for rule in _broken_rules(scene, strength)]
+            for finding in check(context):
+                rules = [
+                    f"rule: {rule.text}{' (inferred)' * rule.inferred}" for rule in _broken_rules(context, strength)
+                ]
                 yield replace(finding, details=(*finding.details, *rules, f"on NCCL {WHEN[strength]}, in {releases}"))
                 return
 
 
-def _broken_rules(scene: Scene, strength: Strength) -> list[Rule]:
+def _broken_rules(context: CheckContext, strength: Strength) -> list[Rule]:
     """Those that the first waits rest on: the weakest first, since that one decides how often it hangs."""
-    waits = [wait for circle in scene.standstill.circles[:1] for wait in circle] or scene.standstill.waits
-    stuck, found = scene.standstill.stuck, {wait.lack.rule: None for wait in waits}
-    arrivals = [need for wait in waits if wait.step.meeting for need, _ in wait.step.meeting.needs]
+    waits = [wait for cycle in context.wait_graph.cycles[:1] for wait in cycle] or context.wait_graph.waits
+    stuck, found = context.wait_graph.stuck, {wait.missing.rule: None for wait in waits}
+    arrivals = [need for wait in waits if wait.step.sync_point for need, _ in wait.step.sync_point.needs]
     for arrival in (need for need in arrivals if isinstance(need, Step) and need in stuck):
         found.update({why: None for need, why in arrival.needs if need in stuck and binds(why, strength)})
     return sorted((rule for rule in found if rule not in (PROGRAM, HOST_WAIT)), key=lambda rule: -rule.strength)[:2]
@@ -53,7 +55,10 @@ def _broken_rules(scene: Scene, strength: Strength) -> list[Rule]:
 
 def notes(replay: Replay) -> Iterator[Note]:
     groups = {
-        seat.group for p in replay.processes.values() for seat in p.seats.values() if seat.stays_gloo and seat.group
+        membership.group
+        for p in replay.processes.values()
+        for membership in p.memberships.values()
+        if membership.stays_gloo and membership.group
     }
     if groups:
         names = sorted(describe.group_text(group) for group in groups)

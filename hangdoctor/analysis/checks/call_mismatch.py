@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from hangdoctor.analysis.divergence import fork
 from hangdoctor.analysis.findings import arguments, labels
-from hangdoctor.analysis.findings.context import Disagreement, Scene
+from hangdoctor.analysis.findings.context import CheckContext, Disagreement
 from hangdoctor.analysis.matching import signatures
 from hangdoctor.analysis.matching.process import Call
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind
@@ -15,19 +15,19 @@ from hangdoctor.model.diagnosis import Certainty, Finding, Kind
 MOST_EXPLAINED = 64
 
 
-def find(scene: Scene) -> Iterator[Finding]:
+def find(context: CheckContext) -> Iterator[Finding]:
     """The ones that stopped the job, or threw its calls out of step."""
-    yield from [finding for finding, stopping in _all(scene) if stopping][:1]
+    yield from [finding for finding, stopping in _all(context) if stopping][:1]
 
 
-def find_passed(scene: Scene) -> Iterator[Finding]:
+def find_passed(context: CheckContext) -> Iterator[Finding]:
     """The ones that the backend let through, with wrong results."""
-    yield from (finding for finding, stopping in _all(scene) if not stopping)
+    yield from (finding for finding, stopping in _all(context) if not stopping)
 
 
-def _all(scene: Scene) -> list[tuple[Finding, bool]]:
+def _all(context: CheckContext) -> list[tuple[Finding, bool]]:
     found: dict[object, tuple[Finding, bool]] = {}
-    for finding, stopping in [*_collectives(scene), *_messages(scene)]:
+    for finding, stopping in [*_collectives(context), *_messages(context)]:
         key = finding.kind, frozenset(label.stack for label in finding.calls)
         if key in found:
             finding, stopping = _joined(found[key][0], finding), stopping or found[key][1]
@@ -49,14 +49,14 @@ def _joined(first: Finding, other: Finding) -> Finding:
     )
 
 
-def _collectives(scene: Scene) -> Iterator[tuple[Finding, bool]]:
+def _collectives(context: CheckContext) -> Iterator[tuple[Finding, bool]]:
     out_of_step = set()
-    for each in _earliest_first(scene.disagreements)[:MOST_EXPLAINED]:
+    for each in _earliest_first(context.disagreements)[:MOST_EXPLAINED]:
         if each.channel in out_of_step:  # what follows a divergence is its symptom
             continue
-        if each not in scene.explained:
-            scene.explained[each] = fork.explain(scene, each.channel, each.position, (), Certainty.PROVEN)
-        finding = scene.explained[each]
+        if each not in context.explained:
+            context.explained[each] = fork.explain(context, each.channel, each.position, (), Certainty.PROVEN)
+        finding = context.explained[each]
         stopping = finding.kind != Kind.ARGUMENT_MISMATCH or not all(map(_got_past, each.calls))
         if stopping:
             out_of_step.add(each.channel)
@@ -72,9 +72,9 @@ def _earliest_first(disagreements: list[Disagreement]) -> list[Disagreement]:
     return sorted(disagreements, key=lambda each: (any(c.id > first[c.process] for c in each.calls), each.position))
 
 
-def _messages(scene: Scene) -> Iterator[tuple[Finding, bool]]:
+def _messages(context: CheckContext) -> Iterator[tuple[Finding, bool]]:
     alike: dict[object, list[tuple[Call, Call]]] = {}
-    links = (link for link in scene.replay.links.values() if link.group.world in scene.worlds and not link.blind)
+    links = (link for link in context.replay.links.values() if link.group.world in context.worlds and not link.blind)
     for link in sorted(links, key=lambda link: link.ends):
         for pair in () if link.swapped() else link.disagreements.values():
             now = [call.process.call(call.id) or call for call in pair]
@@ -83,7 +83,7 @@ def _messages(scene: Scene) -> Iterator[tuple[Finding, bool]]:
                 if not all(map(_got_past, now)):
                     break
     for pairs in alike.values():
-        yield arguments.message(scene, pairs), not all(_got_past(call) for pair in pairs for call in pair)
+        yield arguments.message(context, pairs), not all(_got_past(call) for pair in pairs for call in pair)
 
 
 def _got_past(call: Call) -> bool:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 
 from hangdoctor.analysis.findings import describe, labels
-from hangdoctor.analysis.findings.context import Scene
+from hangdoctor.analysis.findings.context import CheckContext
 from hangdoctor.analysis.knowledge.backends import Rules
 from hangdoctor.analysis.matching.process import Call, Process
 from hangdoctor.analysis.waits import timeouts
@@ -33,17 +33,17 @@ SIGNAL_HELP = {
 NATIVE_HELP = "run with `PYTHONFAULTHANDLER=1` to see the line, and look at the native extension that it calls"
 
 
-def find(scene: Scene) -> Iterator[Finding]:
-    dead = [process for process in scene.processes if _matters(scene, process)]
-    own = {process: cause for process in dead if (cause := _own_cause(scene, process))}
+def find(context: CheckContext) -> Iterator[Finding]:
+    dead = [process for process in context.processes if _matters(context, process)]
+    own = {process: cause for process in dead if (cause := _own_cause(context, process))}
     if not own:
-        own = _first_to_fall(scene, dead)
+        own = _first_to_fall(context, dead)
     alike: dict[object, list[Process]] = {}
     for process, cause in own.items():
         stack = _last_stack(process) if _error(process) else None
-        alike.setdefault((scene.world_of(process), cause.partition(":")[0], stack), []).append(process)
+        alike.setdefault((context.world_of(process), cause.partition(":")[0], stack), []).append(process)
     for processes in alike.values():
-        yield _finding(scene, processes, own[processes[0]], [each for each in dead if each not in own])
+        yield _finding(context, processes, own[processes[0]], [each for each in dead if each not in own])
 
 
 def is_of_communication(error: Raised) -> bool:
@@ -61,24 +61,31 @@ def _error(process: Process) -> Raised | None:
     return process.crash or next(of_threads, None)
 
 
-def _matters(scene: Scene, process: Process) -> bool:
-    if scene.ended_by_signal(process):
+def _matters(context: CheckContext, process: Process) -> bool:
+    if context.ended_by_signal(process):
         return False
     error, ended, exiting = _error(process), process.ended, process.exiting
-    homes = [seat for seat in process.seats.values() if seat.home is None and seat.world in scene.worlds]
-    needed = process in scene.standstill.needed
+    homes = [
+        membership
+        for membership in process.memberships.values()
+        if membership.home is None and membership.world in context.worlds
+    ]
+    needed = process in context.wait_graph.needed
     if error is not None and error.ends == "thread":
         return needed
-    if not needed and all(seat.closing and not (seat.closing.stack and seat.closing.stack.handling) for seat in homes):
+    if not needed and all(
+        membership.closing and not (membership.closing.stack and membership.closing.stack.handling)
+        for membership in homes
+    ):
         return False  # it had finished with its peers
     code = (exiting and exiting.code) or (ended and ended.code)
     return error is not None or bool(code) or (ended is not None and exiting is None and ended.code is None)
 
 
-def _own_cause(scene: Scene, process: Process) -> str | None:
+def _own_cause(context: CheckContext, process: Process) -> str | None:
     """None where its end may be the work of another rank, or of a mismatch."""
     error, ended = _error(process), process.ended
-    if _follows_mismatch(scene, process):
+    if _follows_mismatch(context, process):
         return None
     if error is not None:
         if is_of_communication(error) or error.type == "SignalException":
@@ -91,17 +98,19 @@ def _own_cause(scene: Scene, process: Process) -> str | None:
     if ended is None or ended.signal in (None, "SIGTERM", "SIGINT", "SIGHUP"):
         return None
     # A launcher follows its SIGTERM with SIGKILL, and a backend's watchdog aborts a rank that has waited too long.
-    waited = ended.signal == "SIGABRT" and (_was_overdue(scene, process) or _lost_a_peer(scene, process))
+    waited = ended.signal == "SIGABRT" and (_was_overdue(context, process) or _lost_a_peer(context, process))
     late = any(
         other.ended and other.ended.time_ns < ended.time_ns - AFTERMATH_NS and _failed(other)
-        for other in _local(scene, process)
+        for other in _local(context, process)
     )
     return None if waited or late else ended.signal
 
 
-def _was_overdue(scene: Scene, process: Process) -> bool:
+def _was_overdue(context: CheckContext, process: Process) -> bool:
     """Whether it died with a call that was not known to be done, and was about as old as its watchdog allows."""
-    calls = (step.subject for step in scene.standstill.steps if step.process is process and step.meeting is not None)
+    calls = (
+        step.subject for step in context.wait_graph.steps if step.process is process and step.sync_point is not None
+    )
     return process.ended is not None and any(
         limit_s is not None and process.ended.time_ns - call.entered_ns >= limit_s * 1e9
         for call in calls
@@ -110,11 +119,11 @@ def _was_overdue(scene: Scene, process: Process) -> bool:
     )
 
 
-def _lost_a_peer(scene: Scene, process: Process) -> bool:
+def _lost_a_peer(context: CheckContext, process: Process) -> bool:
     """A watchdog also aborts a waiting rank when another has failed. On one host, their order says which did."""
-    later = {each for each in _local(scene, process) if _failed_at_ns(each) >= _failed_at_ns(process)}
-    others = (each for each in scene.processes if each is not process and each not in later)
-    return process in scene.standstill.by_process and any((each.ended or each.crash) for each in others)
+    later = {each for each in _local(context, process) if _failed_at_ns(each) >= _failed_at_ns(process)}
+    others = (each for each in context.processes if each is not process and each not in later)
+    return process in context.wait_graph.by_process and any((each.ended or each.crash) for each in others)
 
 
 def _failed_at_ns(process: Process) -> float:
@@ -125,33 +134,37 @@ def _failed(process: Process) -> bool:
     return process.crash is not None or process.exiting is None or bool(process.exiting.code)
 
 
-def _local(scene: Scene, process: Process) -> Iterator[Process]:
+def _local(context: CheckContext, process: Process) -> Iterator[Process]:
     """The others whose clock is the same."""
     host = process.started and process.started.host
-    return (each for each in scene.processes if each is not process and each.started and each.started.host == host)
+    return (each for each in context.processes if each is not process and each.started and each.started.host == host)
 
 
-def _first_to_fall(scene: Scene, dead: list[Process]) -> dict[Process, str]:
+def _first_to_fall(context: CheckContext, dead: list[Process]) -> dict[Process, str]:
     """With no word on why, a rank is blamed only if it went first, outside any wait, and another tripped over it."""
-    silent = [each for each in dead if each.ended and not _error(each) and not each.errors and each.current]
-    if not silent or any(_follows_mismatch(scene, process) for process in dead):
+    silent = [each for each in dead if each.ended and not _error(each) and not each.errors and each.log_is_complete]
+    if not silent or any(_follows_mismatch(context, process) for process in dead):
         return {}
     first = min(silent, key=lambda process: process.ended.time_ns if process.ended else 0)
     assert first.ended is not None
     margin_ns = AFTERMATH_NS // 20 if first.ended.signal else 0
-    others = [each.ended.time_ns for each in _local(scene, first) if each.ended and _failed(each)]
-    tripped = any(absent.process is first for absent in scene.standstill.outside) or any(
-        (error := _error(each)) and is_of_communication(error) for each in scene.processes
+    others = [each.ended.time_ns for each in _local(context, first) if each.ended and _failed(each)]
+    tripped = any(absent.process is first for absent in context.wait_graph.outside) or any(
+        (error := _error(each)) and is_of_communication(error) for each in context.processes
     )
-    if first in scene.standstill.by_process or not tripped or any(t <= first.ended.time_ns + margin_ns for t in others):
+    if (
+        first in context.wait_graph.by_process
+        or not tripped
+        or any(t <= first.ended.time_ns + margin_ns for t in others)
+    ):
         return {}
     return {first: first.ended.signal or "no exception"}
 
 
-def _follows_mismatch(scene: Scene, process: Process) -> bool:
+def _follows_mismatch(context: CheckContext, process: Process) -> bool:
     recent = {call.id for call in process.calls_before(process.last_id + 1, RECENT_CALLS)}
-    pairs = [pair for link in scene.replay.links.values() for pair in link.disagreements.values()]
-    calls = (call for group in [*(each.calls for each in scene.disagreements), *pairs] for call in group)
+    pairs = [pair for link in context.replay.links.values() for pair in link.disagreements.values()]
+    calls = (call for group in [*(each.calls for each in context.disagreements), *pairs] for call in group)
     # A call in a `finally` that the exception ran is the crash's doing, not its cause.
     return any(c.process is process and c.id in recent and not (c.stack and c.stack.handling) for c in calls)
 
@@ -165,15 +178,15 @@ def _last_stack(process: Process) -> Stack | None:
     return last[0].stack if last else None
 
 
-def _finding(scene: Scene, processes: list[Process], cause: str, victims: list[Process]) -> Finding:
-    world, error = scene.world_of(processes[0]), _error(processes[0])
+def _finding(context: CheckContext, processes: list[Process], cause: str, victims: list[Process]) -> Finding:
+    world, error = context.world_of(processes[0]), _error(processes[0])
     ranks = [world.ranks[process] for process in processes]
     sides = [
         Label((rank,), cause.partition(":")[0] if error or each.exiting else "its last call", stack=_last_stack(each))
         for rank, each in zip(ranks, processes, strict=True)
     ]
-    waits = [waits[0] for absent, waits in scene.standstill.outside.items() if absent.process in processes]
-    sides += [labels.of_subject(w.subject) for w in scene.standstill.waits if waits and w.lack is waits[0].lack]
+    waits = [waits[0] for absent, waits in context.wait_graph.outside.items() if absent.process in processes]
+    sides += [labels.of_subject(w.subject) for w in context.wait_graph.waits if waits and w.missing is waits[0].missing]
     if error is not None:
         thread = processes[0].thread_names.get(error.thread, "?")
         who = f"thread `{thread}` of {named(ranks)}" if error.ends == "thread" else named(ranks)
@@ -186,7 +199,7 @@ def _finding(scene: Scene, processes: list[Process], cause: str, victims: list[P
         message = f"{doing(ranks, 'was')} killed by {signal}" if signal else f"{named(ranks)} died with no exception"
         advice = SIGNAL_HELP.get(signal, NATIVE_HELP)
     taken_down = [world.ranks[each] for each in victims if each in world.ranks]
-    return scene.finding(
+    return context.finding(
         Kind.RANK_CRASHED,
         Certainty.LIKELY if cause in ("no exception", "SIGTERM") else Certainty.PROVEN,
         world,

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from hangdoctor.analysis.checks import unmatched_p2p, wrong_group
 from hangdoctor.analysis.divergence import fork
-from hangdoctor.analysis.divergence.fork import Stand
+from hangdoctor.analysis.divergence.fork import RankPosition
 from hangdoctor.analysis.findings import describe, labels
-from hangdoctor.analysis.findings.context import Scene
+from hangdoctor.analysis.findings.context import CheckContext
 from hangdoctor.analysis.knowledge import backends as rule
 from hangdoctor.analysis.matching import thread_waits
 from hangdoctor.analysis.matching.process import Call, token
@@ -25,78 +25,81 @@ from hangdoctor.model.ranks import doing, named
 MOST_CANDIDATES = 16
 
 
-def find(scene: Scene) -> Iterator[Finding]:
-    for circle in scene.standstill.circles:
-        if all(wait.process.current for wait in circle) and not timeouts.were_given_up([w.call for w in circle]):
+def find(context: CheckContext) -> Iterator[Finding]:
+    for cycle in context.wait_graph.cycles:
+        if all(wait.process.log_is_complete for wait in cycle) and not timeouts.were_given_up([w.call for w in cycle]):
             explanations = (
                 _near_miss,
-                wrong_group.in_circle,
+                wrong_group.in_cycle,
                 _first_batch,
                 _lonely_collective,
                 _posted_ahead,
                 _count,
-                _circle,
+                _cycle,
             )
-            finding = next(finding for explain in explanations if (finding := explain(scene, circle)))
-            way_out = None if finding.certainty is not Certainty.LIKELY else _way_out(scene, circle)
+            finding = next(finding for explain in explanations if (finding := explain(context, cycle)))
+            way_out = None if finding.certainty is not Certainty.LIKELY else _way_out(context, cycle)
             yield replace(finding, details=(*finding.details, way_out)) if way_out else finding
             return
 
 
-def _is_unpaired(scene: Scene, call: Call) -> bool:
+def _is_unpaired(context: CheckContext, call: Call) -> bool:
     key = call.process, call.id
-    return key in scene.standstill.meetings.unpaired or key in scene.replay.any_source
+    return key in context.wait_graph.sync_points.unpaired or key in context.replay.any_source
 
 
-def _near_miss(scene: Scene, circle: list[Wait]) -> Finding | None:
-    for call in (wait.call for wait in circle[:MOST_CANDIDATES] if wait.call and wait.call.signature.is_p2p):
-        if _is_unpaired(scene, call) and next(unmatched_p2p.near_misses(scene, call), None):
-            return unmatched_p2p.finding(scene, call, scene.certainty)
+def _near_miss(context: CheckContext, cycle: list[Wait]) -> Finding | None:
+    for call in (wait.call for wait in cycle[:MOST_CANDIDATES] if wait.call and wait.call.signature.is_p2p):
+        if _is_unpaired(context, call) and next(unmatched_p2p.near_misses(context, call), None):
+            return unmatched_p2p.finding(context, call, context.certainty)
     return None
 
 
-def _first_batch(scene: Scene, circle: list[Wait]) -> Finding | None:
-    waits = (wait for wait in circle if wait.lack.rule.text == rule.COMMUNICATOR.text and wait.call)
+def _first_batch(context: CheckContext, cycle: list[Wait]) -> Finding | None:
+    waits = (wait for wait in cycle if wait.missing.rule.text == rule.COMMUNICATOR.text and wait.call)
     wait = next((w for w in waits if w.call and w.call.signature.is_p2p and w.call.flags & CallFlag.BATCHED), None)
     if wait is None or wait.call is None:
         return None
-    absent = [absent.rank for absent in wait.lack.on if absent.rank is not None]
-    return scene.finding(
+    absent = [absent.rank for absent in wait.missing.on if absent.rank is not None]
+    return context.finding(
         Kind.MISSING_CALL,
-        scene.certainty,
+        context.certainty,
         wait.world,
-        f"the first use of {describe.group_text(wait.call.group)} is a batch that {doing(absent, 'does', 'do')} not join",
+        f"the first use of {describe.group_text(wait.call.group)} is a batch "
+        f"that {doing(absent, 'does', 'do')} not join",
         "make one collective on the group with all its members, such as a `barrier`, before the first batch",
-        calls=[labels.of_subject(each.subject, with_group=True) for each in [wait, *circle]],
+        calls=[labels.of_subject(each.subject, with_group=True) for each in [wait, *cycle]],
     )
 
 
-def _lonely_collective(scene: Scene, circle: list[Wait]) -> Finding | None:
+def _lonely_collective(context: CheckContext, cycle: list[Wait]) -> Finding | None:
     """A collective that the source, or the ranks' habits, show some members to have been led past."""
-    waits = {wait.lack: wait for wait in reversed(circle) if wait.call and wait.call.channel >= 0}
+    waits = {wait.missing: wait for wait in reversed(cycle) if wait.call and wait.call.channel >= 0}
     for wait in sorted(waits.values(), key=_share_present)[:MOST_CANDIDATES]:
         call = wait.call
         assert call is not None
-        channel = scene.replay.channels[call.channel]
+        channel = context.replay.channels[call.channel]
         absent = [
-            a.process for a in wait.lack.on if a.rank is not None and reached(channel, a.rank, call.index) is False
+            a.process for a in wait.missing.on if a.rank is not None and reached(channel, a.rank, call.index) is False
         ]
-        others = [own[0].call for each in absent if each and (own := scene.standstill.by_process.get(each))]
-        stands = [Stand(c.process, wait.world.ranks[c.process], c, c.stack, c.id) for c in others if c is not None]
-        if stands and _was_skipped(scene, call, stands[0], _share_present(wait) < 0.5):
-            return fork.explain(scene, channel, call.index, stands, scene.certainty)
+        others = [own[0].call for each in absent if each and (own := context.wait_graph.by_process.get(each))]
+        stands = [
+            RankPosition(c.process, wait.world.ranks[c.process], c, c.stack, c.id) for c in others if c is not None
+        ]
+        if stands and _was_skipped(context, call, stands[0], _share_present(wait) < 0.5):
+            return fork.explain(context, channel, call.index, stands, context.certainty)
     return None
 
 
 def _share_present(wait: Wait) -> float:
-    return 1 - len(wait.lack.on) / len(wait.seat.members)
+    return 1 - len(wait.missing.on) / len(wait.membership.members)
 
 
-def _was_skipped(scene: Scene, call: Call, other: Stand, by_few: bool) -> bool:
+def _was_skipped(context: CheckContext, call: Call, other: RankPosition, by_few: bool) -> bool:
     if call.stack is None or other.stack is None or other.call is None or call.stack == other.stack:
         return False
     before = call.process.calls_before(call.id, 1, call.thread)
-    branch = find_branch(scene.sources, (call.stack, other.stack), before[0].stack if before else None)
+    branch = find_branch(context.sources, (call.stack, other.stack), before[0].stack if before else None)
     if branch is not None and branch.kind != "arms" and not (other.call.signature.is_p2p and branch.maker == 1):
         return branch.maker == 0
     if branch is not None and branch.kind == "arms" and not other.call.signature.is_p2p:
@@ -107,19 +110,21 @@ def _was_skipped(scene: Scene, call: Call, other: Stand, by_few: bool) -> bool:
     return (by_few or too_late) and never_made and call.signature.op not in BARRIERS
 
 
-def _posted_ahead(scene: Scene, circle: list[Wait]) -> Finding | None:
+def _posted_ahead(context: CheckContext, cycle: list[Wait]) -> Finding | None:
     """A message that nobody waits for yet, but that holds back a collective on the same communicator."""
-    for wait in circle[:MOST_CANDIDATES]:
+    for wait in cycle[:MOST_CANDIDATES]:
         call = wait.call
         if call is None or not call.signature.is_p2p or not call.rules.queued or not call.returned or call.holds_up:
             continue
-        theirs = (w.call for a in wait.lack.on if a.process for w in scene.standstill.by_process.get(a.process, ()))
+        theirs = (
+            w.call for a in wait.missing.on if a.process for w in context.wait_graph.by_process.get(a.process, ())
+        )
         other = next((each for each in theirs if each and each.channel >= 0 and each.group is call.group), None)
-        if other is not None and reached(scene.replay.channels[other.channel], call.rank, other.index):
+        if other is not None and reached(context.replay.channels[other.channel], call.rank, other.index):
             message, collective = describe.api(call), describe.api(other)
-            return scene.finding(
+            return context.finding(
                 Kind.WAIT_CYCLE,
-                scene.certainty,
+                context.certainty,
                 wait.world,
                 f"rank {call.rank} has queued `{collective}` behind its `{message}`, which rank {other.rank} does not"
                 f" answer before that `{collective}`",
@@ -130,21 +135,23 @@ def _posted_ahead(scene: Scene, circle: list[Wait]) -> Finding | None:
     return None
 
 
-def _count(scene: Scene, circle: list[Wait]) -> Finding | None:
+def _count(context: CheckContext, cycle: list[Wait]) -> Finding | None:
     """A message whose peer has gone on to a collective, or has answered all the earlier ones."""
-    for wait in circle[:MOST_CANDIDATES]:
+    for wait in cycle[:MOST_CANDIDATES]:
         call = wait.call
-        if call is None or not call.signature.is_p2p or not _is_unpaired(scene, call):
+        if call is None or not call.signature.is_p2p or not _is_unpaired(context, call):
             continue
-        theirs = [w.call for a in wait.lack.on if a.process for w in scene.standstill.by_process.get(a.process, ())]
+        theirs = [
+            w.call for a in wait.missing.on if a.process for w in context.wait_graph.by_process.get(a.process, ())
+        ]
         if theirs and all(c and c.channel >= 0 and (c.signature.op in BARRIERS or call.index > 1) for c in theirs):
-            return unmatched_p2p.finding(scene, call, scene.certainty)
+            return unmatched_p2p.finding(context, call, context.certainty)
     return None
 
 
-def _circle(scene: Scene, circle: list[Wait]) -> Finding:
-    world = circle[0].world
-    waits = [wait for wait in circle if wait.process in world.ranks]
+def _cycle(context: CheckContext, cycle: list[Wait]) -> Finding:
+    world = cycle[0].world
+    waits = [wait for wait in cycle if wait.process in world.ranks]
     ranks = {world.ranks[wait.process] for wait in waits}
     calls = [wait.call for wait in waits if wait.call]
     ops, groups = {call.signature.op for call in calls}, {call.group for call in calls}
@@ -160,9 +167,9 @@ def _circle(scene: Scene, circle: list[Wait]) -> Finding:
     else:
         message = f"{named(ranks)} wait for each other across {describe.counted(len(groups), 'group')}"
         advice = "use the groups in one order on all ranks, such as the order in which they were made"
-    return scene.finding(
+    return context.finding(
         Kind.WAIT_CYCLE,
-        scene.certainty,
+        context.certainty,
         world,
         message,
         advice,
@@ -170,16 +177,16 @@ def _circle(scene: Scene, circle: list[Wait]) -> Finding:
     )
 
 
-def _way_out(scene: Scene, circle: list[Wait]) -> str | None:
+def _way_out(context: CheckContext, cycle: list[Wait]) -> str | None:
     """Why the circle is not proven to be a deadlock."""
-    for wait in circle[:MOST_CANDIDATES]:
-        own = [step for step in scene.standstill.steps if step.process is wait.process]
-        reason = wakeups.find(wait.process, [step for step in own if step.thread is not None], scene.sources)
+    for wait in cycle[:MOST_CANDIDATES]:
+        own = [step for step in context.wait_graph.steps if step.process is wait.process]
+        reason = wakeups.find(wait.process, [step for step in own if step.thread is not None], context.sources)
         if reason is None and any(step.callback for step in own):
             reason = "a callback on the future of a call that has not completed"
         if reason is not None and wait.process.sample is not None:
-            return f"rank {wait.seat.rank} may yet break the circle, through {reason}"
-    return _live_thread(circle)
+            return f"rank {wait.membership.rank} may yet break the circle, through {reason}"
+    return _live_thread(cycle)
 
 
 def _live_thread(waits: list[Wait]) -> str | None:
@@ -192,6 +199,6 @@ def _live_thread(waits: list[Wait]) -> str | None:
                 and not thread_waits.is_service(thread)
                 and not thread_waits.is_passive(thread)
             ):
-                where = f"thread `{thread.name}` of rank {wait.seat.rank}, at {describe.place(thread.stack)}"
+                where = f"thread `{thread.name}` of rank {wait.membership.rank}, at {describe.place(thread.stack)}"
                 return f"{where}, is still running and may yet break the circle"
     return None

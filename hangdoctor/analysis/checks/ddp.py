@@ -8,7 +8,7 @@ from itertools import zip_longest
 import numpy as np
 
 from hangdoctor.analysis.findings import describe, labels
-from hangdoctor.analysis.findings.context import Scene
+from hangdoctor.analysis.findings.context import CheckContext
 from hangdoctor.analysis.matching import thread_waits
 from hangdoctor.analysis.matching.process import Call, Process
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Label
@@ -19,16 +19,16 @@ LATER_CALLS = 8
 _UNFINISHED = "Expected to have finished reduction"
 
 
-def find_model_mismatch(scene: Scene) -> Iterator[Finding]:
-    meetings: dict[tuple[int, int], list[tuple[Call, ModelWrapped]]] = {}
-    for process in scene.processes:
+def find_model_mismatch(context: CheckContext) -> Iterator[Finding]:
+    sync_points: dict[tuple[int, int], list[tuple[Call, ModelWrapped]]] = {}
+    for process in context.processes:
         for model in process.models:
             if call := _first_call(process, model):
-                meetings.setdefault((call.channel, call.index), []).append((call, model))
-    for wrapped in meetings.values():
+                sync_points.setdefault((call.channel, call.index), []).append((call, model))
+    for wrapped in sync_points.values():
         for parameters in zip_longest(*(model.parameters for _, model in wrapped)):
             if len({parameter and parameter[1:] for parameter in parameters}) > 1:
-                yield _model_mismatch(scene, wrapped, parameters)
+                yield _model_mismatch(context, wrapped, parameters)
                 return
 
 
@@ -40,7 +40,7 @@ def _first_call(process: Process, model: ModelWrapped) -> Call | None:
 
 
 def _model_mismatch(
-    scene: Scene,
+    context: CheckContext,
     wrapped: list[tuple[Call, ModelWrapped]],
     parameters: tuple[tuple[str, tuple[int, ...], str] | None, ...],
 ) -> Finding:
@@ -53,7 +53,7 @@ def _model_mismatch(
     ordered = sorted(sides.values(), key=len)
     name = next(parameter[0] for parameter in parameters if parameter)
     clear = len(ordered[-1]) > len(wrapped[0][0].group.members) / 2
-    return scene.finding(
+    return context.finding(
         Kind.DDP_MODEL_MISMATCH,
         Certainty.PROVEN,
         wrapped[0][0].group.world,
@@ -64,20 +64,20 @@ def _model_mismatch(
     )
 
 
-def find_unused(scene: Scene) -> Iterator[Finding]:
-    affected = [process for process in scene.processes if _is_unfinished(scene, process)]
+def find_unused(context: CheckContext) -> Iterator[Finding]:
+    affected = [process for process in context.processes if _is_unfinished(context, process)]
     if not affected:
         return
-    world = scene.world_of(affected[0])
+    world = context.world_of(affected[0])
     affected = [process for process in affected if process in world.ranks]
     names = {world.ranks[each]: each.unfinished.parameters if each.unfinished else () for each in affected}
     unused = next(iter(names.values()))
     # A launcher may end a rank before it raises the same error, so only those that reduced are known to differ.
-    reducing = [call for call in _reducing(scene) if call.process not in affected and call.group.world is world]
+    reducing = [call for call in _reducing(context) if call.process not in affected and call.group.world is world]
     differ = bool(reducing)
     subject = describe.listed(unused) if unused else "some parameters"
     where = f"on {named(names)}" if differ or len(names) == world.size else "on any rank that got that far"
-    yield scene.finding(
+    yield context.finding(
         Kind.DDP_UNUSED_PARAMETERS,
         Certainty.PROVEN,
         world,
@@ -85,17 +85,17 @@ def find_unused(scene: Scene) -> Iterator[Finding]:
         "make every parameter take part in the loss, freeze it, or pass `find_unused_parameters=True`",
         culprits=names if differ else (),
         calls=[
-            *(_where(scene, each, world.ranks[each]) for each in affected),
+            *(_where(context, each, world.ranks[each]) for each in affected),
             *(labels.of_call(call) for call in reducing),
         ],
-        excerpts=labels.excerpts_of(scene.sources, [labels.of_call(call) for call in reducing[:1]]),
+        excerpts=labels.excerpts_of(context.sources, [labels.of_call(call) for call in reducing[:1]]),
         details=[
             f"{doing([rank], 'lacks')} {describe.listed(own)}" for rank, own in list(names.items())[:4] if own != unused
         ],
     )
 
 
-def _is_unfinished(scene: Scene, process: Process) -> bool:
+def _is_unfinished(context: CheckContext, process: Process) -> bool:
     if process.crash is not None and _UNFINISHED in process.crash.message:
         return True
     if process.unfinished is None or (process.crash is not None and not process.failed_waits):
@@ -104,7 +104,7 @@ def _is_unfinished(scene: Scene, process: Process) -> bool:
     if len(since) > LATER_CALLS or any(map(_is_bucket, since)):
         return False
     # A reduction that the job abandoned at its end holds nobody up.
-    return any(call.process is not process for call in _reducing(scene))
+    return any(call.process is not process for call in _reducing(context))
 
 
 def _is_bucket(call: Call) -> bool:
@@ -112,16 +112,16 @@ def _is_bucket(call: Call) -> bool:
     return in_backward or (call.signature.label or "").startswith("gradient bucket")
 
 
-def _reducing(scene: Scene) -> list[Call]:
+def _reducing(context: CheckContext) -> list[Call]:
     """The gradient buckets that found no partner, or the wrong one."""
-    waiting = [wait.call for wait in scene.standstill.waits if wait.call]
-    return [call for call in (*waiting, *(c for each in scene.disagreements for c in each.calls)) if _is_bucket(call)]
+    waiting = [wait.call for wait in context.wait_graph.waits if wait.call]
+    return [call for call in (*waiting, *(c for each in context.disagreements for c in each.calls)) if _is_bucket(call)]
 
 
-def _where(scene: Scene, process: Process, rank: int) -> Label:
+def _where(context: CheckContext, process: Process, rank: int) -> Label:
     if process.crash is not None and not process.failed_waits:
         return Label((rank,), "raises at its next call", stack=process.crash.stack)
-    waits, main = scene.standstill.by_process.get(process), thread_waits.main_thread(process)
+    waits, main = context.wait_graph.by_process.get(process), thread_waits.main_thread(process)
     if waits:
         return labels.of_subject(waits[0].subject)
     last = main or process.exiting

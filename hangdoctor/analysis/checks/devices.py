@@ -5,26 +5,27 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from hangdoctor.analysis.findings import describe, labels
-from hangdoctor.analysis.findings.context import Scene
+from hangdoctor.analysis.findings.context import CheckContext
 from hangdoctor.analysis.matching.process import Call, Process
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind
 from hangdoctor.model.ops import BARRIERS, RECV
 from hangdoctor.model.ranks import doing, named
 
 
-def find(scene: Scene) -> Iterator[Finding]:
-    firsts = [call for process in scene.processes for call in _first_of_each_kind(process)]
-    yield from _unsupported(scene, firsts)
+def find(context: CheckContext) -> Iterator[Finding]:
+    firsts = [call for process in context.processes for call in _first_of_each_kind(process)]
+    yield from _unsupported(context, firsts)
     firsts = [call for call in firsts if call.signature.op not in BARRIERS]  # the backend chooses a barrier's GPU
-    yield from _shared(scene, [call for call in firsts if not call.rules.shares_gpus and len(call.group.members) > 1])
-    if any(process.crash or not process.exiting for process in scene.processes):
-        yield from _changed(scene, [call for call in firsts if call.rules.one_kernel and call.channel >= 0])
+    yield from _shared(context, [call for call in firsts if not call.rules.shares_gpus and len(call.group.members) > 1])
+    if any(process.crash or not process.exiting for process in context.processes):
+        yield from _changed(context, [call for call in firsts if call.rules.one_kernel and call.channel >= 0])
 
 
 def _first_of_each_kind(process: Process) -> list[Call]:
     """Rejected calls too: the backend's refusal is the very fault."""
     if not any(
-        seat.group and (seat.rules("cpu").queued or seat.rules("cuda").queued) for seat in process.seats.values()
+        membership.group and (membership.rules("cpu").queued or membership.rules("cuda").queued)
+        for membership in process.memberships.values()
     ):
         return []
     rows = {id(site): row for row, site in reversed(list(enumerate(process.history["site"].tolist())))}
@@ -36,13 +37,13 @@ def _first_of_each_kind(process: Process) -> list[Call]:
     return list(firsts.values())
 
 
-def _unsupported(scene: Scene, calls: list[Call]) -> Iterator[Finding]:
+def _unsupported(context: CheckContext, calls: list[Call]) -> Iterator[Finding]:
     def refused(call: Call) -> bool:
         crash = call.process.crash
         return crash is not None and call.id == call.process.history["id"][-1]
 
     any_source = [c for c in calls if c.signature.op == RECV and c.signature.peer is None and not c.rules.any_source]
-    any_source = [call for call in any_source if scene.replay.predicting or refused(call)]
+    any_source = [call for call in any_source if context.replay.predicting or refused(call)]
     on_cpu = [call for call in calls if call.signature.device == "cpu" and not call.rules.cpu_tensors and refused(call)]
     cases = (
         (any_source, "receives from any source", "name the sender with `src=`, or use a Gloo group for this"),
@@ -51,7 +52,7 @@ def _unsupported(scene: Scene, calls: list[Call]) -> Iterator[Finding]:
     for found, what, advice in cases:
         if found:
             world, ranks = found[0].group.world, {call.rank for call in found}
-            yield scene.finding(
+            yield context.finding(
                 Kind.UNSUPPORTED_CALL,
                 Certainty.PROVEN,
                 world,
@@ -63,7 +64,7 @@ def _unsupported(scene: Scene, calls: list[Call]) -> Iterator[Finding]:
             )
 
 
-def _shared(scene: Scene, calls: list[Call]) -> Iterator[Finding]:
+def _shared(context: CheckContext, calls: list[Call]) -> Iterator[Finding]:
     users: dict[object, dict[int, Call]] = {}
     for call in calls:
         started, uuid = call.process.started, call.process.devices.get(call.signature.device or "")
@@ -72,7 +73,7 @@ def _shared(scene: Scene, calls: list[Call]) -> Iterator[Finding]:
     for sharing in [list(each.values()) for each in users.values() if len(each) > 1][:1]:
         call, started = sharing[0], sharing[0].process.started
         gpu = f"{call.process.devices[call.signature.device or '']} of {started and started.host}"
-        yield scene.finding(
+        yield context.finding(
             Kind.DEVICE_CONFLICT,
             Certainty.PROVEN,
             call.group.world,
@@ -82,7 +83,7 @@ def _shared(scene: Scene, calls: list[Call]) -> Iterator[Finding]:
         )
 
 
-def _changed(scene: Scene, calls: list[Call]) -> Iterator[Finding]:
+def _changed(context: CheckContext, calls: list[Call]) -> Iterator[Finding]:
     """Each device has a communicator of its own, so a change is a fault unless all members make it together."""
     first: dict[object, Call] = {}
     changes: dict[tuple[int, int], list[Call]] = {}
@@ -90,10 +91,10 @@ def _changed(scene: Scene, calls: list[Call]) -> Iterator[Finding]:
         if first.setdefault((call.process, call.channel), call).signature.device != call.signature.device:
             changes.setdefault((call.channel, call.index), []).append(call)
     for (channel, index), changed in changes.items():
-        if len(changed) < len(scene.replay.channels[channel].calls(index)):
+        if len(changed) < len(context.replay.channels[channel].calls(index)):
             call = changed[0]
             devices = f"{first[call.process, channel].signature.device} to {call.signature.device}"
-            yield scene.finding(
+            yield context.finding(
                 Kind.DEVICE_CONFLICT,
                 Certainty.PROVEN,
                 call.group.world,

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 from hangdoctor.analysis.checks import unmatched_p2p
 from hangdoctor.analysis.divergence import fork
-from hangdoctor.analysis.divergence.fork import Stand
+from hangdoctor.analysis.divergence.fork import RankPosition
 from hangdoctor.analysis.findings import describe, labels
-from hangdoctor.analysis.findings.context import Scene
+from hangdoctor.analysis.findings.context import CheckContext
 from hangdoctor.analysis.matching.collectives import Channel
 from hangdoctor.analysis.matching.process import Process
-from hangdoctor.analysis.matching.worlds import Seat, World
+from hangdoctor.analysis.matching.worlds import Membership, World
 from hangdoctor.analysis.waits import timeouts
 from hangdoctor.analysis.waits.sync_points import reached
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Label
@@ -19,33 +19,39 @@ from hangdoctor.model.ranks import named
 from hangdoctor.model.stacks import Stack
 
 
-def find(scene: Scene) -> Iterator[Finding]:
-    waits = [(absent, wait) for absent, waits in scene.standstill.outside.items() for wait in waits if absent.certain]
+def find(context: CheckContext) -> Iterator[Finding]:
+    waits = [(absent, wait) for absent, waits in context.wait_graph.outside.items() for wait in waits if absent.certain]
     waits = [(absent, wait) for absent, wait in waits if not timeouts.were_given_up([wait.call])]
-    left = [(a.process, wait) for a, wait in waits if a.process and has_left(scene, a.process, wait.world)]
+    left = [(a.process, wait) for a, wait in waits if a.process and has_left(context, a.process, wait.world)]
     if walked_out := [(process, wait) for process, wait in left if _walked_out(process, wait.world)]:
         wait = walked_out[0][1]
-        sides = [labels.of_subject(other.subject) for other in scene.standstill.waits if other.lack is wait.lack]
-        yield _exited(scene, wait.world, [process for process, each in walked_out if each.world is wait.world], sides)
-    elif behind := [pair for channel in scene.channels if (pair := _left_behind(scene, channel))]:
-        yield _unanswered(scene, *min(behind, key=lambda pair: min(call.id for call in pair[0].calls(pair[1]))))
+        sides = [
+            labels.of_subject(other.subject) for other in context.wait_graph.waits if other.missing is wait.missing
+        ]
+        yield _exited(context, wait.world, [process for process, each in walked_out if each.world is wait.world], sides)
+    elif behind := [pair for channel in context.channels if (pair := _left_behind(context, channel))]:
+        yield _unanswered(context, *min(behind, key=lambda pair: min(call.id for call in pair[0].calls(pair[1]))))
     elif messages := [wait.call for _, wait in left if wait.call and wait.call.signature.is_p2p]:
-        yield unmatched_p2p.finding(scene, messages[0], Certainty.PROVEN)
+        yield unmatched_p2p.finding(context, messages[0], Certainty.PROVEN)
 
 
-def has_left(scene: Scene, process: Process, world: World) -> bool:
+def has_left(context: CheckContext, process: Process, world: World) -> bool:
     """By its own will, and with its log whole."""
-    seat = _home(process, world)
-    if process.blind or process.crash or scene.ended_by_signal(process) or not process.observes("calls"):
+    membership = _home(process, world)
+    if process.blind or process.crash or context.ended_by_signal(process) or not process.observes("calls"):
         return False
-    if seat.closing is not None:
-        return not seat.closed_in_error and not process.failed_waits
+    if membership.closing is not None:
+        return not membership.closed_in_error and not process.failed_waits
     ended_well = process.ended is not None and process.ended.code == 0
     return (ended_well or (process.exiting is not None and not process.exiting.code)) and not process.failed_waits
 
 
-def _home(process: Process, world: World) -> Seat:
-    return next(seat for seat in process.seats.values() if seat.world is world and seat.home is None)
+def _home(process: Process, world: World) -> Membership:
+    return next(
+        membership
+        for membership in process.memberships.values()
+        if membership.world is world and membership.home is None
+    )
 
 
 def last_place(process: Process, world: World) -> Stack | None:
@@ -61,14 +67,14 @@ def _walked_out(process: Process, world: World) -> bool:
     return bool(frames) and (len(frames) > 1 or frames[0].function != "<module>" or not _home(process, world).closing)
 
 
-def _left_behind(scene: Scene, channel: Channel) -> tuple[Channel, int, list[Process]] | None:
+def _left_behind(context: CheckContext, channel: Channel) -> tuple[Channel, int, list[Process]] | None:
     """The first collective that some have made, and that members who have left never will."""
     world, furthest = channel.group.world, max(channel.reached.values(), default=0)
     gone = {
         process: channel.reached.get(rank, 0) + 1
         for rank in channel.group.members
         if channel.reached.get(rank, 0) < furthest and (process := world.process(rank))
-        if has_left(scene, process, world) and reached(channel, rank, channel.reached.get(rank, 0) + 1) is False
+        if has_left(context, process, world) and reached(channel, rank, channel.reached.get(rank, 0) + 1) is False
     }
     position = min(gone.values(), default=0)
     calls = channel.calls(position) if gone else []
@@ -77,21 +83,21 @@ def _left_behind(scene: Scene, channel: Channel) -> tuple[Channel, int, list[Pro
     return channel, position, [process for process in gone if gone[process] == position]
 
 
-def _unanswered(scene: Scene, channel: Channel, position: int, gone: list[Process]) -> Finding:
+def _unanswered(context: CheckContext, channel: Channel, position: int, gone: list[Process]) -> Finding:
     world = channel.group.world
     if walked_out := [process for process in gone if _walked_out(process, world)]:
-        return _exited(scene, world, walked_out, [labels.of_call(call) for call in channel.calls(position)])
-    stands = [Stand(each, world.ranks[each], None, last_place(each, world), each.last_id + 1) for each in gone]
-    return fork.explain(scene, channel, position, stands, Certainty.PROVEN)
+        return _exited(context, world, walked_out, [labels.of_call(call) for call in channel.calls(position)])
+    stands = [RankPosition(each, world.ranks[each], None, last_place(each, world), each.last_id + 1) for each in gone]
+    return fork.explain(context, channel, position, stands, Certainty.PROVEN)
 
 
-def _exited(scene: Scene, world: World, processes: list[Process], needing: list[Label]) -> Finding:
+def _exited(context: CheckContext, world: World, processes: list[Process], needing: list[Label]) -> Finding:
     ranks = [world.ranks[process] for process in processes]
     stacks = [process.exiting.stack if process.exiting else None for process in processes]
     replaced = processes[0].ended is not None and processes[0].ended.replaced
     how = "went on as another program, by `exec`" if replaced else f"exited with code 0 at {describe.place(stacks[0])}"
     still = named(rank for label in needing for rank in label.ranks)
-    return scene.finding(
+    return context.finding(
         Kind.RANK_EXITED,
         Certainty.PROVEN,
         world,

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from hangdoctor.analysis.findings import describe, labels
-from hangdoctor.analysis.findings.context import Scene
+from hangdoctor.analysis.findings.context import CheckContext
 from hangdoctor.analysis.matching.process import Call
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Note
 from hangdoctor.model.ranks import named
@@ -23,31 +23,31 @@ class Race:
         return self.first.group is self.second.group
 
 
-def find_cause(scene: Scene) -> Iterator[Finding]:
+def find_cause(context: CheckContext) -> Iterator[Finding]:
     """A race explains calls that disagree in its group, and any hang of a backend that forbids it."""
-    channels = {each.channel.number for each in scene.disagreements}
-    hangs = bool(scene.standstill.circles)
-    races = [race for race in _races(scene) if race.first.channel in channels or (hangs and race.first.rules.queued)]
+    channels = {each.channel.number for each in context.disagreements}
+    hangs = bool(context.wait_graph.cycles)
+    races = [race for race in _races(context) if race.first.channel in channels or (hangs and race.first.rules.queued)]
     if races:
-        yield _finding(scene, races)
+        yield _finding(context, races)
 
 
-def find(scene: Scene) -> Iterator[Finding]:
-    if races := [race for race in _races(scene) if race.overlapped or race.first.rules.queued]:
-        yield _finding(scene, races)
+def find(context: CheckContext) -> Iterator[Finding]:
+    if races := [race for race in _races(context) if race.overlapped or race.first.rules.queued]:
+        yield _finding(context, races)
 
 
-def notes(scene: Scene) -> Iterator[Note]:
-    for race in [race for race in _races(scene) if not race.overlapped and not race.first.rules.queued][:1]:
+def notes(context: CheckContext) -> Iterator[Note]:
+    for race in [race for race in _races(context) if not race.overlapped and not race.first.rules.queued][:1]:
         places = f"{describe.place(race.first.stack)} and {describe.place(race.second.stack)}"
         yield Note(
             f"two threads use {describe.group_text(race.first.group)} at {places}, and nothing seen fixes their order"
         )
 
 
-def _races(scene: Scene) -> list[Race]:
+def _races(context: CheckContext) -> list[Race]:
     found = []
-    for process in scene.processes:
+    for process in context.processes:
         for fact in process.unordered:
             first, second = process.call(fact.earlier_call), process.call(fact.call)
             if first and second and _conflict(first, second):
@@ -63,7 +63,7 @@ def _conflict(first: Call, second: Call) -> bool:
     return first.channel == second.channel >= 0  # elsewhere groups are independent, and messages pair by tag
 
 
-def _finding(scene: Scene, races: list[Race]) -> Finding:
+def _finding(context: CheckContext, races: list[Race]) -> Finding:
     race = races[0]
     calls = (race.first, race.second)
     world = race.first.group.world
@@ -75,7 +75,7 @@ def _finding(scene: Scene, races: list[Race]) -> Finding:
     )
     way_out = "a Gloo group" if race.first.rules.queued else "a group"
     ranks = {each.first.rank for each in races if each.first.group.world is world}
-    return scene.finding(
+    return context.finding(
         Kind.THREAD_UNSAFE,
         Certainty.PROVEN if race.overlapped else Certainty.LIKELY,
         world,

@@ -7,68 +7,78 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from hangdoctor.analysis.findings import describe, labels
-from hangdoctor.analysis.findings.context import Scene
+from hangdoctor.analysis.findings.context import CheckContext
 from hangdoctor.analysis.matching import thread_waits
 from hangdoctor.analysis.matching.process import Process
-from hangdoctor.analysis.matching.worlds import Seat, World
+from hangdoctor.analysis.matching.worlds import Membership, World
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Label, Place
 from hangdoctor.model.facts import StoreUsed
 from hangdoctor.model.ranks import doing, named
 from hangdoctor.model.stacks import Stack
 
 
-def find_conflict(scene: Scene) -> Iterator[Finding]:
+def find_conflict(context: CheckContext) -> Iterator[Finding]:
     """Claims that cannot all be true."""
-    for world in scene.worlds:
-        twice = [rank for rank, seats in world.claims.items() if len(seats) > 1]
-        sizes = sorted({seat.opening.size for seat in world.seats if seat.opening.size is not None})
+    for world in context.worlds:
+        twice = [rank for rank, memberships in world.claims.items() if len(memberships) > 1]
+        sizes = sorted(
+            {membership.opening.size for membership in world.memberships if membership.opening.size is not None}
+        )
         missing = _missing(world)
         if twice:
             message = f"{doing(twice, 'is')} claimed by more than one process"
             message += f", and {named(missing)} by none" if missing else ""
             advice = "pass the global rank (`RANK`), not the rank within the node"
-            pids = [str(seat.process.started.pid) for seat in world.claims[twice[0]] if seat.process.started]
-            yield _finding(scene, world, Certainty.PROVEN, message, advice, f"rank {twice[0]}: pids {', '.join(pids)}")
+            pids = [
+                str(membership.process.started.pid)
+                for membership in world.claims[twice[0]]
+                if membership.process.started
+            ]
+            yield _finding(
+                context, world, Certainty.PROVEN, message, advice, f"rank {twice[0]}: pids {', '.join(pids)}"
+            )
         elif len(sizes) > 1:
             message = f"ranks disagree on the size of the world: {' against '.join(map(str, sizes))}"
-            yield _finding(scene, world, Certainty.PROVEN, message, "give every process the same `world_size`")
+            yield _finding(context, world, Certainty.PROVEN, message, "give every process the same `world_size`")
 
 
-def find_unfilled(scene: Scene) -> Iterator[Finding]:
-    for world in scene.worlds:
-        waiting = [seat for seat in world.seats if _never_started(scene, seat)]
-        if not waiting or any(seat.ready for seat in world.seats):
+def find_unfilled(context: CheckContext) -> Iterator[Finding]:
+    for world in context.worlds:
+        waiting = [membership for membership in world.memberships if _never_started(context, membership)]
+        if not waiting or any(membership.ready for membership in world.memberships):
             continue
-        if early := _died_early(scene, world):
+        if early := _died_early(context, world):
             yield early
         elif missing := _missing(world):
             message = f"the world of {world.size} never filled: {doing(missing, 'was')} not seen to join"
             advice = "start as many processes as `world_size` says, all with the same address and port"
             detail = "ranks on other nodes are seen only if they record into the same folder"
-            yield _finding(scene, world, Certainty.LIKELY, message, advice, detail)
+            yield _finding(context, world, Certainty.LIKELY, message, advice, detail)
         else:
-            errors = [seat.opened.error for seat in waiting if seat.opened and seat.opened.error]
+            errors = [
+                membership.opened.error for membership in waiting if membership.opened and membership.opened.error
+            ]
             message = f"all {world.size} ranks entered `init_process_group`, and it did not complete"
             advice = "check that every host reaches `MASTER_ADDR`, and the interface in `GLOO_SOCKET_IFNAME`"
             yield _finding(
-                scene, world, Certainty.LIKELY, message, advice, describe.first_line(errors[0]) if errors else None
+                context, world, Certainty.LIKELY, message, advice, describe.first_line(errors[0]) if errors else None
             )
 
 
-def find_store_wait(scene: Scene) -> Iterator[Finding]:
-    needed = {absent.process for absent in scene.standstill.outside}
-    waiting = [p for p in scene.processes if p.store_waits and p.current and not scene.ended_by_signal(p)]
+def find_store_wait(context: CheckContext) -> Iterator[Finding]:
+    needed = {absent.process for absent in context.wait_graph.outside}
+    waiting = [p for p in context.processes if p.store_waits and p.log_is_complete and not context.ended_by_signal(p)]
     waits = [wait for process in waiting for wait in _store_waits(process)]
-    if not waits or not (needed <= {process for process, _, _ in waits} or not scene.standstill.waits):
+    if not waits or not (needed <= {process for process, _, _ in waits} or not context.wait_graph.waits):
         return
     process, began, _ = waits[0]
-    world, key = scene.world_of(process), began.keys[0] if began.keys else "?"
+    world, key = context.world_of(process), began.keys[0] if began.keys else "?"
     everyone = {k: world.ranks[each] for each in world.ranks for k in each.keys_set}
-    if key in everyone or (not scene.standstill.waits and len(waits) < sum(not p.gone for p in scene.processes)):
+    if key in everyone or (not context.wait_graph.waits and len(waits) < sum(not p.gone for p in context.processes)):
         return
     ranks = [world.ranks[each] for each, wait, _ in waits if each in world.ranks and wait.keys == began.keys]
     close = difflib.get_close_matches(key, everyone, 1)
-    yield scene.finding(
+    yield context.finding(
         Kind.RENDEZVOUS,
         Certainty.LIKELY,
         world,
@@ -76,18 +86,18 @@ def find_store_wait(scene: Scene) -> Iterator[Finding]:
         "derive the key from something that all ranks share, and check that the rank that sets it gets there",
         calls=[
             *(Label((world.ranks[p],), "store wait", stack=stack) for p, _, stack in waits if p in world.ranks),
-            *(labels.of_subject(wait.subject) for wait in scene.standstill.waits if wait.world is world),
+            *(labels.of_subject(wait.subject) for wait in context.wait_graph.waits if wait.world is world),
         ],
         details=[f"rank {everyone[close[0]]} has set `{close[0]}`" if close else None],
     )
 
 
-def _died_early(scene: Scene, world: World) -> Finding | None:
+def _died_early(context: CheckContext, world: World) -> Finding | None:
     """Processes that the launcher meant to be missing ranks of this world, and that raised before they could join."""
     dead: dict[int, Process] = {}
-    for process in scene.replay.processes.values():
+    for process in context.replay.processes.values():
         started = process.started
-        if process.crash is None or process.seats or started is None or started.attempt != world.id.attempt:
+        if process.crash is None or process.memberships or started is None or started.attempt != world.id.attempt:
             continue
         env = dict(started.env)
         if env.get("RANK", "").isdigit() and (world.store or "").endswith(f":{env.get('MASTER_PORT')}"):
@@ -96,7 +106,7 @@ def _died_early(scene: Scene, world: World) -> Finding | None:
     if not errors:
         return None
     first = next(iter(errors.values()))
-    finding = scene.finding(
+    finding = context.finding(
         Kind.RANK_CRASHED,
         Certainty.PROVEN,
         world,
@@ -105,7 +115,7 @@ def _died_early(scene: Scene, world: World) -> Finding | None:
         culprits=errors,
         calls=[
             *(Label((rank,), error.type, stack=error.stack) for rank, error in errors.items()),
-            *(Label((s.rank,), s.opening.how, s.opening.how, stack=s.opening.stack) for s in world.seats),
+            *(Label((s.rank,), s.opening.how, s.opening.how, stack=s.opening.stack) for s in world.memberships),
         ],
     )
     starts = ((rank, dead[rank].started) for rank in sorted(errors))
@@ -126,23 +136,27 @@ def _missing(world: World) -> list[int]:
     return [rank for rank in range(world.size) if rank not in world.claims]
 
 
-def _never_started(scene: Scene, seat: Seat) -> bool:
-    if seat.opened is None:
-        return seat.process.current and not scene.ended_by_signal(seat.process)
-    return not seat.ready and seat.process.crash is not None and not scene.ended_by_signal(seat.process)
+def _never_started(context: CheckContext, membership: Membership) -> bool:
+    if membership.opened is None:
+        return membership.process.log_is_complete and not context.ended_by_signal(membership.process)
+    return (
+        not membership.ready
+        and membership.process.crash is not None
+        and not context.ended_by_signal(membership.process)
+    )
 
 
 def _finding(
-    scene: Scene, world: World, certainty: Certainty, message: str, advice: str, detail: str | None = None
+    context: CheckContext, world: World, certainty: Certainty, message: str, advice: str, detail: str | None = None
 ) -> Finding:
     sides = [
         Label(
-            (seat.rank,),
-            f"{seat.opening.how}(world_size={seat.opening.size})",
-            seat.opening.how,
-            stack=seat.opening.stack,
+            (membership.rank,),
+            f"{membership.opening.how}(world_size={membership.opening.size})",
+            membership.opening.how,
+            stack=membership.opening.stack,
         )
-        for seat in world.seats
+        for membership in world.memberships
     ]
     details = [detail, f"the store is {world.store}" if world.store else None]
-    return scene.finding(Kind.RENDEZVOUS, certainty, world, message, advice, calls=sides, details=details)
+    return context.finding(Kind.RENDEZVOUS, certainty, world, message, advice, calls=sides, details=details)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from hangdoctor.analysis.findings import describe, labels
-from hangdoctor.analysis.findings.context import Scene
+from hangdoctor.analysis.findings.context import CheckContext
 from hangdoctor.analysis.matching import thread_waits
 from hangdoctor.analysis.matching.process import Process
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Label
@@ -26,21 +26,21 @@ class Activity:
     stack: Stack | None = None
 
 
-def find(scene: Scene) -> Iterator[Finding]:
+def find(context: CheckContext) -> Iterator[Finding]:
     outside = {
         absent.process: waits[0]
-        for absent, waits in scene.standstill.outside.items()
-        if absent.certain and absent.process and _is_outside(scene, absent.process)
-        if not (waits[0].lack.any_of and scene.standstill.circles)
+        for absent, waits in context.wait_graph.outside.items()
+        if absent.certain and absent.process and _is_outside(context, absent.process)
+        if not (waits[0].missing.any_of and context.wait_graph.cycles)
     }
     if not outside:
         return
     wait = next(iter(outside.values()))
-    stuck = {wait.world.ranks[each]: activity(scene, each) for each in outside if each in wait.world.ranks}
+    stuck = {wait.world.ranks[each]: activity(context, each) for each in outside if each in wait.world.ranks}
     first = next(iter(stuck.values()))
     state = first.text if len({each.text for each in stuck.values()}) == 1 else "outside communication"
-    waiting = [other for other in scene.standstill.waits if other.lack is wait.lack]
-    what = describe.title(wait.call) if wait.call else f"`{wait.seat.opening.how}`"
+    waiting = [other for other in context.wait_graph.waits if other.missing is wait.missing]
+    what = describe.title(wait.call) if wait.call else f"`{wait.membership.opening.how}`"
     workers = [
         Label((wait.world.ranks[process],), f"DataLoader worker, pid {pid}", stack=stack)
         for process in outside
@@ -48,11 +48,11 @@ def find(scene: Scene) -> Iterator[Finding]:
         for pid, stack in process.vitals[-1].children
         if stack.user[:1] == stack.outside_torch[:1] and not stack.passes("multiprocessing/queues.py", "get")
     ]
-    yield scene.finding(
+    yield context.finding(
         Kind.RANK_STUCK,
         Certainty.LIKELY,
         wait.world,
-        f"{doing(stuck, 'is')} {state}, while {doing((w.seat.rank for w in waiting), 'waits')} in {what}",
+        f"{doing(stuck, 'is')} {state}, while {doing((w.membership.rank for w in waiting), 'waits')} in {what}",
         first.help,
         culprits=stuck,
         calls=[
@@ -63,13 +63,13 @@ def find(scene: Scene) -> Iterator[Finding]:
     )
 
 
-def _is_outside(scene: Scene, process: Process) -> bool:
+def _is_outside(context: CheckContext, process: Process) -> bool:
     """Alive, and known not to be in a call: not even one that its log has lost, or that we cannot see."""
-    dead = process.gone and not scene.ended_after_the_stall(process)
-    if not process.current or dead or process.crash is not None or unseen_library(process):
+    dead = process.gone and not context.ended_after_the_stall(process)
+    if not process.log_is_complete or dead or process.crash is not None or unseen_library(process):
         return False
     main = thread_waits.main_thread(process)
-    waiting = {*process.waits, *(wait.thread for wait in scene.standstill.host_waits[process])}
+    waiting = {*process.waits, *(wait.thread for wait in context.wait_graph.host_waits[process])}
     if main is None or main.thread is None:
         return not waiting and not process.lost_before and process.observes("waits")
     in_torch = main.stack.passes(describe.C10D) or main.stack.passes("autograd/graph.py")
@@ -83,7 +83,7 @@ def unseen_library(process: Process) -> str | None:
     return next((found[0] for frame in frames if (found := UNSEEN.search(frame.file))), None)
 
 
-def activity(scene: Scene, process: Process) -> Activity:
+def activity(context: CheckContext, process: Process) -> Activity:
     """What its main thread is doing, from the last rounds of sampling."""
     main = thread_waits.in_debugger(process) or thread_waits.main_thread(process)
     last = process.calls_before(process.last_id + 1, 1)
@@ -109,7 +109,7 @@ def activity(scene: Scene, process: Process) -> Activity:
         advice = "no call holds it up, so a kernel is slow or never ends: see `nvidia-smi` and `dmesg` on its host"
         return Activity("waiting for the GPU", advice, stack)
     state, kernel = thread_waits.kernel_wait(process, main.native_id) or ("", "")
-    line = labels.line_of(scene.sources, stack.frames[0] if stack.frames else None)
+    line = labels.line_of(context.sources, stack.frames[0] if stack.frames else None)
     if re.search(r"\binput\(|stdin|getpass", line) or "tty_read" in kernel:
         return Activity("waiting for input", "answer the prompt by a flag or a variable: nobody can type here", stack)
     if (thread_waits.cpu_share(process, main.native_id) or 0) > thread_waits.BUSY_SHARE or state == "R":

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from hangdoctor.analysis.findings import labels
-from hangdoctor.analysis.findings.context import Scene
+from hangdoctor.analysis.findings.context import CheckContext
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind
 
 
-def find(scene: Scene) -> Iterator[Finding]:
-    for link in scene.replay.links.values():
-        if link.group.world in scene.worlds and not link.blind and (swapped := link.swapped()):
+def find(context: CheckContext) -> Iterator[Finding]:
+    for link in context.replay.links.values():
+        if link.group.world in context.worlds and not link.blind and (swapped := link.swapped()):
             send, receive = swapped[0]
-            yield scene.finding(
+            yield context.finding(
                 Kind.TAG_MISMATCH,
                 Certainty.PROVEN,
                 link.group.world,

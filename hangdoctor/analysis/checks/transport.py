@@ -5,26 +5,26 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from hangdoctor.analysis.findings import describe, labels
-from hangdoctor.analysis.findings.context import Scene, place
+from hangdoctor.analysis.findings.context import CheckContext, place
 from hangdoctor.analysis.matching.process import Call
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind
 from hangdoctor.model.ranks import named
 
 
-def find(scene: Scene) -> Iterator[Finding]:
-    if scene.standstill.waits or scene.disagreements or any(map(scene.ended_by_signal, scene.processes)):
+def find(context: CheckContext) -> Iterator[Finding]:
+    if context.wait_graph.waits or context.disagreements or any(map(context.ended_by_signal, context.processes)):
         return
-    meetings: dict[object, list[Call]] = {}
-    for call in _oldest_unfinished(scene):
-        meetings.setdefault((call.channel, call.index) if call.channel >= 0 else call.group, []).append(call)
-    for calls in meetings.values():
+    sync_points: dict[object, list[Call]] = {}
+    for call in _oldest_unfinished(context):
+        sync_points.setdefault((call.channel, call.index) if call.channel >= 0 else call.group, []).append(call)
+    for calls in sync_points.values():
         first, ranks = calls[0], {call.rank for call in calls}
         if ranks >= (set(first.group.members) if first.channel >= 0 else {first.rank, first.peer}):
             places = [place(first.group.world, rank) for rank in sorted(ranks)]
             hosts = sorted({each.host for each in places if each.host})
             gpus = [f"rank {each.rank} {each.gpu}" for each in places if each.gpu]
             backend = "run with `NCCL_DEBUG=INFO`, ask `ncclras`, " if first.rules.queued else ""
-            yield scene.finding(
+            yield context.finding(
                 Kind.TRANSPORT,
                 Certainty.LIKELY,
                 first.group.world,
@@ -40,11 +40,11 @@ def find(scene: Scene) -> Iterator[Finding]:
             return
 
 
-def _oldest_unfinished(scene: Scene) -> Iterator[Call]:
+def _oldest_unfinished(context: CheckContext) -> Iterator[Call]:
     seen = set()
-    for step in scene.standstill.steps:
+    for step in context.wait_graph.steps:
         call = step.subject
-        if not isinstance(call, Call) or step.meeting is None or not call.process.current:
+        if not isinstance(call, Call) or step.sync_point is None or not call.process.log_is_complete:
             continue
         process = call.process
         # Any call is pending for a moment. Stacks are taken only once a rank has stood still.

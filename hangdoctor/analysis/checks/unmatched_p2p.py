@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from hangdoctor.analysis.findings import describe, labels
-from hangdoctor.analysis.findings.context import Scene
+from hangdoctor.analysis.findings.context import CheckContext
 from hangdoctor.analysis.matching.messages import RECEIVES, SENDS
 from hangdoctor.analysis.matching.process import Call
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Label
@@ -16,27 +16,29 @@ HELP = "give every send one receive: check the peer's rank, and that both sides 
 SCHEDULE_HELP = "run as many schedule steps on every stage: give all stages equally many batches"
 
 
-def near_misses(scene: Scene, call: Call) -> Iterator[Call]:
+def near_misses(context: CheckContext, call: Call) -> Iterator[Call]:
     """The peer's unanswered messages that would have been this one's partner, but for their tag, group or batch."""
-    for other in scene.standstill.meetings.unpaired.values():
+    for other in context.wait_graph.sync_points.unpaired.values():
         if other.signature.op != call.signature.op and other.group.world is call.group.world:
             if other.peer == call.rank and call.peer in (other.rank, None):
                 yield other
 
 
-def finding(scene: Scene, call: Call, certainty: Certainty) -> Finding:
-    miss = next(near_misses(scene, call), None)
+def finding(context: CheckContext, call: Call, certainty: Certainty) -> Finding:
+    miss = next(near_misses(context, call), None)
     if miss is not None:
         send, receive = (call, miss) if call.signature.op == SEND else (miss, call)
-        return _near_miss(scene, send, receive, certainty)
+        return _near_miss(context, send, receive, certainty)
     world, sends = call.group.world, call.signature.op == SEND
     peers = [call.peer] if call.peer is not None else [rank for rank in call.group.members if rank != call.rank]
     if call.peer is None:
-        links = [link for link in scene.replay.links.values() if link.group is call.group and link.ends[1] == call.rank]
+        links = [
+            link for link in context.replay.links.values() if link.group is call.group and link.ends[1] == call.rank
+        ]
         total = describe.counted(sum(link.reached[SENDS] for link in links), "message")
         message = f"rank {call.rank} waits for a message from any rank, and has had all {total} that were sent to it"
     else:
-        answered = scene.replay.link(call.seat, call.signature, call.peer).reached[RECEIVES if sends else SENDS]
+        answered = context.replay.link(call.membership, call.signature, call.peer).reached[RECEIVES if sends else SENDS]
         verb, theirs = ("send message", "received") if sends else ("receive message", "sent")
         direction = "to" if sends else "from"
         message = (
@@ -45,13 +47,17 @@ def finding(scene: Scene, call: Call, certainty: Certainty) -> Finding:
     elsewhere: list[Label] = []
     for rank in peers:
         process = world.process(rank)
-        waits = scene.standstill.by_process.get(process) if process else None
+        waits = context.wait_graph.by_process.get(process) if process else None
         if waits:
             elsewhere.append(labels.of_subject(waits[0].subject))
         elif process is not None:
-            closings = [seat.closing.stack for seat in process.seats.values() if seat.closing and seat.world is world]
+            closings = [
+                membership.closing.stack
+                for membership in process.memberships.values()
+                if membership.closing and membership.world is world
+            ]
             elsewhere.append(Label((rank,), "has finished", stack=closings[-1] if closings else None))
-    return scene.finding(
+    return context.finding(
         Kind.UNMATCHED_P2P,
         certainty,
         world,
@@ -61,7 +67,7 @@ def finding(scene: Scene, call: Call, certainty: Certainty) -> Finding:
     )
 
 
-def _near_miss(scene: Scene, send: Call, receive: Call, certainty: Certainty) -> Finding:
+def _near_miss(context: CheckContext, send: Call, receive: Call, certainty: Certainty) -> Finding:
     sender, receiver = f"rank {send.rank} sends", f"rank {receive.rank} receives"
     if send.group is not receive.group:
         kind, advice = Kind.GROUP_MISMATCH, "pass the same `group=` on both sides"
@@ -76,4 +82,4 @@ def _near_miss(scene: Scene, send: Call, receive: Call, certainty: Certainty) ->
         how = ["in a batch" if call.flags & CallFlag.BATCHED else "without a batch" for call in (send, receive)]
         message = f"{sender} {how[0]} and {receiver} {how[1]}, so the two use different communicators and never meet"
     calls = [labels.of_call(call, with_group=kind == Kind.GROUP_MISMATCH) for call in (send, receive)]
-    return scene.finding(kind, certainty, send.group.world, message, advice, calls=calls)
+    return context.finding(kind, certainty, send.group.world, message, advice, calls=calls)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from hangdoctor.analysis.findings import describe, labels
-from hangdoctor.analysis.findings.context import Scene
+from hangdoctor.analysis.findings.context import CheckContext
 from hangdoctor.analysis.matching.history import State
 from hangdoctor.analysis.matching.process import Call, Process
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Note
@@ -19,19 +19,22 @@ POLLS_NOTED = 3  # the probe notes the 1st, 2nd, 4th and so on
 _SETTLED = State.WAITING | State.FUTURE_TAKEN | State.POLLED | State.REJECTED | State.COMPLETED
 
 
-def find_cause(scene: Scene) -> Iterator[Finding]:
+def find_cause(context: CheckContext) -> Iterator[Finding]:
     """On Gloo a message goes nowhere without its wait, and its peer hangs."""
-    needed = {absent.process for absent in scene.standstill.outside}
-    for process in scene.processes:
+    needed = {absent.process for absent in context.wait_graph.outside}
+    for process in context.processes:
         for call_id, (count, stack) in process.polls.items():
             call = process.call(call_id)
-            stalled = process.current and not process.gone and (process in needed or not scene.standstill.waits)
+            stalled = (
+                process.log_is_complete and not process.gone and (process in needed or not context.wait_graph.waits)
+            )
             if call and count >= POLLS_NOTED and stalled and _is_gloo_message(call) and not call.wait_id:
                 if process.calls_before(process.last_id + 1, 1, call.thread)[0].wait_id == 0:
-                    message = f"rank {call.rank} polls `is_completed` on {describe.title(call)}, which never turns true on Gloo"
+                    title = describe.title(call)
+                    message = f"rank {call.rank} polls `is_completed` on {title}, which never turns true on Gloo"
                     advice = "call `wait()`, in a helper thread if this one must go on"
                     sides = [labels.of_call(call, stack=stack), labels.of_call(call)]
-                    yield scene.finding(
+                    yield context.finding(
                         Kind.UNWAITED_WORK,
                         Certainty.LIKELY,
                         call.group.world,
@@ -41,21 +44,21 @@ def find_cause(scene: Scene) -> Iterator[Finding]:
                         calls=sides,
                     )
                     return
-    hung = {process for process, waits in scene.standstill.host_waits.items() if waits and process.current}
-    for calls in _by_place(scene):
-        if any(_is_gloo_message(call) and _peer_waits(scene, call, hung) for call in calls):
-            yield _finding(scene, calls, "Gloo drops a message whose handle is freed, so its peer waits for ever")
+    hung = {process for process, waits in context.wait_graph.host_waits.items() if waits and process.log_is_complete}
+    for calls in _by_place(context):
+        if any(_is_gloo_message(call) and _peer_waits(context, call, hung) for call in calls):
+            yield _finding(context, calls, "Gloo drops a message whose handle is freed, so its peer waits for ever")
             return
 
 
-def find(scene: Scene) -> Iterator[Finding]:
-    for calls in _by_place(scene):
+def find(context: CheckContext) -> Iterator[Finding]:
+    for calls in _by_place(context):
         if not _is_harmless(calls[0]):
-            yield _finding(scene, calls, "its tensors may be read or changed while the call still runs")
+            yield _finding(context, calls, "its tensors may be read or changed while the call still runs")
 
 
-def notes(scene: Scene) -> Iterator[Note]:
-    for calls in _by_place(scene):
+def notes(context: CheckContext) -> Iterator[Note]:
+    for calls in _by_place(context):
         if _is_harmless(calls[0]):
             yield Note(f"{describe.title(calls[0])} at {describe.place(calls[0].stack)} is never waited for")
 
@@ -64,31 +67,31 @@ def _is_gloo_message(call: Call) -> bool:
     return call.signature.is_p2p and not call.rules.queued
 
 
-def _peer_waits(scene: Scene, call: Call, hung: set[Process]) -> bool:
+def _peer_waits(context: CheckContext, call: Call, hung: set[Process]) -> bool:
     peer = call.group.world.process(call.peer)
-    waits = scene.standstill.host_waits[peer] if peer in hung and peer is not None else ()
+    waits = context.wait_graph.host_waits[peer] if peer in hung and peer is not None else ()
     return any(wait.call.signature.op != call.signature.op and wait.call.peer == call.rank for wait in waits)
 
 
-def _by_place(scene: Scene) -> list[list[Call]]:
+def _by_place(context: CheckContext) -> list[list[Call]]:
     places: dict[object, dict[int, Call]] = {}
-    dropped = [call for (process, _), call in scene.replay.dropped.items() if call.group.world in scene.worlds]
+    dropped = [call for (process, _), call in context.replay.dropped.items() if call.group.world in context.worlds]
     # Unwinding frees handles too, and so does the end of a process that was asked to stop.
-    dropped = [call for call in dropped if not _was_unwound(scene, call)]
-    for call in [*dropped, *(call for process in scene.processes for call in _left_at_exit(scene, process))]:
+    dropped = [call for call in dropped if not _was_unwound(context, call)]
+    for call in [*dropped, *(call for process in context.processes for call in _left_at_exit(context, process))]:
         if not _is_torchs(call):
             places.setdefault((call.group.world, call.stack), {}).setdefault(call.rank, call)
     return [list(calls.values()) for calls in places.values()]
 
 
-def _was_unwound(scene: Scene, call: Call) -> bool:
+def _was_unwound(context: CheckContext, call: Call) -> bool:
     process = call.process
-    troubled = process.crash or process.failed_waits or scene.ended_by_signal(process) or process.blind
+    troubled = process.crash or process.failed_waits or context.ended_by_signal(process) or process.blind
     return bool(troubled) and not process.history.waited_after(call.id).any()
 
 
-def _left_at_exit(scene: Scene, process: Process) -> list[Call]:
-    ended_well = process.exiting is not None and not process.exiting.code and not scene.ended_by_signal(process)
+def _left_at_exit(context: CheckContext, process: Process) -> list[Call]:
+    ended_well = process.exiting is not None and not process.exiting.code and not context.ended_by_signal(process)
     if (
         not ended_well
         or not process.observes("handles")
@@ -119,11 +122,11 @@ def _is_harmless(call: Call) -> bool:
     return call.rules.queued and (call.signature.op == "send" or bool(later.any()))
 
 
-def _finding(scene: Scene, calls: list[Call], consequence: str) -> Finding:
+def _finding(context: CheckContext, calls: list[Call], consequence: str) -> Finding:
     world, ranks = calls[0].group.world, [call.rank for call in calls]
-    dropped = (calls[0].process, calls[0].stack) in scene.replay.dropped
+    dropped = (calls[0].process, calls[0].stack) in context.replay.dropped
     verb = doing(ranks, "drops") + " the handle of" if dropped else doing(ranks, "never waits", "never wait") + " for"
-    return scene.finding(
+    return context.finding(
         Kind.UNWAITED_WORK,
         Certainty.PROVEN,
         world,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from hangdoctor.analysis.findings import describe, labels
-from hangdoctor.analysis.findings.context import Scene
+from hangdoctor.analysis.findings.context import CheckContext
 from hangdoctor.analysis.matching import signatures
 from hangdoctor.analysis.matching.process import Call
 from hangdoctor.analysis.waits.sync_points import reached
@@ -14,31 +14,31 @@ from hangdoctor.model.diagnosis import Finding, Kind
 from hangdoctor.model.ranks import doing
 
 
-def find(scene: Scene) -> Iterator[Finding]:
+def find(context: CheckContext) -> Iterator[Finding]:
     """A call that clashes with bystanders' calls in one group is the very call that another group lacks."""
-    for disagreement in scene.disagreements[:1]:
-        for wait in {wait.lack: wait for wait in scene.standstill.waits if wait.call}.values():
-            wanted, absent = wait.call, {each.process for each in wait.lack.on}
+    for disagreement in context.disagreements[:1]:
+        for wait in {wait.missing: wait for wait in context.wait_graph.waits if wait.call}.values():
+            wanted, absent = wait.call, {each.process for each in wait.missing.on}
             assert wanted is not None
             strays = [call for call in disagreement.calls if call.process in absent and _is_alike(call, wanted)]
-            others = [each.call for each in scene.standstill.waits if each.lack is wait.lack and each.call]
+            others = [each.call for each in context.wait_graph.waits if each.missing is wait.missing and each.call]
             bystanders = [call for call in disagreement.calls if call not in strays]
             alone = not any(_is_alike(call, wanted) or call.rank in wanted.group.members for call in bystanders)
-            if strays and alone and len(strays) <= len(others) and _lacks(scene, wanted, strays):
-                yield _finding(scene, strays, others)
+            if strays and alone and len(strays) <= len(others) and _lacks(context, wanted, strays):
+                yield _finding(context, strays, others)
                 return
 
 
-def in_circle(scene: Scene, circle: list[Wait]) -> Finding | None:
+def in_cycle(context: CheckContext, cycle: list[Wait]) -> Finding | None:
     """The same call on two groups, where opposite orders are the less likely story."""
-    calls = [wait.call for wait in circle if wait.call and wait.call.channel >= 0]
+    calls = [wait.call for wait in cycle if wait.call and wait.call.channel >= 0]
     groups = list(dict.fromkeys(call.group for call in calls))
-    if len(calls) < len(circle) or len(groups) != 2:
+    if len(calls) < len(cycle) or len(groups) != 2:
         return None
     few, many = sorted(([call for call in calls if call.group is group] for group in groups), key=len)
     if len(few) == len(many) and not any(group.is_default for group in groups):
         return None
-    return _finding(scene, few, many) if _is_alike(few[0], many[0]) and _lacks(scene, many[0], few) else None
+    return _finding(context, few, many) if _is_alike(few[0], many[0]) and _lacks(context, many[0], few) else None
 
 
 def _is_alike(first: Call, second: Call) -> bool:
@@ -47,19 +47,19 @@ def _is_alike(first: Call, second: Call) -> bool:
     return all(a == b or term == "root" for term, a, b in zip(signatures.TERMS, *terms, strict=True))
 
 
-def _lacks(scene: Scene, wanted: Call, strays: Sequence[Call]) -> bool:
+def _lacks(context: CheckContext, wanted: Call, strays: Sequence[Call]) -> bool:
     if wanted.channel < 0 or wanted.group is strays[0].group or wanted.group.world is not strays[0].group.world:
         return False
-    channel = scene.replay.channels[wanted.channel]
+    channel = context.replay.channels[wanted.channel]
     return all(c.rank in wanted.group.members and reached(channel, c.rank, wanted.index) is False for c in strays)
 
 
-def _finding(scene: Scene, few: Sequence[Call], many: Sequence[Call]) -> Finding:
+def _finding(context: CheckContext, few: Sequence[Call], many: Sequence[Call]) -> Finding:
     who = [doing((call.rank for call in side), "calls") for side in (few, many)]
     where = [describe.group_text(side[0].group) for side in (few, many)]
-    return scene.finding(
+    return context.finding(
         Kind.GROUP_MISMATCH,
-        scene.certainty,
+        context.certainty,
         few[0].group.world,
         f"{who[0]} {describe.title(few[0])} on {where[0]}, and {who[1]} it on {where[1]}",
         "pass the same `group=` on every rank, and use the groups in the same order",

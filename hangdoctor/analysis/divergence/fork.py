@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from hangdoctor.analysis.divergence import training_steps
 from hangdoctor.analysis.divergence.align import Shift, find_shift
 from hangdoctor.analysis.findings import arguments, describe, labels
-from hangdoctor.analysis.findings.context import Scene
+from hangdoctor.analysis.findings.context import CheckContext
 from hangdoctor.analysis.knowledge import frameworks
 from hangdoctor.analysis.matching import signatures
 from hangdoctor.analysis.matching.collectives import Channel
@@ -38,7 +38,7 @@ PURPOSE_HELP = {
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Stand:
+class RankPosition:
     """Where one rank is at the fork: in a call, or gone."""
 
     process: Process
@@ -48,26 +48,28 @@ class Stand:
     at: int
 
     @staticmethod
-    def of(call: Call) -> Stand:
-        return Stand(call.process, call.rank, call, call.stack, call.id)
+    def of(call: Call) -> RankPosition:
+        return RankPosition(call.process, call.rank, call, call.stack, call.id)
 
 
-Side = list[Stand]
+Side = list[RankPosition]
 
 
-def explain(scene: Scene, channel: Channel, position: int, others: Sequence[Stand], certainty: Certainty) -> Finding:
+def explain(
+    context: CheckContext, channel: Channel, position: int, others: Sequence[RankPosition], certainty: Certainty
+) -> Finding:
     """The finding for a position at which calls disagree, or to which `others` never came."""
     shift = find_shift(channel, position)
     if shift is not None and shift.position < position:
-        stands = [Stand.of(call) for call in channel.calls(shift.position)]
-        fork = Fork(scene, channel, shift.position, _sides(stands, channel, by_site=True), shift)
+        stands = [RankPosition.of(call) for call in channel.calls(shift.position)]
+        fork = Fork(context, channel, shift.position, _sides(stands, channel, by_site=True), shift)
         late = f"from here on the calls pair off by {shift.calls}, unnoticed until call {position}"
         return fork.finding(certainty, late)
-    stands = [*(Stand.of(call) for call in channel.calls(position)), *others]
-    return Fork(scene, channel, position, _sides(stands, channel, by_site=False), shift).finding(certainty)
+    stands = [*(RankPosition.of(call) for call in channel.calls(position)), *others]
+    return Fork(context, channel, position, _sides(stands, channel, by_site=False), shift).finding(certainty)
 
 
-def _sides(stands: Sequence[Stand], channel: Channel, *, by_site: bool) -> list[Side]:
+def _sides(stands: Sequence[RankPosition], channel: Channel, *, by_site: bool) -> list[Side]:
     """Largest first."""
     sides: dict[object, Side] = {}
     for stand in stands:
@@ -79,8 +81,10 @@ def _sides(stands: Sequence[Stand], channel: Channel, *, by_site: bool) -> list[
 
 
 class Fork:
-    def __init__(self, scene: Scene, channel: Channel, position: int, sides: list[Side], shift: Shift | None) -> None:
-        self.scene, self.channel, self.position, self.sides = scene, channel, position, sides
+    def __init__(
+        self, context: CheckContext, channel: Channel, position: int, sides: list[Side], shift: Shift | None
+    ) -> None:
+        self.context, self.channel, self.position, self.sides = context, channel, position, sides
         self.where = f"call {position} of {describe.group_text(channel.group)}"
         self.pair = pair = (sides[0], sides[min(1, len(sides) - 1)])
         self.all_here = all(self._is_here(side) for side in sides)
@@ -91,7 +95,7 @@ class Fork:
         self.one_place = first is None or second is None or first == second
         self.branch: Branch | None = None
         if first is not None and second is not None and first != second:
-            self.branch = find_branch(scene.sources, (first, second), self._common_past(), maker)
+            self.branch = find_branch(context.sources, (first, second), self._common_past(), maker)
         if self.branch is not None and self.branch.kind != "arms":
             maker = self.branch.maker
         self.maker = maker if maker is not None or self.one_place else self._maker_by_habit()
@@ -121,12 +125,12 @@ class Fork:
         calls = [stand.call for side in self.sides for stand in side if stand.call]
         culprits, purposes = self._culprits(), {describe.purpose(call) for call in calls}
         if self.all_here and self._same_op() and self.maker is None and not late and len(purposes) == 1:
-            return arguments.collective(self.scene, calls, self.where + self._step(), culprits)
+            return arguments.collective(self.context, calls, self.where + self._step(), culprits)
         kind, message, advice = self._different_calls() if self.maker is None else self._extra_call(culprits)
         if self.all_here and not late and all(frameworks.gathers_parameters(call.stack) for call in calls):
             kind, message = Kind.ARGUMENT_MISMATCH, f"ranks gather different modules at {self.where}{self._step()}"
         branch, handling = self.branch, next((c.stack.handling for c in calls if c.stack and c.stack.handling), None)
-        return self.scene.finding(
+        return self.context.finding(
             kind,
             certainty,
             self.channel.group.world,
@@ -135,7 +139,7 @@ class Fork:
             culprits=culprits,
             calls=self._labels(),
             details=[late, handling and f"one side made its call while handling {describe.first_line(handling)}"],
-            excerpts=labels.excerpt(self.scene.sources, branch.file, branch.lines, branch.line) if branch else None,
+            excerpts=labels.excerpt(self.context.sources, branch.file, branch.lines, branch.line) if branch else None,
         )
 
     def _culprits(self) -> list[int]:
@@ -205,7 +209,7 @@ class Fork:
             return HELP["members"]
         return HELP["rank" if cause == "order" else cause]
 
-    def _step_counts(self, going_on: Stand, done: Stand) -> tuple[int, int] | None:
+    def _step_counts(self, going_on: RankPosition, done: RankPosition) -> tuple[int, int] | None:
         mark = training_steps.anchor(going_on.process, going_on.at + 1)
         theirs = mark and training_steps.made(done.process, mark, done.at)
         return (theirs + 1, theirs) if theirs else None

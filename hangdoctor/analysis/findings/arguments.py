@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hangdoctor.analysis.findings import describe, labels
-from hangdoctor.analysis.findings.context import Scene
+from hangdoctor.analysis.findings.context import CheckContext
 from hangdoctor.analysis.matching import signatures
 from hangdoctor.analysis.matching.process import Call
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind
@@ -24,7 +24,7 @@ SHARDED_HELP = (
 )
 
 
-def collective(scene: Scene, calls: Sequence[Call], where: str, culprits: Sequence[int]) -> Finding:
+def collective(context: CheckContext, calls: Sequence[Call], where: str, culprits: Sequence[int]) -> Finding:
     term = signatures.differing_term(calls) or "size"
     if term == "splits":
         wrong = signatures.wrong_splits(calls)
@@ -39,7 +39,7 @@ def collective(scene: Scene, calls: Sequence[Call], where: str, culprits: Sequen
         details = [", ".join(f"{doing(r, 'passes', 'pass')} {v}" for v, r in sorted(values.items(), key=_fewest)[:4])]
     passed = all(call.completed for call in calls)
     sharded = term == "size" and (describe.purpose(calls[0]) or "").startswith("gradients of")
-    return scene.finding(
+    return context.finding(
         Kind.ARGUMENT_MISMATCH,
         Certainty.PROVEN,
         calls[0].group.world,
@@ -52,17 +52,18 @@ def collective(scene: Scene, calls: Sequence[Call], where: str, culprits: Sequen
     )
 
 
-def message(scene: Scene, pairs: Sequence[tuple[Call, Call]]) -> Finding:
+def message(context: CheckContext, pairs: Sequence[tuple[Call, Call]]) -> Finding:
     """Sends and receives of the same two places, between any ranks."""
     send, receive = pairs[0]
     passed = all(call.completed for pair in pairs for call in pair)
     wrong_dtype = send.signature.dtype != receive.signature.dtype
     advice = "allocate the buffer with the sender's shape: send the shape first if it varies"
-    return scene.finding(
+    return context.finding(
         Kind.ARGUMENT_MISMATCH,
         Certainty.PROVEN,
         send.group.world,
-        f"rank {send.rank} sends {describe.tensors(send)} into a {describe.tensors(receive)} buffer of rank {receive.rank}",
+        f"rank {send.rank} sends {describe.tensors(send)} "
+        f"into a {describe.tensors(receive)} buffer of rank {receive.rank}",
         "allocate the buffer with the sender's dtype, or cast before the send" if wrong_dtype else advice,
         calls=[labels.of_call(call) for pair in pairs[:1] for call in pair],
         details=[

@@ -15,7 +15,7 @@ from hangdoctor.analysis.matching.process import Call, Process
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.matching.worlds import World
 from hangdoctor.analysis.waits.proof import find_proof
-from hangdoctor.analysis.waits.wait_graph import Standstill, Wait
+from hangdoctor.analysis.waits.wait_graph import Wait, WaitGraph
 from hangdoctor.model.diagnosis import Certainty, Edge, Excerpt, Finding, Job, Kind, Label, Place
 
 MOST_EDGES = 24
@@ -32,16 +32,16 @@ class Disagreement:
     term: str
 
 
-class Scene:
+class CheckContext:
     def __init__(self, replay: Replay, worlds: Sequence[World], job: Job | None) -> None:
         self.replay, self.worlds, self.job = replay, worlds, job or Job()
-        self.processes = list(dict.fromkeys(seat.process for world in worlds for seat in world.seats))
+        self.processes = list(dict.fromkeys(membership.process for world in worlds for membership in world.memberships))
         self.sources = replay.sources
         self.explained: dict[Disagreement, Finding] = {}  # two checks need each
 
     @cached_property
-    def standstill(self) -> Standstill:
-        return Standstill(
+    def wait_graph(self) -> WaitGraph:
+        return WaitGraph(
             self.replay, self.processes, Strength.ALWAYS if self.replay.predicting else Strength.UNBUFFERED
         )
 
@@ -65,7 +65,7 @@ class Scene:
         """Of a finding that rests on who waits for whom."""
         if self.replay.predicting:
             return Certainty.PREDICTED
-        return Certainty.PROVEN if find_proof(self.replay, self.standstill) else Certainty.LIKELY
+        return Certainty.PROVEN if find_proof(self.replay, self.wait_graph) else Certainty.LIKELY
 
     @cached_property
     def rescaled(self) -> set[Process]:
@@ -91,9 +91,13 @@ class Scene:
     def world_of(self, process: Process) -> World:
         """The world in which it is best known: the one in which somebody waits for it, or else its latest."""
         waits = (
-            wait for absent, waits in self.standstill.outside.items() if absent.process is process for wait in waits
+            wait for absent, waits in self.wait_graph.outside.items() if absent.process is process for wait in waits
         )
-        own = [seat.world for seat in process.seats.values() if seat.home is None and seat.world]
+        own = [
+            membership.world
+            for membership in process.memberships.values()
+            if membership.home is None and membership.world
+        ]
         return next((wait.world for wait in waits), own[-1])
 
     def finding(
@@ -113,7 +117,7 @@ class Scene:
         blamed = tuple(sorted(set(culprits)))
         sides = labels.merged(calls, blamed)
         waits = (
-            [w for ws in self.standstill.by_process.values() for w in ws if w.process in world.ranks] if hangs else []
+            [w for ws in self.wait_graph.by_process.values() for w in ws if w.process in world.ranks] if hangs else []
         )
         finding = Finding(
             kind=kind,
@@ -144,14 +148,16 @@ def place(world: World, rank: int) -> Place:
 def _edges(waits: list[Wait]) -> tuple[Edge, ...]:
     alike: dict[object, list[Wait]] = {}
     for wait in waits:
-        alike.setdefault((wait.lack, wait.stack), []).append(wait)
+        alike.setdefault((wait.missing, wait.stack), []).append(wait)
     edges = []
     for group in list(alike.values())[:MOST_EDGES]:
         wait = group[0]
-        ranks = tuple(sorted({each.seat.rank for each in group}))
-        on = {absent.rank for absent in wait.lack.on if absent.rank is not None}
-        if wait.lack.mismatched:
-            on |= {other.seat.rank for other in waits if other.lack is wait.lack} - set(ranks)
-        text = describe.describe(wait.call) if wait.call else describe.creation_text(wait.seat)
-        edges.append(Edge(ranks, tuple(sorted(on)), text, wait.stack, wait.lack.rule.text, wait.lack.rule.inferred))
+        ranks = tuple(sorted({each.membership.rank for each in group}))
+        on = {absent.rank for absent in wait.missing.on if absent.rank is not None}
+        if wait.missing.mismatched:
+            on |= {other.membership.rank for other in waits if other.missing is wait.missing} - set(ranks)
+        text = describe.describe(wait.call) if wait.call else describe.creation_text(wait.membership)
+        edges.append(
+            Edge(ranks, tuple(sorted(on)), text, wait.stack, wait.missing.rule.text, wait.missing.rule.inferred)
+        )
     return tuple(edges)

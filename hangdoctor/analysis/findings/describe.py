@@ -6,7 +6,7 @@ import os
 from functools import lru_cache
 
 from hangdoctor.analysis.matching.process import Call
-from hangdoctor.analysis.matching.worlds import Group, Seat
+from hangdoctor.analysis.matching.worlds import Group, Membership
 from hangdoctor.model.evidence import CallFlag
 from hangdoctor.model.ops import RECV, SEND, Shape
 from hangdoctor.model.ranks import named, spans
@@ -96,13 +96,13 @@ def group_text(group: Group, *, brief: bool = False) -> str:
     return name if brief else f"{name} ({named(group.members)})"
 
 
-def creation_text(seat: Seat) -> str:
-    opening = seat.opening
-    if seat.home is None:
-        return f"{opening.how}(rank={seat.rank}, world_size={seat.world.size if seat.world else '?'})"
+def creation_text(membership: Membership) -> str:
+    opening = membership.opening
+    if membership.home is None:
+        return f"{opening.how}(rank={membership.rank}, world_size={membership.world.size if membership.world else '?'})"
     if opening.split is not None:
         return f"split_group([{', '.join(members_text(ranks) for ranks in opening.split[:4])}])"
-    return f"{opening.how}({members_text(tuple(seat.members))})"
+    return f"{opening.how}({members_text(tuple(membership.members))})"
 
 
 def members_text(ranks: tuple[int, ...]) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 
 from hangdoctor.analysis.findings import describe
 from hangdoctor.analysis.matching.process import Call
-from hangdoctor.analysis.matching.worlds import Seat, listed
+from hangdoctor.analysis.matching.worlds import Membership, listed
 from hangdoctor.model.diagnosis import MOST_CALLS, Excerpt, GroupRef, Label
 from hangdoctor.model.stacks import Frame, Stack
 
@@ -30,12 +30,18 @@ def of_call(call: Call, *, with_group: bool = False, with_thread: bool = False, 
     )
 
 
-def of_creation(seat: Seat) -> Label:
-    group = GroupRef(seat.name, listed(seat.members))
-    return Label((seat.rank,), describe.creation_text(seat), seat.opening.how, group, stack=seat.opening.stack)
+def of_creation(membership: Membership) -> Label:
+    group = GroupRef(membership.name, listed(membership.members))
+    return Label(
+        (membership.rank,),
+        describe.creation_text(membership),
+        membership.opening.how,
+        group,
+        stack=membership.opening.stack,
+    )
 
 
-def of_subject(subject: Call | Seat, *, with_group: bool = False) -> Label:
+def of_subject(subject: Call | Membership, *, with_group: bool = False) -> Label:
     return of_call(subject, with_group=with_group) if isinstance(subject, Call) else of_creation(subject)
 
 

@@ -10,7 +10,17 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from hangdoctor.model.dumped import Dumped
-from hangdoctor.model.log_events import Reaped, Remark, Said, Signalled, StacksDumped, TextRead, Threw, TimedOut, Topic
+from hangdoctor.model.log_events import (
+    KnownMessage,
+    LogEvent,
+    MessageKind,
+    PrintedException,
+    StacksDumped,
+    TextRead,
+    TimedOut,
+    WorkerEnded,
+    WorkerSignalled,
+)
 
 FAR_APART_S = 6 * 3600
 _MOST_TRIED = 64  # jobs that a piece is compared with
@@ -18,7 +28,7 @@ _MOST_TRIED = 64  # jobs that a piece is compared with
 
 @dataclass
 class Attempt:
-    facts: list[Said] = field(default_factory=list)
+    facts: list[LogEvent] = field(default_factory=list)
     claims: dict[Hashable, Hashable] = field(default_factory=dict)
     clock_s: int | None = None
     job: int = 0
@@ -35,15 +45,17 @@ class Attempt:
         self.clock_s = other.clock_s if self.clock_s is None else self.clock_s
 
 
-def attempts(facts: Iterable[Said]) -> list[Attempt]:
-    files: dict[str, list[Said]] = {}
-    dumps: dict[str, list[Said]] = {}
-    for said in facts:
-        (dumps.setdefault(said.job, []) if isinstance(said, Dumped) else files.setdefault(said.file, [])).append(said)
+def attempts(facts: Iterable[LogEvent]) -> list[Attempt]:
+    files: dict[str, list[LogEvent]] = {}
+    dumps: dict[str, list[LogEvent]] = {}
+    for event in facts:
+        (dumps.setdefault(event.job, []) if isinstance(event, Dumped) else files.setdefault(event.file, [])).append(
+            event
+        )
     return _with_dumps(_of_text(files), list(dumps.values()))
 
 
-def _with_dumps(found: list[Attempt], dumps: list[list[Said]]) -> list[Attempt]:
+def _with_dumps(found: list[Attempt], dumps: list[list[LogEvent]]) -> list[Attempt]:
     """Each attempt overwrites the dumps of the one before, so one job's dumps are those of its last."""
     jobs = len({attempt.job for attempt in found})
     if jobs == len(dumps) == 1:
@@ -52,12 +64,12 @@ def _with_dumps(found: list[Attempt], dumps: list[list[Said]]) -> list[Attempt]:
     return found + [Attempt(facts, job=jobs + number) for number, facts in enumerate(dumps)]
 
 
-def _of_text(files: dict[str, list[Said]]) -> list[Attempt]:
+def _of_text(files: dict[str, list[LogEvent]]) -> list[Attempt]:
     found: list[Attempt] = []
     latest: dict[int, int] = {}  # by job, its last attempt
     unclaimed: list[Attempt] = []
     for statements in files.values():
-        read = [said for said in statements if isinstance(said, TextRead)]
+        read = [event for event in statements if isinstance(event, TextRead)]
         previous = None
         for piece in _pieces(statements):
             _claim(piece, read[0] if read else None)
@@ -87,35 +99,41 @@ def _number(piece: Attempt, earlier: Attempt | None, latest: dict[int, int]) -> 
 
 def _with_unclaimed(found: list[Attempt], unclaimed: list[Attempt]) -> list[Attempt]:
     """A piece that nothing dates, such as a stack dump, belongs to the only job. Among several it stands alone."""
-    rest = Attempt([said for piece in unclaimed for said in piece.facts], job=len({each.job for each in found}))
+    rest = Attempt([event for piece in unclaimed for event in piece.facts], job=len({each.job for each in found}))
     if len(found) == 1:
         found[0].absorb(rest)
-    elif any(not isinstance(said, TextRead) for said in rest.facts) or (rest.facts and not found):
+    elif any(not isinstance(event, TextRead) for event in rest.facts) or (rest.facts and not found):
         found.append(rest)
     return found
 
 
-def _pieces(statements: list[Said]) -> Iterator[Attempt]:
+def _pieces(statements: list[LogEvent]) -> Iterator[Attempt]:
     piece, ended, quoting = Attempt(), False, False
-    for said in statements:
-        if ended and _begins_anew(said, quoting):
+    for event in statements:
+        if ended and _begins_anew(event, quoting):
             yield piece
             piece, ended = Attempt(), False
-        piece.facts.append(said)
-        ended |= isinstance(said, Reaped) or (isinstance(said, Remark) and said.topic is Topic.CANCELLED)
-        quoting = isinstance(said, Reaped) and said.rank is not None
+        piece.facts.append(event)
+        ended |= isinstance(event, WorkerEnded) or (
+            isinstance(event, KnownMessage) and event.message_kind is MessageKind.CANCELLED
+        )
+        quoting = isinstance(event, WorkerEnded) and event.rank is not None
     yield piece
 
 
-def _begins_anew(said: Said, quoting: bool) -> bool:
+def _begins_anew(event: LogEvent, quoting: bool) -> bool:
     """Whether this is more than the launcher's last words."""
-    if isinstance(said, Reaped):
-        return said.agent is not None
-    if isinstance(said, Threw):
-        return not quoting and not said.type.endswith(("ChildFailedError", "CalledProcessError"))
-    if isinstance(said, Remark) and said.topic in (Topic.CANCELLED, Topic.RESTARTING, Topic.HOST_OUT_OF_MEMORY):
+    if isinstance(event, WorkerEnded):
+        return event.agent is not None
+    if isinstance(event, PrintedException):
+        return not quoting and not event.type.endswith(("ChildFailedError", "CalledProcessError"))
+    if isinstance(event, KnownMessage) and event.message_kind in (
+        MessageKind.CANCELLED,
+        MessageKind.RESTARTING,
+        MessageKind.HOST_OUT_OF_MEMORY,
+    ):
         return False
-    return not isinstance(said, TextRead)
+    return not isinstance(event, TextRead)
 
 
 def _claim(piece: Attempt, read: TextRead | None) -> None:
@@ -124,17 +142,17 @@ def _claim(piece: Attempt, read: TextRead | None) -> None:
         claims["job"] = read.named_job
     if read and read.named_attempt is not None:
         claims["attempt"] = read.named_attempt
-    for said in piece.facts:
-        if isinstance(said, TimedOut | Reaped | Signalled) and piece.clock_s is None:
-            piece.clock_s = said.clock_s
-        if isinstance(said, TimedOut) and said.rank is not None and said.clock_s is not None and said.group is None:
+    for event in piece.facts:
+        if isinstance(event, TimedOut | WorkerEnded | WorkerSignalled) and piece.clock_s is None:
+            piece.clock_s = event.clock_s
+        if isinstance(event, TimedOut) and event.rank is not None and event.clock_s is not None and event.group is None:
             claims.setdefault(
-                ("timeout", said.rank), (said.seq, said.clock_s)
+                ("timeout", event.rank), (event.seq, event.clock_s)
             )  # an echo, which names its group, is later
-        elif isinstance(said, Reaped) and said.first and said.launcher == "torchrun":
-            if said.agent is not None:
-                claims.setdefault(("agent", said.file, said.process, said.agent), said.pid)
-            if said.rank is not None and said.local_rank is not None:
-                claims.setdefault(("node", said.rank - said.local_rank), (said.rank, said.pid))
-        elif isinstance(said, StacksDumped) and said.job:
-            claims.setdefault("store", said.job)
+        elif isinstance(event, WorkerEnded) and event.first and event.launcher == "torchrun":
+            if event.agent is not None:
+                claims.setdefault(("agent", event.file, event.process, event.agent), event.pid)
+            if event.rank is not None and event.local_rank is not None:
+                claims.setdefault(("node", event.rank - event.local_rank), (event.rank, event.pid))
+        elif isinstance(event, StacksDumped) and event.job:
+            claims.setdefault("store", event.job)

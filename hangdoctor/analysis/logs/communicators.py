@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable
 
-from hangdoctor.analysis.logs.context import Hearing
-from hangdoctor.model.log_events import Communicator, Topic
+from hangdoctor.analysis.logs.context import LogContext
+from hangdoctor.model.log_events import Communicator, MessageKind
 
 
-def joined(hearing: Hearing) -> list[list[Communicator]]:
+def joined(context: LogContext) -> list[list[Communicator]]:
     """Only communicators whose parts fit together: no more than its size, and each group rank once."""
     keys: dict[Hashable, int] = {}  # of each part, the number of its communicator
     numbers: dict[Hashable, int] = {}
     repeats: Counter[Hashable] = Counter()
     parts: dict[Hashable, list[Communicator]] = {}
-    processes = len({(comm.host, comm.pid) for comm in hearing.of(Communicator)})
-    for comm in sorted(hearing.of(Communicator), key=lambda comm: comm.at):
+    processes = len({(comm.host, comm.pid) for comm in context.of(Communicator)})
+    for comm in sorted(context.of(Communicator), key=lambda comm: comm.at):
         if comm.comm_id is None and (comm.size or 0) < processes:
             continue  # without an id, nothing tells two subgroups of one size apart
         name = (comm.size, comm.comm_id, keys.get((comm.file, comm.parent)))
@@ -31,10 +31,11 @@ def _fit(members: list[Communicator]) -> bool:
     return 1 < len(members) <= (members[0].size or 0) and len(set(group_ranks)) == len(group_ranks)
 
 
-def lines_lost(hearing: Hearing) -> bool:
+def lines_lost(context: LogContext) -> bool:
     """Whether counting COLL lines can mislead."""
     return any(
-        said.topic is Topic.FOLDED or said.values == ("call",) for said in hearing.remarks(Topic.FOLDED, Topic.DAMAGED)
+        event.message_kind is MessageKind.FOLDED or event.values == ("call",)
+        for event in context.known_messages(MessageKind.FOLDED, MessageKind.DAMAGED)
     )
 
 

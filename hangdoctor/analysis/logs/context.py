@@ -14,12 +14,12 @@ from hangdoctor.model.log_events import (
     CallTraced,
     Communicator,
     GroupProgress,
+    KnownMessage,
+    LogEvent,
+    MessageKind,
     RasReport,
-    Remark,
-    Said,
     StacksDumped,
     TimedOut,
-    Topic,
 )
 from hangdoctor.model.ops import COLLECTIVES
 
@@ -28,119 +28,133 @@ MOST_RANKS = 1 << 20
 MOST_CITATIONS = 4
 # A rank that prints one of these was waiting for another.
 SYMPTOMS = (
-    Topic.ABORTING,
-    Topic.BARRIER_MISSED,
-    Topic.BARRIER_REACHED,
-    Topic.ID_AWAITED,
-    Topic.MESH_FAILED,
-    Topic.PEER_LOST,
-    Topic.REMOTE_ERROR,
-    Topic.STORE_BARRIER_FAILED,
-    Topic.STORE_KEY_AWAITED,
+    MessageKind.ABORTING,
+    MessageKind.BARRIER_MISSED,
+    MessageKind.BARRIER_REACHED,
+    MessageKind.ID_AWAITED,
+    MessageKind.MESH_FAILED,
+    MessageKind.PEER_LOST,
+    MessageKind.REMOTE_ERROR,
+    MessageKind.STORE_BARRIER_FAILED,
+    MessageKind.STORE_KEY_AWAITED,
 )
 GROUP_RANKS = "the log counts ranks within the group; they are global ranks if it is the default group"
-_S = TypeVar("_S", bound=Said)
+_S = TypeVar("_S", bound=LogEvent)
 
 
 @dataclass(frozen=True, slots=True)
-class Wait:
+class TimedOutCall:
     """A call that timed out, with what the lines around it add."""
 
-    said: TimedOut
+    event: TimedOut
     op: str | None
     role: str | None = None
 
     @property
     def ranks(self) -> tuple[int, ...]:
-        return () if self.said.rank is None else (self.said.rank,)
+        return () if self.event.rank is None else (self.event.rank,)
 
     @property
     def text(self) -> str:
-        numel = self.said.numel_in if self.op in COLLECTIVES - {"barrier"} else None
+        numel = self.event.numel_in if self.op in COLLECTIVES - {"barrier"} else None
         return f"{self.op or 'a call'}{'' if numel is None else f' of {numel} elements'}"
 
     @property
     def group_text(self) -> str:
-        if self.said.group in (None, DEFAULT_GROUP):
-            return "the default group" if self.said.group else "its group"
-        return f"group {self.said.group}" + (f" ({self.role})" if self.role else "")
+        if self.event.group in (None, DEFAULT_GROUP):
+            return "the default group" if self.event.group else "its group"
+        return f"group {self.event.group}" + (f" ({self.role})" if self.role else "")
 
 
-class Hearing:
-    def __init__(self, facts: Sequence[Said], expect_ranks: int | None = None) -> None:
+class LogContext:
+    def __init__(self, facts: Sequence[LogEvent], expect_ranks: int | None = None) -> None:
         self.facts = facts
         self._expect_ranks = expect_ranks
         self._kinds: dict[object, list[Any]] = {}
-        for said in facts:
-            self._kinds.setdefault(said.topic if isinstance(said, Remark) else type(said), []).append(said)
+        for event in facts:
+            self._kinds.setdefault(event.message_kind if isinstance(event, KnownMessage) else type(event), []).append(
+                event
+            )
 
     def of(self, kind: type[_S]) -> list[_S]:
         return self._kinds.get(kind, [])
 
-    def remarks(self, *topics: Topic) -> list[Remark]:
-        return [remark for topic in topics for remark in self._kinds.get(topic, [])]
+    def known_messages(self, *message_kinds: MessageKind) -> list[KnownMessage]:
+        return [known for message_kind in message_kinds for known in self._kinds.get(message_kind, [])]
 
     @cached_property
     def ranks(self) -> frozenset[int]:
-        return frozenset(said.rank for said in self.facts if said.rank is not None)
+        return frozenset(event.rank for event in self.facts if event.rank is not None)
 
     @cached_property
-    def symptoms(self) -> list[Said]:
-        failures = [said for said in self.of(GroupProgress) if said.seq is not None]
-        return [*self.of(TimedOut), *failures, *self.remarks(*SYMPTOMS)]
+    def symptoms(self) -> list[LogEvent]:
+        failures = [event for event in self.of(GroupProgress) if event.seq is not None]
+        return [*self.of(TimedOut), *failures, *self.known_messages(*SYMPTOMS)]
 
     @cached_property
     def victims(self) -> frozenset[int]:
-        return frozenset(said.rank for said in self.symptoms if said.rank is not None)
+        return frozenset(event.rank for event in self.symptoms if event.rank is not None)
 
     @cached_property
     def size(self) -> int | None:
         """The world's size, if the evidence states one that holds every rank in it."""
-        sizes = [self._expect_ranks, *(int(remark.values[0]) for remark in self.remarks(Topic.WORLD_SIZE))]
-        sizes += [int(r.values[2]) for r in self.remarks(Topic.STORE_BARRIER_WAITING, Topic.STORE_BARRIER_FAILED)]
+        sizes = [self._expect_ranks, *(int(known.values[0]) for known in self.known_messages(MessageKind.WORLD_SIZE))]
+        sizes += [
+            int(r.values[2])
+            for r in self.known_messages(MessageKind.STORE_BARRIER_WAITING, MessageKind.STORE_BARRIER_FAILED)
+        ]
         sizes += [comm.size for comm in self.of(Communicator)] + [report.size for report in self.of(RasReport)]
-        sizes += [dump.world_size for dump in self.of(StacksDumped)] + [group_size(said) for said in self.of(TimedOut)]
+        sizes += [dump.world_size for dump in self.of(StacksDumped)] + [
+            group_size(event) for event in self.of(TimedOut)
+        ]
         sizes += [dump.size for dump in self.of(Dumped)]
         size = max((size for size in sizes if size and size <= MOST_RANKS), default=0)
         return size if size > max(self.ranks, default=0) else None
 
     @cached_property
-    def waits(self) -> list[Wait]:
+    def waits(self) -> list[TimedOutCall]:
         """Each call that timed out once, however often it was echoed."""
-        failures = {(_speaker(said), said.seq): said for said in self.of(GroupProgress) if said.group}
-        traces = {_speaker(said): said.stack for said in reversed(self.of(CallTraced)) if said.rank is not None}
+        failures = {(_speaker(event), event.seq): event for event in self.of(GroupProgress) if event.group}
+        traces = {_speaker(event): event.stack for event in reversed(self.of(CallTraced)) if event.rank is not None}
         merged: dict[Hashable, TimedOut] = {}
-        for said in self.of(TimedOut):
+        for event in self.of(TimedOut):
             key = (
-                _speaker(said) if said.rank is not None or said.group_rank is not None else said.at,
-                said.seq,
-                said.op,
+                _speaker(event) if event.rank is not None or event.group_rank is not None else event.at,
+                event.seq,
+                event.op,
             )
-            first = merged.setdefault(key, said)
-            if (said.group and not first.group) or (said.stack and not first.stack):
-                merged[key] = replace(first, group=first.group or said.group, stack=first.stack or said.stack)
+            first = merged.setdefault(key, event)
+            if (event.group and not first.group) or (event.stack and not first.stack):
+                merged[key] = replace(first, group=first.group or event.group, stack=first.stack or event.stack)
         waits = []
-        for said in merged.values():
-            failure = failures.get((_speaker(said), said.seq))
-            if failure and said.seq is not None:
-                said = replace(said, group=failure.group, group_rank=failure.group_rank)
-            stack = traces.pop(_speaker(said), None) or said.stack
+        for event in merged.values():
+            failure = failures.get((_speaker(event), event.seq))
+            if failure and event.seq is not None:
+                event = replace(event, group=failure.group, group_rank=failure.group_rank)
+            stack = traces.pop(_speaker(event), None) or event.stack
             call = stack_patterns.call_in(stack)
             op = (
                 stack_patterns.family(call)
-                if call and (said.op is None or (call, said.numel_in) == ("barrier", 1))
-                else said.op
+                if call and (event.op is None or (call, event.numel_in) == ("barrier", 1))
+                else event.op
             )
-            waits.append(Wait(replace(said, stack=stack), op, failure.role if failure else None))
+            waits.append(TimedOutCall(replace(event, stack=stack), op, failure.role if failure else None))
         return waits
 
     def finding(
-        self, kind: Kind, message: str, help: str, *, on: Iterable[Said | Citation], proven: bool = False, **fields: Any
+        self,
+        kind: Kind,
+        message: str,
+        help: str,
+        *,
+        on: Iterable[LogEvent | Citation],
+        proven: bool = False,
+        **fields: Any,
     ) -> Finding:
         """Fills in what every finding takes from the hearing: places, who waits, and the lines that it rests on."""
         culprits = tuple(sorted(set(fields.pop("culprits", ()))))
         waiting = set(fields.pop("waiting", self.victims)) - set(culprits)
-        cited = dict.fromkeys(said.citation if isinstance(said, Said) else said for said in on)
+        cited = dict.fromkeys(event.citation if isinstance(event, LogEvent) else event for event in on)
         fields.setdefault("places", self._places(culprits))
         return Finding(
             kind=kind,
@@ -157,41 +171,43 @@ class Hearing:
 
     def _places(self, ranks: Sequence[int]) -> tuple[Place, ...]:
         places = {rank: Place(rank) for rank in ranks}
-        for said in self.facts:
-            if said.rank is not None and (place := places.get(said.rank)):
-                gpu = said.bus_id if isinstance(said, Communicator) else None
-                places[said.rank] = Place(said.rank, place.host or said.host, place.pid or said.pid, place.gpu or gpu)
+        for event in self.facts:
+            if event.rank is not None and (place := places.get(event.rank)):
+                gpu = event.bus_id if isinstance(event, Communicator) else None
+                places[event.rank] = Place(
+                    event.rank, place.host or event.host, place.pid or event.pid, place.gpu or gpu
+                )
         return tuple(places.values())
 
-    def wait_labels(self, waits: Iterable[Wait] | None = None) -> list[Label]:
+    def wait_labels(self, waits: Iterable[TimedOutCall] | None = None) -> list[Label]:
         """Waits, with equal ones merged and the rarest first."""
-        alike: dict[Hashable, list[Wait]] = {}
+        alike: dict[Hashable, list[TimedOutCall]] = {}
         for wait in self.waits if waits is None else waits:
-            alike.setdefault((wait.text, wait.said.group, wait.said.seq, wait.said.stack), []).append(wait)
+            alike.setdefault((wait.text, wait.event.group, wait.event.seq, wait.event.stack), []).append(wait)
         labels = [
             Label(
                 ranks=tuple(sorted({rank for wait in same for rank in wait.ranks})),
                 text=same[0].text,
                 op=same[0].op,
-                group=GroupRef(same[0].said.group, None, same[0].role) if same[0].said.group else None,
-                index=same[0].said.seq,
-                stack=same[0].said.stack,
+                group=GroupRef(same[0].event.group, None, same[0].role) if same[0].event.group else None,
+                index=same[0].event.seq,
+                stack=same[0].event.stack,
             )
             for same in alike.values()
         ]
         return sorted(labels, key=lambda label: len(label.ranks))
 
 
-def _speaker(said: Said) -> Hashable:
-    return said.rank if said.rank is not None else (said.file, said.process, getattr(said, "group_rank", None))
+def _speaker(event: LogEvent) -> Hashable:
+    return event.rank if event.rank is not None else (event.file, event.process, getattr(event, "group_rank", None))
 
 
-def group_size(said: TimedOut) -> int | None:
+def group_size(event: TimedOut) -> int | None:
     """An all-gather's output and a reduce-scatter's input hold one part for each member."""
     whole, part = {
-        "all_gather": (said.numel_out, said.numel_in),
-        "reduce_scatter": (said.numel_in, said.numel_out),
-    }.get(said.op or "", (None, None))
+        "all_gather": (event.numel_out, event.numel_in),
+        "reduce_scatter": (event.numel_in, event.numel_out),
+    }.get(event.op or "", (None, None))
     return whole // part if whole and part and whole > part and whole % part == 0 else None
 
 

@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from hangdoctor.analysis.knowledge.advice import FIND_LINE, SAME_CALLS, SAME_SIZES
-from hangdoctor.analysis.logs.context import Hearing, minority
+from hangdoctor.analysis.logs.context import LogContext, minority
 from hangdoctor.model.diagnosis import Citation, Finding, Kind, Label
-from hangdoctor.model.log_events import Said
+from hangdoctor.model.log_events import LogEvent
 from hangdoctor.model.ranks import doing
 
 
 def disagreement(
-    hearing: Hearing,
+    context: LogContext,
     labels: Sequence[Label],
     where: str,
     *,
     size: int | None,
-    on: Iterable[Said | Citation],
+    on: Iterable[LogEvent | Citation],
     proven: bool,
     details: Sequence[str] = (),
 ) -> Finding:
@@ -42,7 +42,7 @@ def disagreement(
     if odd.op == "barrier" and usual.stack and usual.stack.passes("torch/autograd/__init__.py", "backward"):
         kind, help = Kind.UNEVEN_INPUTS, "give every rank as many batches (`drop_last=True`), or use DDP's `Join`"
         message = f"{doing(sides[odd.text], 'is')} in a `barrier` while the others reduce gradients {where}"
-    return hearing.finding(
+    return context.finding(
         kind,
         message,
         help if any(label.stack for label in labels) else f"{help}; {FIND_LINE}",

@@ -6,15 +6,15 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
 from hangdoctor.analysis.knowledge import stack_patterns
-from hangdoctor.analysis.logs.context import Hearing
+from hangdoctor.analysis.logs.context import LogContext
 from hangdoctor.model.diagnosis import Label, ThreadStack
-from hangdoctor.model.log_events import DumpedThread, Said, StacksDumped, Threw, TimedOut
+from hangdoctor.model.log_events import DumpedThread, LogEvent, PrintedException, StacksDumped, TimedOut
 from hangdoctor.model.ranks import named
 
 
 @dataclass(frozen=True, slots=True)
-class Stand:
-    said: Said
+class RankState:
+    event: LogEvent
     thread: DumpedThread | None  # the one in a call, else the main one; None where stacks could not be read
     call: str | None = None
     hidden_wait: bool = False
@@ -39,29 +39,29 @@ def _argument(name: str, value: str) -> str:
     return "" if value == "None" or (name, value) == ("tag", "0") else f", {name}={value}"
 
 
-def stands(hearing: Hearing) -> list[Stand]:
+def states(context: LogContext) -> list[RankState]:
     dumps: dict[Hashable, list[StacksDumped]] = {}
-    for dump in hearing.of(StacksDumped):
+    for dump in context.of(StacksDumped):
         known = dump.rank if dump.rank is not None else (dump.host, dump.pid) if dump.pid else (dump.file, dump.at)
         if not any(
             thread.main and thread.stack.passes("_utils/worker.py") for thread in dump.threads
         ):  # a DataLoader's
             dumps.setdefault(known, []).append(dump)
-    found: dict[Hashable, Stand] = {key: _dumped(history) for key, history in dumps.items()}
-    failures = [said for said in hearing.symptoms if not isinstance(said, TimedOut) or said.backend == "gloo"]
-    interrupts = [threw for threw in hearing.of(Threw) if threw.type == "KeyboardInterrupt"]
-    for said in (*failures, *interrupts):
-        if said.stack and said.rank is not None and said.rank not in found:
-            source = said.source if isinstance(said, Threw) else None
-            call = stack_patterns.call_in(said.stack)
-            hidden = not isinstance(said, Threw) or stack_patterns.waits_unseen(said.stack, source, True)
-            found[said.rank] = Stand(
-                said, DumpedThread(None, said.stack, True, source=source), call, hidden and not call
+    found: dict[Hashable, RankState] = {key: _dumped(history) for key, history in dumps.items()}
+    failures = [event for event in context.symptoms if not isinstance(event, TimedOut) or event.backend == "gloo"]
+    interrupts = [error for error in context.of(PrintedException) if error.type == "KeyboardInterrupt"]
+    for event in (*failures, *interrupts):
+        if event.stack and event.rank is not None and event.rank not in found:
+            source = event.source if isinstance(event, PrintedException) else None
+            call = stack_patterns.call_in(event.stack)
+            hidden = not isinstance(event, PrintedException) or stack_patterns.waits_unseen(event.stack, source, True)
+            found[event.rank] = RankState(
+                event, DumpedThread(None, event.stack, True, source=source), call, hidden and not call
             )
     return list(found.values())
 
 
-def _dumped(history: list[StacksDumped]) -> Stand:
+def _dumped(history: list[StacksDumped]) -> RankState:
     dump = history[-1]
     thread = _telling(dump)
     earlier = _telling(history[-2]) if len(history) > 1 else None
@@ -73,7 +73,7 @@ def _dumped(history: list[StacksDumped]) -> Stand:
         dump.woke and dump.uses_gpu is False and (hidden or (call is not None and call not in stack_patterns.SET_UP))
     )
     moving = passed or (moved if dump.changed is None else dump.changed)
-    return Stand(dump, thread, call, hidden, moving, dump.state == "stopped")
+    return RankState(dump, thread, call, hidden, moving, dump.state == "stopped")
 
 
 def _telling(dump: StacksDumped) -> DumpedThread | None:
@@ -82,25 +82,25 @@ def _telling(dump: StacksDumped) -> DumpedThread | None:
     return ranked[0] if ranked else None
 
 
-def ranks_at(some: Iterable[Stand]) -> tuple[int, ...]:
-    return tuple(sorted(stand.said.rank for stand in some if stand.said.rank is not None))
+def ranks_at(some: Iterable[RankState]) -> tuple[int, ...]:
+    return tuple(sorted(state.event.rank for state in some if state.event.rank is not None))
 
 
-def who(some: list[Stand]) -> str:
+def who(some: list[RankState]) -> str:
     """Ranks where they are known, else pids."""
-    if all(stand.said.rank is not None for stand in some):
+    if all(state.event.rank is not None for state in some):
         return named(ranks_at(some))
-    pids = [str(stand.said.pid) for stand in some if stand.said.pid]
+    pids = [str(state.event.pid) for state in some if state.event.pid]
     return (
         f"pid {', '.join(pids[:4])}" if len(pids) == len(some) <= 4 else f"{len(some)} process{'es' * (len(some) > 1)}"
     )
 
 
-def labels(some: Iterable[Stand]) -> list[Label]:
+def labels(some: Iterable[RankState]) -> list[Label]:
     """Equal stacks merged, the rarest first."""
-    alike: dict[Hashable, list[Stand]] = {}
-    for stand in some:
-        alike.setdefault((stand.text, stand.thread and stand.thread.stack), []).append(stand)
+    alike: dict[Hashable, list[RankState]] = {}
+    for state in some:
+        alike.setdefault((state.text, state.thread and state.thread.stack), []).append(state)
     return [
         Label(
             ranks_at(same),
@@ -112,8 +112,8 @@ def labels(some: Iterable[Stand]) -> list[Label]:
     ]
 
 
-def thread_stacks(hearing: Hearing) -> list[ThreadStack]:
-    last = {(dump.rank, dump.pid, dump.file): dump for dump in hearing.of(StacksDumped) if dump.rank is not None}
+def thread_stacks(context: LogContext) -> list[ThreadStack]:
+    last = {(dump.rank, dump.pid, dump.file): dump for dump in context.of(StacksDumped) if dump.rank is not None}
     alike: dict[tuple[str | None, str | None, object], tuple[DumpedThread, set[int]]] = {}
     for dump in last.values():
         for thread in dump.threads:

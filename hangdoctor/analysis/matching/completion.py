@@ -159,8 +159,8 @@ def _returned_after_blocking(call: Call) -> bool:
 
 def _was_drained(call: Call) -> bool:
     """Destroying a group waits for its work, and a process that ends well has none left that matters."""
-    process, seat = call.process, call.seat
+    process, membership = call.process, call.membership
     if process.crash is not None or process.failed_waits:
         return False
-    closed = any(each and each.closed and not each.closed_in_error for each in (seat, seat.home))
+    closed = any(each and each.closed and not each.closed_in_error for each in (membership, membership.home))
     return closed or (process.gone and process.exiting is not None and not process.exiting.code)

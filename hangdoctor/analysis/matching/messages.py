@@ -23,7 +23,7 @@ _terms = itemgetter(2)
 
 
 @dataclass(eq=False, slots=True)
-class Link:
+class PeerQueue:
     """The messages of one group from one rank to another."""
 
     group: Group
@@ -150,7 +150,7 @@ class Link:
 class Route(NamedTuple):
     """Where the messages of one site go."""
 
-    link: Link | None  # None while the peer is not known
+    link: PeerQueue | None  # None while the peer is not known
     side: int
     lane: object
     terms: Terms
@@ -159,7 +159,7 @@ class Route(NamedTuple):
 
 def pair_runs(routes: dict[int, Route], codes: Table, calls: Table, turns: Table, rows: Table) -> tuple[Table, int]:
     """Pair the plain runs among one process's messages. Returns a mask of the others, and the new disagreements."""
-    by_link: dict[Link | None, list[int]] = {}
+    by_link: dict[PeerQueue | None, list[int]] = {}
     for code, route in routes.items():
         by_link.setdefault(route.link, []).append(code)
     rest, mismatches = np.ones(len(codes), bool), 0

@@ -17,7 +17,7 @@ from hangdoctor.model.stacks import Stack
 
 if TYPE_CHECKING:
     from hangdoctor.analysis.knowledge.backends import Rules
-    from hangdoctor.analysis.matching.worlds import Group, Seat
+    from hangdoctor.analysis.matching.worlds import Group, Membership
 
 MOST_KEPT = 64  # of each kind of rare thing
 MOST_SITES = 20_000
@@ -32,7 +32,7 @@ def token(site: Site) -> Token:
 @dataclass(frozen=True, slots=True, eq=False)
 class Call:
     process: Process
-    seat: Seat
+    membership: Membership
     id: int
     site: Site
     index: int
@@ -55,16 +55,16 @@ class Call:
 
     @property
     def rank(self) -> int:
-        return self.seat.rank
+        return self.membership.rank
 
     @property
     def group(self) -> Group:
-        assert self.seat.group is not None
-        return self.seat.group
+        assert self.membership.group is not None
+        return self.membership.group
 
     @property
     def rules(self) -> Rules:
-        return self.seat.rules(self.signature.device_type)
+        return self.membership.rules(self.signature.device_type)
 
     @property
     def peer(self) -> int | None:
@@ -114,7 +114,7 @@ class Process:
     def __init__(self, name: str) -> None:
         self.name = name
         self.history = History()
-        self.seats: dict[int, Seat] = {}
+        self.memberships: dict[int, Membership] = {}
         self.started: facts.Started | None = None
         self.exiting: facts.Exiting | None = None
         self.ended: facts.Ended | None = None
@@ -156,7 +156,7 @@ class Process:
         return self.samples[-1] if self.samples and self.samples[-1].at > self.last_id and not self.gone else None
 
     @property
-    def current(self) -> bool:
+    def log_is_complete(self) -> bool:
         """Whether its log is known to reach to where it stands, so that a call that is not there was not made."""
         if self.blind is not None or not self.observes("calls"):
             return False
@@ -170,10 +170,10 @@ class Process:
     def call_at(self, row: int) -> Call | None:
         """None for a call on a group that is not known."""
         site, *values = self.history.values(row)
-        seat = self.seats.get(site.signature.group)
-        if seat is None or seat.group is None:
+        membership = self.memberships.get(site.signature.group)
+        if membership is None or membership.group is None:
             return None
-        return Call(self, seat, values[0], site, *values[1:])
+        return Call(self, membership, values[0], site, *values[1:])
 
     def calls(self, rows: Table | range) -> list[Call]:
         return [call for row in rows if (call := self.call_at(int(row))) and not call.state & State.REJECTED]

@@ -6,13 +6,13 @@ import itertools
 from collections import defaultdict
 
 from hangdoctor.analysis.matching.process import Process
-from hangdoctor.analysis.matching.worlds import Group, Seat, World, listed
+from hangdoctor.analysis.matching.worlds import Group, Membership, World, listed
 from hangdoctor.model import facts
 from hangdoctor.model.diagnosis import WorldId
 from hangdoctor.settings import Judging
 
 
-class Roster:
+class WorldRegistry:
     def __init__(self, judging: Judging) -> None:
         self.judging = judging
         self.worlds: list[World] = []
@@ -23,124 +23,126 @@ class Roster:
         if isinstance(fact, facts.GroupOpening):
             self._opening(process, fact)
             return
-        seat = process.seats.get(getattr(fact, "group", -1))
-        if seat is None:
+        membership = process.memberships.get(getattr(fact, "group", -1))
+        if membership is None:
             return
         if isinstance(fact, facts.GroupNamed):
-            self._named(seat, fact)
+            self._named(membership, fact)
         elif isinstance(fact, facts.GroupOpened):
-            seat.opened = fact
-            seat._rules.clear()
-            if fact.fingerprint is not None and seat.world is not None:
-                self._sort_by_fingerprint(seat, fact.fingerprint)
-            if seat.ready and seat.group is None and seat.home is None:
-                self._place(seat)
+            membership.opened = fact
+            membership._rules.clear()
+            if fact.fingerprint is not None and membership.world is not None:
+                self._sort_by_fingerprint(membership, fact.fingerprint)
+            if membership.ready and membership.group is None and membership.home is None:
+                self._place(membership)
         elif isinstance(fact, facts.GroupClosing):
-            seat.closing = fact
+            membership.closing = fact
         elif isinstance(fact, facts.GroupClosed):
-            seat.closed = True
+            membership.closed = True
 
     def _opening(self, process: Process, fact: facts.GroupOpening) -> None:
-        seat = Seat(process, fact, self.judging, ranks=fact.ranks)
+        membership = Membership(process, fact, self.judging, ranks=fact.ranks)
         if fact.world is None:
             self._forget_failed_tries(process)
-            self._claim(seat, fact.rank, fact.size)
-        elif (home := process.seats.get(fact.world)) and home.world:
-            seat.home, seat.world, seat.rank = home, home.world, home.rank
+            self._claim(membership, fact.rank, fact.size)
+        elif (home := process.memberships.get(fact.world)) and home.world:
+            membership.home, membership.world, membership.rank = home, home.world, home.rank
         else:
             return
-        process.seats[fact.group] = seat
+        process.memberships[fact.group] = membership
 
-    def _named(self, seat: Seat, fact: facts.GroupNamed) -> None:
-        if seat.group is not None:
+    def _named(self, membership: Membership, fact: facts.GroupNamed) -> None:
+        if membership.group is not None:
             return
-        seat.name = fact.name
-        if seat.home is not None:
-            seat.ranks = fact.ranks if fact.ranks is not None else seat.ranks
-        elif seat.world is None:
-            self._claim(seat, fact.rank, fact.size)
-        self._place(seat)
+        membership.name = fact.name
+        if membership.home is not None:
+            membership.ranks = fact.ranks if fact.ranks is not None else membership.ranks
+        elif membership.world is None:
+            self._claim(membership, fact.rank, fact.size)
+        self._place(membership)
 
-    def _place(self, seat: Seat) -> None:
-        world = seat.world
-        if world is None or seat.rank not in seat.members:
+    def _place(self, membership: Membership) -> None:
+        world = membership.world
+        if world is None or membership.rank not in membership.members:
             return
         key: tuple[object, ...] = ()
-        if seat.home is not None:
-            whole = seat.ranks is None or seat.ranks == listed(range(world.size))
-            named = (seat.name, None if whole else seat.ranks)
-            seat.home.names[named] += 1  # a hashed name comes back once its group has been destroyed
-            key = (*named, seat.home.names[named])
+        if membership.home is not None:
+            whole = membership.ranks is None or membership.ranks == listed(range(world.size))
+            named = (membership.name, None if whole else membership.ranks)
+            membership.home.names[named] += 1  # a hashed name comes back once its group has been destroyed
+            key = (*named, membership.home.names[named])
         if key not in world.groups:
-            role = None if seat.opening.role in ("undefined", "default_pg") else seat.opening.role
-            world.groups[key] = Group(world, seat.name, seat.members, seat.home is None, role)
-        seat.group, seat.group_rank = world.groups[key], seat.members.index(seat.rank)
-        seat.group.seats.setdefault(seat.rank, seat)
+            role = None if membership.opening.role in ("undefined", "default_pg") else membership.opening.role
+            world.groups[key] = Group(world, membership.name, membership.members, membership.home is None, role)
+        membership.group, membership.group_rank = world.groups[key], membership.members.index(membership.rank)
+        membership.group.memberships.setdefault(membership.rank, membership)
 
-    def _claim(self, seat: Seat, rank: int | None, size: int | None) -> None:
+    def _claim(self, membership: Membership, rank: int | None, size: int | None) -> None:
         if rank is None or size is None or not 0 <= rank < size:
             return
-        candidates = self._candidates(seat)
-        world = next((world for world in candidates if _has_room(world, seat, rank, size)), None)
-        rivals = [each for each in candidates if _in_python_store(seat) and _is_held_by_another(each, seat, rank)]
-        self._join(world or self._new_world(seat, size), seat, rank)
-        if rivals or _may_be_one_of_several(seat, size):
-            for each in filter(None, (seat.world, *rivals)):
+        candidates = self._candidates(membership)
+        world = next((world for world in candidates if _has_room(world, membership, rank, size)), None)
+        rivals = [
+            each for each in candidates if _in_python_store(membership) and _is_held_by_another(each, membership, rank)
+        ]
+        self._join(world or self._new_world(membership, size), membership, rank)
+        if rivals or _may_be_one_of_several(membership, size):
+            for each in filter(None, (membership.world, *rivals)):
                 each.has_lookalike = True
 
-    def _candidates(self, seat: Seat) -> list[World]:
-        store = seat.opening.store
-        elsewhere = [world for key in _aliases(seat) for world in self._by_store.get(key, ())]
+    def _candidates(self, membership: Membership) -> list[World]:
+        store = membership.opening.store
+        elsewhere = [world for key in _aliases(membership) for world in self._by_store.get(key, ())]
         worlds = (*self._by_store[store], *self._hosted.get(store, ()), *elsewhere)
-        return [world for world in worlds if _is_same_attempt(world, seat, _attempt(seat))]
+        return [world for world in worlds if _is_same_attempt(world, membership, _attempt(membership))]
 
-    def _new_world(self, seat: Seat, size: int) -> World:
-        world = World(self._next_id(_attempt(seat)), size, seat.opening.store)
+    def _new_world(self, membership: Membership, size: int) -> World:
+        world = World(self._next_id(_attempt(membership)), size, membership.opening.store)
         self.worlds.append(world)
-        self._by_store[seat.opening.store].append(world)
-        for key in _aliases(seat):
+        self._by_store[membership.opening.store].append(world)
+        for key in _aliases(membership):
             self._hosted.setdefault(key, []).append(world)
         return world
 
-    def _join(self, world: World, seat: Seat, rank: int) -> None:
-        if world.id.attempt < _attempt(seat):
-            world.id = self._next_id(_attempt(seat))
-        world.claims.setdefault(rank, []).append(seat)
-        world.ranks.setdefault(seat.process, rank)
-        world.attempts.setdefault(_host(seat), _attempt(seat))
-        seat.world, seat.rank = world, rank
+    def _join(self, world: World, membership: Membership, rank: int) -> None:
+        if world.id.attempt < _attempt(membership):
+            world.id = self._next_id(_attempt(membership))
+        world.claims.setdefault(rank, []).append(membership)
+        world.ranks.setdefault(membership.process, rank)
+        world.attempts.setdefault(_host(membership), _attempt(membership))
+        membership.world, membership.rank = world, rank
 
-    def _withdraw(self, seat: Seat) -> None:
+    def _withdraw(self, membership: Membership) -> None:
         """Only for a seat in a world, before it has made any call. A world that is left empty goes too."""
-        world = seat.world
+        world = membership.world
         if world is None:
             return
-        world.claims[seat.rank].remove(seat)
-        if not world.claims[seat.rank]:
-            del world.claims[seat.rank]
-        world.ranks.pop(seat.process, None)
-        if seat.group is not None and seat.group.seats.get(seat.rank) is seat:
-            del seat.group.seats[seat.rank]
-        seat.world = seat.group = None
+        world.claims[membership.rank].remove(membership)
+        if not world.claims[membership.rank]:
+            del world.claims[membership.rank]
+        world.ranks.pop(membership.process, None)
+        if membership.group is not None and membership.group.memberships.get(membership.rank) is membership:
+            del membership.group.memberships[membership.rank]
+        membership.world = membership.group = None
         if not world.claims:
             for worlds in (self.worlds, *self._by_store.values(), *self._hosted.values()):
                 worlds[:] = [each for each in worlds if each is not world]
 
     def _forget_failed_tries(self, process: Process) -> None:
         """A process that tries again may meet the peers that still wait from before, so its failure is no world."""
-        for number, seat in list(process.seats.items()):
-            if seat.home is not None or seat.opened is None or seat.ready:
+        for number, membership in list(process.memberships.items()):
+            if membership.home is not None or membership.opened is None or membership.ready:
                 continue
-            peers = seat.world.seats if seat.world else []
+            peers = membership.world.memberships if membership.world else []
             if not any(peer.ready and peer.rules("cpu").creation_waits for peer in peers):  # they have met this try
-                self._withdraw(seat)
-                del process.seats[number]
+                self._withdraw(membership)
+                del process.memberships[number]
 
-    def _sort_by_fingerprint(self, seat: Seat, fingerprint: str) -> None:
+    def _sort_by_fingerprint(self, membership: Membership, fingerprint: str) -> None:
         """Until now, processes in Python stores of one name were put together as they came."""
-        assert seat.world is not None
-        guessed, rank, size = seat.world, seat.rank, seat.opening.size or seat.world.size
-        known = next((world for world in self._candidates(seat) if world.fingerprint == fingerprint), None)
+        assert membership.world is not None
+        guessed, rank, size = membership.world, membership.rank, membership.opening.size or membership.world.size
+        known = next((world for world in self._candidates(membership) if world.fingerprint == fingerprint), None)
         if known is guessed or (known is None and guessed.fingerprint is None):
             guessed.fingerprint = fingerprint
             return
@@ -148,10 +150,10 @@ class Roster:
         if any(other.ready for other in displaced):
             guessed.has_lookalike = True
             return
-        self._withdraw(seat)
-        world = known or self._new_world(seat, size)
+        self._withdraw(membership)
+        world = known or self._new_world(membership, size)
         world.fingerprint, world.has_lookalike, guessed.has_lookalike = fingerprint, True, True
-        self._join(world, seat, rank)
+        self._join(world, membership, rank)
         for other in displaced:
             self._withdraw(other)
             self._claim(other, rank, other.opening.size or size)
@@ -163,40 +165,42 @@ class Roster:
         return WorldId(attempt, next(index for index in itertools.count() if index not in taken))
 
 
-def _attempt(seat: Seat) -> int:
-    return seat.process.started.attempt if seat.process.started else 0
+def _attempt(membership: Membership) -> int:
+    return membership.process.started.attempt if membership.process.started else 0
 
 
-def _in_python_store(seat: Seat) -> bool:
+def _in_python_store(membership: Membership) -> bool:
     """Recordings of the first release say so only in the store's name."""
-    return seat.opening.python_store or (seat.opening.store or "").startswith("class:")
+    return membership.opening.python_store or (membership.opening.store or "").startswith("class:")
 
 
-def _may_be_one_of_several(seat: Seat, size: int) -> bool:
+def _may_be_one_of_several(membership: Membership, size: int) -> bool:
     """Whether the launcher has started more processes than this world takes, and no prefix names its Python store."""
-    launched = dict(seat.process.started.env).get("WORLD_SIZE", "") if seat.process.started else ""
+    launched = dict(membership.process.started.env).get("WORLD_SIZE", "") if membership.process.started else ""
     more = launched.isascii() and launched.isdigit() and int(launched) > size
-    return more and _in_python_store(seat) and "/" not in (seat.opening.store or "")
+    return more and _in_python_store(membership) and "/" not in (membership.opening.store or "")
 
 
-def _is_held_by_another(world: World, seat: Seat, rank: int) -> bool:
-    return any(not other.left and other.process is not seat.process for other in world.claims.get(rank, ()))
+def _is_held_by_another(world: World, membership: Membership, rank: int) -> bool:
+    return any(not other.left and other.process is not membership.process for other in world.claims.get(rank, ()))
 
 
-def _host(seat: Seat) -> str | None:
-    return seat.process.started.host if seat.process.started else None
+def _host(membership: Membership) -> str | None:
+    return membership.process.started.host if membership.process.started else None
 
 
-def _is_same_attempt(world: World, seat: Seat, attempt: int) -> bool:
+def _is_same_attempt(world: World, membership: Membership, attempt: int) -> bool:
     """torchrun counts a restart only on the node where a rank has failed, so hosts may differ on the number."""
-    if attempt in (world.id.attempt, world.attempts.get(_host(seat))):
+    if attempt in (world.id.attempt, world.attempts.get(_host(membership))):
         return True
-    return _host(seat) not in world.attempts and not any(seats[0].left for seats in world.claims.values())
+    return _host(membership) not in world.attempts and not any(
+        memberships[0].left for memberships in world.claims.values()
+    )
 
 
-def _aliases(seat: Seat) -> list[str]:
+def _aliases(membership: Membership) -> list[str]:
     """What other nodes may call a store that this process finds on its own host, as at `localhost`."""
-    started, store = seat.process.started, seat.opening.store or ""
+    started, store = membership.process.started, membership.opening.store or ""
     host = (started.host or "").lower() if started else ""
     if started is None or not store.startswith(f"tcp:{host}:"):
         return []
@@ -204,15 +208,15 @@ def _aliases(seat: Seat) -> list[str]:
     return [store.replace(f"tcp:{host}:", f"tcp:{name}:", 1) for name in sorted(names)]
 
 
-def _has_room(world: World, seat: Seat, rank: int, size: int) -> bool:
+def _has_room(world: World, membership: Membership, rank: int, size: int) -> bool:
     """Whether a process that comes to this world's store means this world, and not its successor."""
-    if seat.process in world.ranks:
+    if membership.process in world.ranks:
         return False
-    if _in_python_store(seat) and (rank in world.claims or size != world.size):
+    if _in_python_store(membership) and (rank in world.claims or size != world.size):
         return False  # another store of that name explains it as well as a mistake does
     if rank in world.claims:
-        full = len(world.claims) >= world.size and all(other.ready for other in world.seats)
+        full = len(world.claims) >= world.size and all(other.ready for other in world.memberships)
         return not full and not world.claims[rank][0].left
-    if not all(seats[0].left for seats in world.claims.values()):
+    if not all(memberships[0].left for memberships in world.claims.values()):
         return size == world.size or len(world.claims) < world.size
-    return size == world.size and all(other.ready for other in world.seats)
+    return size == world.size and all(other.ready for other in world.memberships)

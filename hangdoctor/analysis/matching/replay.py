@@ -14,10 +14,10 @@ from hangdoctor.analysis.knowledge.backends import Rules
 from hangdoctor.analysis.matching import signatures
 from hangdoctor.analysis.matching.collectives import Channel
 from hangdoctor.analysis.matching.history import MESSAGE, UNPAIRED, State
-from hangdoctor.analysis.matching.messages import RECEIVES, SENDS, Link, Route, pair_runs
+from hangdoctor.analysis.matching.messages import RECEIVES, SENDS, PeerQueue, Route, pair_runs
 from hangdoctor.analysis.matching.process import MOST_KEPT, Call, Process
-from hangdoctor.analysis.matching.registry import Roster
-from hangdoctor.analysis.matching.worlds import Group, Seat
+from hangdoctor.analysis.matching.registry import WorldRegistry
+from hangdoctor.analysis.matching.worlds import Group, Membership
 from hangdoctor.model import facts
 from hangdoctor.model.diagnosis import Gap, Job
 from hangdoctor.model.evidence import CallFlag, Evidence, Mark, Table, Track
@@ -35,10 +35,10 @@ class Replay:
     def __init__(self, judging: Judging | None = None, *, predicting: bool = False) -> None:
         judging = judging or Judging()
         self.judging, self.predicting = judging, predicting
-        self.roster = Roster(judging if predicting else Judging())
+        self.registry = WorldRegistry(judging if predicting else Judging())
         self.processes: dict[str, Process] = {}
         self.channels: list[Channel] = []
-        self.links: dict[tuple[Group, str | None, int, int], Link] = {}
+        self.links: dict[tuple[Group, str | None, int, int], PeerQueue] = {}
         self.any_source: dict[tuple[Process, int], Call] = {}  # receives whose sender is not known yet
         self.dropped: dict[tuple[Process, object], Call] = {}  # the first dropped handle of each place
         self.sources: dict[str, str] = {}
@@ -70,11 +70,11 @@ class Replay:
             self.channels.append(self._channels[group, device_type])
         return self._channels[group, device_type]
 
-    def link(self, seat: Seat, signature: Signature, peer: int) -> Link:
-        assert seat.group is not None
-        ends = (seat.rank, peer) if signature.op == SEND else (peer, seat.rank)
-        key = (seat.group, signature.sequence, *ends)
-        return self.links.get(key) or self.links.setdefault(key, Link(seat.group, ends))
+    def link(self, membership: Membership, signature: Signature, peer: int) -> PeerQueue:
+        assert membership.group is not None
+        ends = (membership.rank, peer) if signature.op == SEND else (peer, membership.rank)
+        key = (membership.group, signature.sequence, *ends)
+        return self.links.get(key) or self.links.setdefault(key, PeerQueue(membership.group, ends))
 
     def _process(self, name: str) -> Process:
         return self.processes.get(name) or self.processes.setdefault(name, Process(name))
@@ -95,7 +95,7 @@ class Replay:
         elif isinstance(fact, (facts.GroupOpening, facts.GroupOpened, facts.GroupClosed)):
             self.progress += 1
         process.take_fact(fact)
-        self.roster.take(process, fact)
+        self.registry.take(process, fact)
 
     def _take_track(self, process: Process, track: Track) -> None:
         if self.predicting and process.history.total >= PREDICTED_CALLS:
@@ -116,56 +116,63 @@ class Replay:
 
     def _pair(self, process: Process, track: Track, rows: slice) -> None:
         history, calls = process.history, track.calls
-        seats = [_seat(process, site.signature) for site in track.sites]
-        pairs = zip(seats, track.sites, strict=True)
-        channels = np.array([self._channel_of(seat, site.signature) for seat, site in pairs], np.int32)
+        memberships = [_membership(process, site.signature) for site in track.sites]
+        pairs = zip(memberships, track.sites, strict=True)
+        channels = np.array([self._channel_of(membership, site.signature) for membership, site in pairs], np.int32)
         history["channel"][rows] = of_call = channels[calls["site"]]
         process.captures |= bool((calls["flags"] & CallFlag.CAPTURED.value).any())
         accepted = history["state"][rows] & State.REJECTED.value == 0
-        pairs = zip(seats, track.sites, strict=True)
-        queued = np.array([bool(seat and seat.rules(site.signature.device_type).queued) for seat, site in pairs], bool)
+        pairs = zip(memberships, track.sites, strict=True)
+        queued = np.array(
+            [bool(membership and membership.rules(site.signature.device_type).queued) for membership, site in pairs],
+            bool,
+        )
         if len(ids := calls["id"][queued[calls["site"]]]):
             process.completions.newest_queued = int(ids[-1])
         self.progress += len(ids) < len(calls)
-        self._pair_collectives(track, seats, np.where(accepted, of_call, UNPAIRED))
-        self._pair_messages(process, track, seats, np.flatnonzero(accepted & (of_call == MESSAGE)), rows.start)
+        self._pair_collectives(track, memberships, np.where(accepted, of_call, UNPAIRED))
+        self._pair_messages(process, track, memberships, np.flatnonzero(accepted & (of_call == MESSAGE)), rows.start)
 
-    def _channel_of(self, seat: Seat | None, signature: Signature) -> int:
-        if seat is None or seat.group is None:
+    def _channel_of(self, membership: Membership | None, signature: Signature) -> int:
+        if membership is None or membership.group is None:
             return UNPAIRED
-        return MESSAGE if signature.is_p2p else self.channel(seat.group, signature.sequence).number
+        return MESSAGE if signature.is_p2p else self.channel(membership.group, signature.sequence).number
 
-    def _pair_collectives(self, track: Track, seats: list[Seat | None], channels: Table) -> None:
-        values = np.zeros((len(seats), 3), np.int64)
-        by_channel: dict[int, Seat] = {}
-        for number, (seat, site) in enumerate(zip(seats, track.sites, strict=True)):
+    def _pair_collectives(self, track: Track, memberships: list[Membership | None], channels: Table) -> None:
+        values = np.zeros((len(memberships), 3), np.int64)
+        by_channel: dict[int, Membership] = {}
+        for number, (membership, site) in enumerate(zip(memberships, track.sites, strict=True)):
             signature = site.signature
-            if seat is not None and seat.group is not None and not signature.is_p2p:
-                size = len(seat.group.members)
+            if membership is not None and membership.group is not None and not signature.is_p2p:
+                size = len(membership.group.members)
                 key = signatures.key(signatures.terms(signature, size))
-                balance = signatures.balance(signature, seat.group_rank, size) if signature.op == "all_to_all" else 0
+                balance = (
+                    signatures.balance(signature, membership.group_rank, size) if signature.op == "all_to_all" else 0
+                )
                 values[number] = key, balance, hash((signature.op, signature.reduce_op, site.stack))
-                by_channel[self.channel(seat.group, signature.sequence).number] = seat
-                seat.process.used.add((seat.group, signature.sequence))
-        for number, seat in by_channel.items():
+                by_channel[self.channel(membership.group, signature.sequence).number] = membership
+                membership.process.used.add((membership.group, signature.sequence))
+        for number, membership in by_channel.items():
             calls = track.calls.compress(channels == number)
             if len(calls):
                 keys, balances, kinds = values[calls["site"]].T
                 channel = self.channels[number]
-                if seat.rules(channel.device_type).queued:  # a host whose calls no peer answers makes no progress
-                    self._moved(not channel.lags(int(calls["index"][0]), apart_from=seat.rank))
-                self.mismatches += channel.add(seat.rank, calls["id"], calls["index"], keys, balances, kinds)
+                if membership.rules(channel.device_type).queued:  # a host whose calls no peer answers makes no progress
+                    self._moved(not channel.lags(int(calls["index"][0]), apart_from=membership.rank))
+                self.mismatches += channel.add(membership.rank, calls["id"], calls["index"], keys, balances, kinds)
 
-    def _pair_messages(self, process: Process, track: Track, seats: list[Seat | None], rows: Table, base: int) -> None:
+    def _pair_messages(
+        self, process: Process, track: Track, memberships: list[Membership | None], rows: Table, base: int
+    ) -> None:
         if not len(rows) and not self.any_source:
             return
         calls = track.calls.take(rows)
         codes = calls["site"] * 2 + (calls["flags"] & CallFlag.BATCHED.value)
         routes: dict[int, Route] = {}
         for code in dict.fromkeys(codes.tolist()):
-            seat = seats[code // 2]
-            assert seat is not None
-            routes[code] = self._route(seat, track.sites[code // 2].signature, bool(code % 2))
+            membership = memberships[code // 2]
+            assert membership is not None
+            routes[code] = self._route(membership, track.sites[code // 2].signature, bool(code % 2))
         turns = process.history["turn"][base:]
         if not self.any_source and all(route.link is not None for route in routes.values()):
             rest, mismatches = pair_runs(routes, codes, calls, turns, rows)
@@ -190,14 +197,14 @@ class Replay:
         for _, call, sender in reversed(senders):
             self._resolve(process, call, sender)
 
-    def _route(self, seat: Seat, signature: Signature, batched: bool) -> Route:
-        assert seat.group is not None
-        rules, peer = seat.rules(signature.device_type), seat.group.global_rank(signature.peer)
-        link = None if peer is None else self.link(seat, signature, peer)
+    def _route(self, membership: Membership, signature: Signature, batched: bool) -> Route:
+        assert membership.group is not None
+        rules, peer = membership.rules(signature.device_type), membership.group.global_rank(signature.peer)
+        link = None if peer is None else self.link(membership, signature, peer)
         on_pair = on_pair_communicator(rules, batched)
         if link is not None:
-            communicator = (seat.group, signature.sequence, *(sorted(link.ends) if on_pair else ()))
-            seat.process.used.update({communicator, (*communicator, link.ends)})
+            communicator = (membership.group, signature.sequence, *(sorted(link.ends) if on_pair else ()))
+            membership.process.used.update({communicator, (*communicator, link.ends)})
         side, lane = SENDS if signature.op == SEND else RECEIVES, signature.tag if rules.tags else on_pair
         self._moved(rules.queued and (link is None or link.would_pair(side)))
         terms = hash(signatures.terms(signature, 0)), signature.tag
@@ -207,7 +214,7 @@ class Replay:
         """A receive from any source pairs once its wait has said who sent."""
         if call := self.any_source.pop((process, call_id), None):
             route = self._route(
-                call.seat, replace(call.signature, peer=sender - 1), bool(call.flags & CallFlag.BATCHED)
+                call.membership, replace(call.signature, peer=sender - 1), bool(call.flags & CallFlag.BATCHED)
             )
             if route.link is not None:
                 self.mismatches += route.link.add(route.side, route.lane, (0, call_id, route.terms))
@@ -220,7 +227,7 @@ class Replay:
             self.channels[call.channel].withdraw(call.rank, call.index)
         elif call.peer is not None:
             side = SENDS if call.signature.op == SEND else RECEIVES
-            self.link(call.seat, call.signature, call.peer).withdraw(side, call.id, call.index)
+            self.link(call.membership, call.signature, call.peer).withdraw(side, call.id, call.index)
 
     def _drop(self, process: Process, call_id: int) -> None:
         row = process.history.row(call_id)
@@ -244,6 +251,12 @@ class Replay:
                 yield from process.history["id"][rows[wanted]].tolist()
 
 
-def _seat(process: Process, signature: Signature) -> Seat | None:
-    seat = process.seats.get(signature.group)
-    return seat if seat is not None and seat.group is not None and seat.group.seats[seat.rank] is seat else None
+def _membership(process: Process, signature: Signature) -> Membership | None:
+    membership = process.memberships.get(signature.group)
+    return (
+        membership
+        if membership is not None
+        and membership.group is not None
+        and membership.group.memberships[membership.rank] is membership
+        else None
+    )

@@ -88,10 +88,10 @@ def wrong_splits(calls: Sequence[Call]) -> list[tuple[Call, Call, int, int]]:
     """Sender, receiver, elements sent and elements expected, wherever the last two differ."""
     known = [(call, parts) for call in calls if (parts := exchange(call.signature, len(call.group.members)))]
     return [
-        (sender, receiver, sent[receiver.seat.group_rank], expected[sender.seat.group_rank])
+        (sender, receiver, sent[receiver.membership.group_rank], expected[sender.membership.group_rank])
         for sender, (sent, _) in known
         for receiver, (_, expected) in known
-        if sent[receiver.seat.group_rank] != expected[sender.seat.group_rank]
+        if sent[receiver.membership.group_rank] != expected[sender.membership.group_rank]
     ]
 
 
@@ -116,7 +116,9 @@ def never_completes(calls: Sequence[Call]) -> bool:
         return algorithms <= COLLECTIVES
     size = len(calls[0].group.members)
     posted = {
-        call.seat.group_rank: gloo_routes.transfers(own.op, call.seat.group_rank, own.root, size, numel(own.inputs))
+        call.membership.group_rank: gloo_routes.transfers(
+            own.op, call.membership.group_rank, own.root, size, numel(own.inputs)
+        )
         for call in calls
         if (own := call.signature).root is not None
     }

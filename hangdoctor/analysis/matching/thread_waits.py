@@ -128,7 +128,9 @@ def main_thread(process: Process) -> ThreadSample | None:
     main = next((each for each in last.threads if each.name == "MainThread"), last.threads[0] if last.threads else None)
     if process.sample is not None or main is None:
         return main
-    own = [seat.opening.at for seat in process.seats.values() if seat.opening.thread == main.thread]
+    own = [
+        membership.opening.at for membership in process.memberships.values() if membership.opening.thread == main.thread
+    ]
     unmoved = main.thread is not None and max([process.newest.get(main.thread, 0), *own]) < last.at
     return main if unmoved and process.stopped and not process.lost_before else None
 

@@ -20,7 +20,7 @@ class World:
     id: WorldId
     size: int
     store: str | None
-    claims: dict[int, list[Seat]] = field(default_factory=dict)  # more than one for a rank is a fault
+    claims: dict[int, list[Membership]] = field(default_factory=dict)  # more than one for a rank is a fault
     groups: dict[tuple[object, ...], Group] = field(default_factory=dict)
     ranks: dict[Process, int] = field(default_factory=dict)
     attempts: dict[str | None, int] = field(default_factory=dict)  # by host
@@ -28,19 +28,19 @@ class World:
     has_lookalike: bool = False  # its Python store cannot be told from another world's by its name
 
     def process(self, rank: int | None) -> Process | None:
-        seats = None if rank is None else self.claims.get(rank)
-        return seats[0].process if seats else None
+        memberships = None if rank is None else self.claims.get(rank)
+        return memberships[0].process if memberships else None
 
     @property
-    def seats(self) -> list[Seat]:
-        return [seat for rank in sorted(self.claims) for seat in self.claims[rank]]
+    def memberships(self) -> list[Membership]:
+        return [membership for rank in sorted(self.claims) for membership in self.claims[rank]]
 
     @property
     def is_unsure(self) -> bool:
         """Whether some of its processes may really belong to another world."""
         if not self.has_lookalike:
             return False
-        fingerprints = {seat.opened and seat.opened.fingerprint for seat in self.seats}
+        fingerprints = {membership.opened and membership.opened.fingerprint for membership in self.memberships}
         return self.fingerprint is None or fingerprints != {self.fingerprint}
 
     @property
@@ -58,7 +58,7 @@ class Group:
     members: Sequence[int]  # global ranks, in the order of their group ranks
     is_default: bool
     role: str | None = None
-    seats: dict[int, Seat] = field(default_factory=dict)  # of the members that have entered its creation
+    memberships: dict[int, Membership] = field(default_factory=dict)  # of the members that have entered its creation
 
     def global_rank(self, group_rank: int | None) -> int | None:
         return self.members[group_rank] if group_rank is not None and 0 <= group_rank < len(self.members) else None
@@ -69,13 +69,13 @@ class Group:
 
 
 @dataclass(eq=False, slots=True)
-class Seat:
+class Membership:
     """One process's part in the making and the life of a group, as a member or not."""
 
     process: Process
     opening: facts.GroupOpening
     judging: Judging
-    home: Seat | None = None  # its seat in the world, unless it is that one
+    home: Membership | None = None  # its seat in the world, unless it is that one
     world: World | None = None
     rank: int = -1
     ranks: tuple[int, ...] | None = None

@@ -10,7 +10,7 @@ from hangdoctor.settings import Acceptance
 PREFIX = "accepted "  # of the note that stands for a finding
 
 
-class Sieve:
+class AcceptanceFilter:
     """Remembers what it has held back."""
 
     def __init__(self, acceptances: Iterable[Acceptance], job: Job | None) -> None:

@@ -25,7 +25,7 @@ ONLY_PRETENDED = Gap("no rank was recorded, apart from those of a test backend",
 def gaps(replay: Replay, worlds: list[World], job: Job | None, *, explained: bool) -> Iterator[Gap]:
     """`explained` says that there is a finding, next to which a job's failure needs no word."""
     if not worlds and not replay.foreign and not replay.unreadable:
-        yield ONLY_PRETENDED if replay.roster.worlds else NOTHING_RECORDED
+        yield ONLY_PRETENDED if replay.registry.worlds else NOTHING_RECORDED
     yield from _blind(replay)
     rescaled = _rescaled(replay)
     for world in worlds:
@@ -50,7 +50,7 @@ def notes(replay: Replay) -> Iterator[Note]:
 
 def _rescaled(replay: Replay) -> list[World]:
     ended = rescaling.ended_by_launcher(replay.processes.values())
-    return [world for world in replay.roster.worlds if not ended.isdisjoint(world.ranks)]
+    return [world for world in replay.registry.worlds if not ended.isdisjoint(world.ranks)]
 
 
 def _unsure(world: World) -> Gap:
@@ -62,7 +62,7 @@ def _unsure(world: World) -> Gap:
 
 
 def _name(process: Process) -> int | None:
-    return next((seat.rank for seat in process.seats.values() if seat.world), None)
+    return next((membership.rank for membership in process.memberships.values() if membership.world), None)
 
 
 def _blind(replay: Replay) -> Iterator[Gap]:
@@ -86,7 +86,7 @@ def missing_logs(world: World) -> Gap:
 
 
 def _of_world(world: World, explained: bool) -> Iterator[Gap]:
-    if len(world.claims) < world.size and any(seat.ready or not explained for seat in world.seats):
+    if len(world.claims) < world.size and any(membership.ready or not explained for membership in world.memberships):
         yield missing_logs(world)
     whole = [process for process in world.ranks if process.observes("exit") and not process.observes("excerpt")]
     if lossy := [world.ranks[process] for process in whole if process.lost_before]:
@@ -95,7 +95,7 @@ def _of_world(world: World, explained: bool) -> Iterator[Gap]:
     for process, rank in world.ranks.items():
         if library := unseen_library(process):
             yield Gap(f"rank {rank} is inside {library}, whose communication is not recorded", "look at its stack")
-    unended = [rank for process, rank in world.ranks.items() if not process.current and not process.blind]
+    unended = [rank for process, rank in world.ranks.items() if not process.log_is_complete and not process.blind]
     if unended:
         advice = "the job may still be running, or its node was lost; analyze the folder again later"
         yield Gap(f"the log of {named(unended)} does not say how it ended", advice)
@@ -105,7 +105,7 @@ def _of_world(world: World, explained: bool) -> Iterator[Gap]:
 
 def _was_cut(process: Process, world: World) -> bool:
     running = not process.gone and not process.stopped and process.exiting is None
-    if running or any(seat.closed for seat in world.claims[world.ranks[process]]):
+    if running or any(membership.closed for membership in world.claims[world.ranks[process]]):
         return False
     well = process.exiting is not None and not process.exiting.code and process.crash is None
     return not well and not (process.ended is not None and process.ended.code == 0)

@@ -54,8 +54,14 @@ def stall_of(
     quiet = frozenset(name for name, process in live.items() if _was_looked_at(process))
     if not quiet or any(each.gone for each in live.values()) or any(live[name].last_id >= cuts[name] for name in quiet):
         return None
-    seats = (seat for process in live.values() for seat in process.seats.values() if not seat.closed)
-    limits_s = [watchdog_after_s(timeouts.of_group(seat, "cuda"), seat.rules("cuda")) for seat in seats if seat.group]
+    memberships = (
+        membership for process in live.values() for membership in process.memberships.values() if not membership.closed
+    )
+    limits_s = [
+        watchdog_after_s(timeouts.of_group(membership, "cuda"), membership.rules("cuda"))
+        for membership in memberships
+        if membership.group
+    ]
     overdue = any(limit_s is not None and stalled_s + SEEN_LATE_S >= limit_s for limit_s in limits_s)
     whole &= all(process.gone or process.stopped or name in live for name, process in replay.processes.items())
     return Stall(time_ns, {name: cuts[name] for name in live}, quiet, replay.completions, proven, overdue, whole)
@@ -94,7 +100,7 @@ def hiding(replay: Replay) -> set[str]:
 
 def killed_standing(replay: Replay) -> list[Process]:
     """The dead ranks of the newest launch, if all died without a word, and had done nothing since a last look."""
-    processes = list(dict.fromkeys(seat.process for seat in newest_launch(replay)))
+    processes = list(dict.fromkeys(membership.process for membership in newest_launch(replay)))
     dead = {process: process.ended for process in processes if process.ended and has_failed(process)}
     for process, ended in dead.items():
         errors = (error for error in process.errors if is_of_communication(error))

@@ -7,21 +7,21 @@ from dataclasses import replace
 from hangdoctor.analysis.matching import signatures
 from hangdoctor.analysis.matching.process import Process
 from hangdoctor.analysis.matching.replay import Replay
-from hangdoctor.analysis.matching.worlds import Seat, World
+from hangdoctor.analysis.matching.worlds import Membership, World
 from hangdoctor.analysis.summary import coverage
-from hangdoctor.model.cluster import Phase, Tally
+from hangdoctor.model.cluster import CallChecksum, Phase
 from hangdoctor.model.diagnosis import Certainty, Diagnosis, Verdict
 
-MOST_TALLIES = 64
+MOST_CHECKSUMS = 64
 
 
-def newest_launch(replay: Replay) -> list[Seat]:
+def newest_launch(replay: Replay) -> list[Membership]:
     """The seats in the worlds that have a live process, or else in the newest world. The largest world comes first."""
-    worlds = [world for world in replay.roster.worlds if world.is_real]
+    worlds = [world for world in replay.registry.worlds if world.is_real]
     live = [world for world in worlds if not all(process.gone for process in world.ranks)]
     processes = {process for world in live or worlds[-1:] for process in world.ranks}
     own = [world for world in reversed(worlds) if not processes.isdisjoint(world.ranks)]
-    return [seat for world in sorted(own, key=lambda world: -world.size) for seat in world.seats]
+    return [membership for world in sorted(own, key=lambda world: -world.size) for membership in world.memberships]
 
 
 def variable(process: Process, name: str) -> int | None:
@@ -31,9 +31,9 @@ def variable(process: Process, name: str) -> int | None:
 
 def has_restarts_left(replay: Replay) -> bool:
     return any(
-        (variable(seat.process, "TORCHELASTIC_RESTART_COUNT") or 0)
-        < (variable(seat.process, "TORCHELASTIC_MAX_RESTARTS") or 0)
-        for seat in newest_launch(replay)[:1]
+        (variable(membership.process, "TORCHELASTIC_RESTART_COUNT") or 0)
+        < (variable(membership.process, "TORCHELASTIC_MAX_RESTARTS") or 0)
+        for membership in newest_launch(replay)[:1]
     )
 
 
@@ -49,23 +49,23 @@ def phase(processes: list[Process]) -> Phase:
     return Phase.FAILING if any(map(has_failed, processes)) else Phase.RUNNING
 
 
-def tallies(replay: Replay, world: World) -> tuple[Tally, ...]:
+def checksums(replay: Replay, world: World) -> tuple[CallChecksum, ...]:
     """One rank speaks for its node, whose ranks have been compared call by call."""
-    names = {group: name for name, group in world.groups.items() if len(group.seats) < len(group.members)}
+    names = {group: name for name, group in world.groups.items() if len(group.memberships) < len(group.members)}
     found = [
-        Tally(signatures.key((world.size, names[channel.group], channel.device_type)), rank, calls, checksum)
+        CallChecksum(signatures.key((world.size, names[channel.group], channel.device_type)), rank, calls, checksum)
         for channel in replay.channels
         if channel.group in names
         for rank, calls in sorted(channel.reached.items())[:1]
         if (checksum := channel.checksum(rank)) is not None
     ]
-    return tuple(found[:MOST_TALLIES])
+    return tuple(found[:MOST_CHECKSUMS])
 
 
 def combined(whole: Diagnosis, local: Diagnosis, replay: Replay) -> Diagnosis:
     """`whole` saw the newest calls of every node, and `local` all the calls in `replay`."""
     findings = whole.findings or tuple(each for each in local.findings if each.certainty is not Certainty.LIKELY)
-    elsewhere = {coverage.missing_logs(world) for world in replay.roster.worlds}
+    elsewhere = {coverage.missing_logs(world) for world in replay.registry.worlds}
     gaps = tuple(dict.fromkeys([*whole.gaps, *(gap for gap in local.gaps if gap not in elsewhere and not findings)]))
     verdict = Verdict.FAULT if findings else Verdict.INCONCLUSIVE if gaps else Verdict.CLEAN
     notes = tuple(dict.fromkeys([*whole.notes, *local.notes]))

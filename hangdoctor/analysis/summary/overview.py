@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from hangdoctor.analysis.checks.stuck import activity
 from hangdoctor.analysis.findings import describe
-from hangdoctor.analysis.findings.context import Scene
+from hangdoctor.analysis.findings.context import CheckContext
 from hangdoctor.analysis.matching import thread_waits
 from hangdoctor.analysis.matching.history import State
 from hangdoctor.analysis.matching.process import Call, Process
@@ -17,24 +17,24 @@ MOST_LANES = 24
 MOST_STACKS = 64
 
 
-def stacks(scene: Scene, world: World) -> tuple[ThreadStack, ...]:
+def stacks(context: CheckContext, world: World) -> tuple[ThreadStack, ...]:
     alike: dict[tuple[str | None, str | None, object], list[int]] = {}
     examples = {}
     for process, rank in world.ranks.items():
-        waiting = {wait.thread for wait in scene.standstill.host_waits[process]}
+        waiting = {wait.thread for wait in context.wait_graph.host_waits[process]}
         for thread in process.sample.threads if process.sample else ():
             state = "idle" if thread_waits.is_service(thread) or thread_waits.is_passive(thread) else None
             if thread.thread in waiting:
                 state = "waiting"
             elif state is None and thread is thread_waits.main_thread(process):
-                state = activity(scene, process).text
+                state = activity(context, process).text
             alike.setdefault((thread.name, state, thread.stack), []).append(rank)
             examples[thread.name, state, thread.stack] = thread.stack
     found = [ThreadStack(tuple(sorted(ranks)), key[0], key[1], examples[key]) for key, ranks in alike.items()]  # type: ignore[index]
     return tuple(sorted(found, key=lambda each: (each.state == "idle", len(each.ranks), each.ranks))[:MOST_STACKS])
 
 
-def lanes(scene: Scene, world: World, finding: Finding | None) -> tuple[Lane, ...]:
+def lanes(context: CheckContext, world: World, finding: Finding | None) -> tuple[Lane, ...]:
     classes: dict[object, tuple[list[int], Process, range, int | None]] = {}
     marked = {
         rank: label for label in reversed(finding.calls if finding else ()) for rank in label.ranks if label.index
@@ -52,7 +52,7 @@ def lanes(scene: Scene, world: World, finding: Finding | None) -> tuple[Lane, ..
             bool(finding and rank in finding.culprits),
         )
         classes.setdefault(key, ([], process, shown, centre))[0].append(rank)
-    pending = {(wait.process, wait.call.id) for wait in scene.standstill.waits if wait.call}
+    pending = {(wait.process, wait.call.id) for wait in context.wait_graph.waits if wait.call}
     ordered = sorted(classes.values(), key=lambda each: (each[3] is None, len(each[0])))[:MOST_LANES]
     return tuple(
         Lane(tuple(ranks), tuple(_lane_call(call, pending, centre) for call in process.calls(shown)))

@@ -15,9 +15,9 @@ from hangdoctor.analysis.matching import thread_waits
 from hangdoctor.analysis.matching.process import Call, Process
 from hangdoctor.analysis.matching.replay import on_pair_communicator
 from hangdoctor.analysis.matching.thread_waits import GpuWait, HostWait
-from hangdoctor.analysis.matching.worlds import Seat
+from hangdoctor.analysis.matching.worlds import Membership
 from hangdoctor.analysis.waits.solver import Step
-from hangdoctor.analysis.waits.sync_points import Meetings, graded
+from hangdoctor.analysis.waits.sync_points import SyncPoints, graded
 from hangdoctor.model.evidence import CallFlag
 from hangdoctor.model.facts import ThreadSample
 from hangdoctor.model.ops import BARRIERS, SEND
@@ -33,24 +33,26 @@ _READS_ON_HOST = (
 
 
 class Lowering:
-    def __init__(self, process: Process, meetings: Meetings, waits: Sequence[HostWait]) -> None:
-        self.process, self.meetings, self.waits = process, meetings, waits
-        self.predicting = meetings.replay.predicting
+    def __init__(self, process: Process, sync_points: SyncPoints, waits: Sequence[HostWait]) -> None:
+        self.process, self.sync_points, self.waits = process, sync_points, waits
+        self.predicting = sync_points.replay.predicting
         self.steps: list[Step] = []
         self._hosts: dict[int, Step] = {}
         self._queues: dict[object, Step] = {}
         self._streams: dict[object, Step] = {}
         self._ends: dict[int, Step] = {}
         self._used: set[object] = set()
-        self._splits: dict[Seat, int] = {}
+        self._splits: dict[Membership, int] = {}
 
     def lower(self) -> list[Step]:
         calls = self._open_calls()
-        items: list[tuple[int, Seat | Call | list[Call]]] = [(s.opening.at, s) for s in self.process.seats.values()]
+        items: list[tuple[int, Membership | Call | list[Call]]] = [
+            (s.opening.at, s) for s in self.process.memberships.values()
+        ]
         items += [(batch[0].id, batch) for batch in _batches(calls)]
         items += [(call.wait_id, call) for call in calls if call.wait_id and call.signature.is_async is not False]
         for _, item in sorted(items, key=lambda pair: pair[0]):
-            if isinstance(item, Seat):
+            if isinstance(item, Membership):
                 self._create(item)
             elif isinstance(item, Call):
                 self._wait(item, item.wait_thread, rule.WAITED_STREAM)
@@ -69,75 +71,94 @@ class Lowering:
         process = self.process
         if self.predicting:
             return process.calls(range(process.history.size))
-        if not any(seat.group and seat.opened and _queues(seat) for seat in process.seats.values()):
+        if not any(
+            membership.group and membership.opened and _queues(membership)
+            for membership in process.memberships.values()
+        ):
             return []
         return process.completions.open_calls()
 
-    def _step(self, subject: Call | Seat, *needs: tuple[Step | None, Rule], meeting: Step | None = None) -> Step:
-        step = Step(self.process, subject, [(need, why) for need, why in needs if need is not None], meeting=meeting)
-        if meeting is not None:
-            step.needs.append((meeting, rule.PROGRAM))
+    def _step(
+        self, subject: Call | Membership, *needs: tuple[Step | None, Rule], sync_point: Step | None = None
+    ) -> Step:
+        step = Step(
+            self.process, subject, [(need, why) for need, why in needs if need is not None], sync_point=sync_point
+        )
+        if sync_point is not None:
+            step.needs.append((sync_point, rule.PROGRAM))
         self.steps.append(step)
         return step
 
-    def _block(self, thread: int, subject: Call | Seat, *needs: tuple[Step | None, Rule], meeting: Step | None) -> Step:
-        step = self._step(subject, (self._hosts.get(thread), rule.PROGRAM), *needs, meeting=meeting)
+    def _block(
+        self, thread: int, subject: Call | Membership, *needs: tuple[Step | None, Rule], sync_point: Step | None
+    ) -> Step:
+        step = self._step(subject, (self._hosts.get(thread), rule.PROGRAM), *needs, sync_point=sync_point)
         step.thread, self._hosts[thread] = thread, step
         return step
 
-    def _arrive(self, key: object, rank: int, thread: int, subject: Call | Seat) -> None:
-        self.meetings.arrive(key, rank, self._step(subject, (self._hosts.get(thread), rule.PROGRAM)))
+    def _arrive(self, key: object, rank: int, thread: int, subject: Call | Membership) -> None:
+        self.sync_points.arrive(key, rank, self._step(subject, (self._hosts.get(thread), rule.PROGRAM)))
 
-    def _create(self, seat: Seat) -> None:
-        if seat.home is None or seat.world is None:
+    def _create(self, membership: Membership) -> None:
+        if membership.home is None or membership.world is None:
             return
-        standing = self.predicting or (not seat.ready and _still_there(seat))
-        thread, rules, world_rules = seat.opening.thread, seat.rules("cuda"), seat.home.rules("cuda")
-        if seat.opening.how == "split_group":
-            self._split(seat, seat, thread, standing, seat.opening.parent)
-        elif seat.group is None:
+        standing = self.predicting or (not membership.ready and _still_there(membership))
+        thread, rules, world_rules = membership.opening.thread, membership.rules("cuda"), membership.home.rules("cuda")
+        if membership.opening.how == "split_group":
+            self._split(membership, membership, thread, standing, membership.opening.parent)
+        elif membership.group is None:
             splits = world_rules.non_members_split and (rules.queued or world_rules.splits_for_gloo)
-            if splits and seat.name is not None:
-                self._split(seat, seat, thread, standing)
+            if splits and membership.name is not None:
+                self._split(membership, membership, thread, standing)
         elif rules.members_split == "at creation":
-            self._split(seat, seat, thread, standing)
-        elif standing and (rules.creation_waits or seat.rules("cpu").creation_waits):
-            group, why = seat.group, graded(rule.CREATION, seat.rules("cpu"))
-            self._arrive(group, seat.rank, thread, seat)
-            meeting = self.meetings.shared(
+            self._split(membership, membership, thread, standing)
+        elif standing and (rules.creation_waits or membership.rules("cpu").creation_waits):
+            group, why = membership.group, graded(rule.CREATION, membership.rules("cpu"))
+            self._arrive(group, membership.rank, thread, membership)
+            sync_point = self.sync_points.shared(
                 group,
-                lambda: self.meetings.need(group, group.world, group.members, group.seats.__contains__, lambda _: why),
+                lambda: self.sync_points.need(
+                    group, group.world, group.members, group.memberships.__contains__, lambda _: why
+                ),
             )
-            step = self._block(thread, seat, meeting=meeting)
-            step.failed, step.timeout_s = seat.opened is not None and not seat.ready, seat.opening.timeout_s
+            step = self._block(thread, membership, sync_point=sync_point)
+            step.failed, step.timeout_s = (
+                membership.opened is not None and not membership.ready,
+                membership.opening.timeout_s,
+            )
 
     def _split(
-        self, seat: Seat, subject: Call | Seat, thread: int, standing: bool, parent: Sequence[int] | None = None
+        self,
+        membership: Membership,
+        subject: Call | Membership,
+        thread: int,
+        standing: bool,
+        parent: Sequence[int] | None = None,
     ) -> None:
-        home, world = seat.home, seat.world
+        home, world = membership.home, membership.world
         assert home is not None and world is not None
         if parent is not None and len(parent) < world.size:
             return  # the queue of a subgroup's splits is not modelled
         self._splits[home] = count = self._splits.get(home, 0) + 1
         key = (world, "split", count)
-        self._arrive(key, seat.rank, thread, subject)
+        self._arrive(key, membership.rank, thread, subject)
         if standing:
             why = graded(rule.SPLIT, home.rules("cuda"))
 
             def has(rank: int) -> bool | None:
                 return False if world.process(rank) else None
 
-            meeting = self.meetings.shared(
-                key, lambda: self.meetings.need(key, world, range(world.size), has, lambda _: why)
+            sync_point = self.sync_points.shared(
+                key, lambda: self.sync_points.need(key, world, range(world.size), has, lambda _: why)
             )
-            self._block(thread, subject, meeting=meeting)
+            self._block(thread, subject, sync_point=sync_point)
 
     def _issue(self, batch: list[Call]) -> None:
         first = batch[0]
         rules, signature, thread = first.rules, first.signature, first.thread
         if not rules.queued:
             for call in batch:
-                self._arrive(self.meetings.key(call), call.rank, thread, call)
+                self._arrive(self.sync_points.key(call), call.rank, thread, call)
                 if call.signature.is_async is False or (call.flags & CallFlag.INTERNAL and not call.signature.label):
                     self._wait(call, thread, rule.STREAM)
             return
@@ -155,7 +176,7 @@ class Lowering:
             start.needs.append((self._queues[device], rules.one_kernel))
         finishes = []
         for call in batch:
-            self.meetings.arrive(self.meetings.key(call), call.rank, start)
+            self.sync_points.arrive(self.sync_points.key(call), call.rank, start)
             finishes.append(self._run(call, start))
         end = finishes[0] if len(batch) == 1 else self._step(first, *((step, rule.PROGRAM) for step in finishes))
         self._ends.update(dict.fromkeys((call.id for call in batch), end))
@@ -168,11 +189,11 @@ class Lowering:
     def _run(self, call: Call, start: Step) -> Step:
         """Unless the call is known to be pending, it waits only where no buffer could have let it finish."""
         if self.predicting or call.pending or not self.process.observes("waits"):
-            return self._step(call, (start, rule.PROGRAM), meeting=self.meetings.of(call))
+            return self._step(call, (start, rule.PROGRAM), sync_point=self.sync_points.of(call))
         step = self._step(call, (start, rule.PROGRAM))
-        if meeting := self.meetings.of(call, least=True):
-            step.meeting = meeting
-            step.needs.append((meeting, rule.UNCONFIRMED))
+        if sync_point := self.sync_points.of(call, least=True):
+            step.sync_point = sync_point
+            step.needs.append((sync_point, rule.UNCONFIRMED))
         return step
 
     def _communicator(self, call: Call) -> tuple[object, ...]:
@@ -188,7 +209,7 @@ class Lowering:
             return
         if communicator not in self._used and (len(communicator) > 2 or first.rules.lazy_communicator):
             if len(communicator) == 2 and first.rules.members_split == "at first use":
-                self._split(first.seat, first, first.thread, standing)
+                self._split(first.membership, first, first.thread, standing)
             ranks = [rank for rank in communicator[2:] if isinstance(rank, int)] or first.group.members
             self._meet([(first, communicator, ranks)], rule.COMMUNICATOR)
         connections = {
@@ -204,7 +225,7 @@ class Lowering:
             self._used.add(key)
             self._arrive(key, call.rank, call.thread, call)
         for call, key, ranks in places:
-            self._block(call.thread, call, meeting=self._first_use(call, key, ranks, graded(why, call.rules)))
+            self._block(call.thread, call, sync_point=self._first_use(call, key, ranks, graded(why, call.rules)))
 
     def _first_use(self, call: Call, key: tuple[object, ...], ranks: Sequence[int], why: Rule) -> Step:
         world = call.group.world
@@ -215,21 +236,21 @@ class Lowering:
                 return True
             return None if process is None or process.lost_before else False
 
-        return self.meetings.shared(
-            (key, tuple(ranks[:2])), lambda: self.meetings.need(key, world, ranks, has, lambda _: why)
+        return self.sync_points.shared(
+            (key, tuple(ranks[:2])), lambda: self.sync_points.need(key, world, ranks, has, lambda _: why)
         )
 
     def _wait(self, call: Call, thread: int, why: Rule) -> None:
         rules, stack = call.rules, call.stack
         if not rules.queued:
             if self.predicting:
-                self._block(thread, call, meeting=self.meetings.of(call))
+                self._block(thread, call, sync_point=self.sync_points.of(call))
             return
         end, stream = self._ends.get(call.id), (call.signature.device, call.signature.stream)
         self._streams[stream] = self._step(call, (self._streams.get(stream), rule.PROGRAM), (end, graded(why, rules)))
         on_host = call.signature.op in BARRIERS or (stack is not None and stack.passes("c10d.py", *_READS_ON_HOST))
         if self.predicting and (on_host or rules.wait_blocks_host):
-            self._block(thread, call, (self._streams[stream], rule.HOST_WAIT), meeting=None)
+            self._block(thread, call, (self._streams[stream], rule.HOST_WAIT), sync_point=None)
 
     def _stand(self, wait: HostWait) -> None:
         call = wait.call
@@ -241,14 +262,14 @@ class Lowering:
             why = graded(rule.HOST_WAIT if blocks else replace(rule.HOST_WAIT, inferred=True), call.rules)
             step = self._step(call, (self._ends[call.id], why))
         else:
-            step = self._step(call, meeting=self.meetings.of(call))
+            step = self._step(call, sync_point=self.sync_points.of(call))
         step.thread, step.stack, step.hidden = wait.thread, wait.stack, wait.hidden
         step.failed, step.timeout_s = wait.failed, wait.timeout_s
 
     def _await_callback(self, call: Call) -> None:
         step = self._step(call)
         step.callback = True
-        end = self._ends.get(call.id) if call.rules.queued else self.meetings.of(call)
+        end = self._ends.get(call.id) if call.rules.queued else self.sync_points.of(call)
         step.needs += [] if end is None else [(end, rule.PROGRAM)]
 
     def _wait_for_gpu(self, thread: ThreadSample, calls: list[Call]) -> None:
@@ -265,23 +286,27 @@ class Lowering:
         step.thread, step.stack, step.on_gpu = thread.thread, thread.stack, True
 
 
-def _queues(seat: Seat) -> bool:
-    return seat.rules("cuda").queued or seat.rules("cpu").queued
+def _queues(membership: Membership) -> bool:
+    return membership.rules("cuda").queued or membership.rules("cpu").queued
 
 
-def _still_there(seat: Seat) -> bool:
+def _still_there(membership: Membership) -> bool:
     """Whether its thread is in the creation, or did nothing more after it failed."""
-    return seat.opened is None or seat.process.newest.get(seat.opening.thread, 0) < seat.opened.at
+    return (
+        membership.opened is None or membership.process.newest.get(membership.opening.thread, 0) < membership.opened.at
+    )
 
 
 def _batches(calls: list[Call]) -> Iterator[list[Call]]:
-    current: dict[int, list[Call]] = {}
+    log_is_complete: dict[int, list[Call]] = {}
     for call in calls:
-        joins = call.flags & CallFlag.BATCHED and not call.flags & CallFlag.OPENS_BATCH and call.thread in current
-        if joins and current[call.thread][0].seat is call.seat:
-            current[call.thread].append(call)
+        joins = (
+            call.flags & CallFlag.BATCHED and not call.flags & CallFlag.OPENS_BATCH and call.thread in log_is_complete
+        )
+        if joins and log_is_complete[call.thread][0].membership is call.membership:
+            log_is_complete[call.thread].append(call)
             continue
-        if call.thread in current:
-            yield current[call.thread]
-        current[call.thread] = [call]
-    yield from current.values()
+        if call.thread in log_is_complete:
+            yield log_is_complete[call.thread]
+        log_is_complete[call.thread] = [call]
+    yield from log_is_complete.values()

@@ -13,7 +13,7 @@ from hangdoctor.model.evidence import CallFlag
 
 
 @dataclass(frozen=True, slots=True)
-class Pulse:
+class Progress:
     progress: Hashable  # changes whenever communication has moved
     has_world: bool  # one is starting or alive
     sees_progress: bool  # false where silence may be work that we cannot see
@@ -21,14 +21,18 @@ class Pulse:
     collectives: tuple[Hashable, ...]  # those of them that are collectives and certainly keep a rank waiting
 
 
-def take_pulse(replay: Replay) -> Pulse:
+def measure_progress(replay: Replay) -> Progress:
     live = [process for process in replay.processes.values() if not process.gone]
     pending = [(key, certain) for process in live for key, certain in _pending(replay, process)]
-    seats = (seat for process in live for seat in process.seats.values() if seat.home is None)
+    memberships = (
+        membership for process in live for membership in process.memberships.values() if membership.home is None
+    )
     graphs = any(process.captures for process in live) and not any(certain for _, certain in pending)
-    return Pulse(
+    return Progress(
         progress=replay.progress,
-        has_world=any(not seat.closed and (seat.opened is None or seat.ready) for seat in seats),
+        has_world=any(
+            not membership.closed and (membership.opened is None or membership.ready) for membership in memberships
+        ),
         sees_progress=not graphs and not any(process.blind for process in live),
         pending=tuple(key for key, _ in pending),
         collectives=tuple(key for key, certain in pending if certain),
@@ -55,9 +59,9 @@ def _pending(replay: Replay, process: Process) -> Iterator[tuple[Hashable, bool]
             yield (process.name, newest), lonely and bool(call.flags & CallFlag.INTERNAL)
     for call in process.completions.oldest_pending():
         yield (process.name, "pending", call.id), False
-    for seat in process.seats.values():
-        if seat.opened is None:
-            yield (process.name, seat.opening.at), False
+    for membership in process.memberships.values():
+        if membership.opened is None:
+            yield (process.name, membership.opening.at), False
     for began, failure in process.store_waits.values():
         if failure is None:
             yield (process.name, began.at), False
@@ -72,10 +76,10 @@ def _may_wait_unseen(call: Call) -> bool:
 def paused_ranks(replay: Replay) -> list[int]:
     """The ranks that sit in a debugger which someone can type into."""
     return sorted(
-        seat.rank
+        membership.rank
         for process in replay.processes.values()
         if thread_waits.in_debugger(process) and is_attended(process)
-        for seat in list(process.seats.values())[:1]
+        for membership in list(process.memberships.values())[:1]
     )
 
 

@@ -19,7 +19,7 @@ from hangdoctor.analysis.matching.process import Call, Process
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.waits import timeouts, wakeups
 from hangdoctor.analysis.waits.solver import Absent, Step, unfinished
-from hangdoctor.analysis.waits.wait_graph import Standstill
+from hangdoctor.analysis.waits.wait_graph import WaitGraph
 from hangdoctor.model.facts import ThreadSample
 
 ROUNDS = 3
@@ -35,21 +35,21 @@ class Proof:
 
 def may_be_deadlocked(replay: Replay) -> bool:
     """Whether stacks are worth taking: it would be a deadlock if no other thread could act."""
-    standstill = _standstill(replay)
-    stuck = _deadlocked(standstill, lambda process, steps: bool(steps))
-    return any(step.process and step.meeting in stuck for step in stuck)
+    wait_graph = _wait_graph(replay)
+    stuck = _deadlocked(wait_graph, lambda process, steps: bool(steps))
+    return any(step.process and step.sync_point in stuck for step in stuck)
 
 
-def find_proof(replay: Replay, standstill: Standstill | None = None) -> Proof | None:
-    standstill = standstill or _standstill(replay)
-    rounds = max(([sample.round for sample in each.samples] for each in standstill.processes), default=[])
-    stuck = _deadlocked(standstill, lambda process, steps: _cannot_act(process, steps, rounds, replay.sources))
-    waits = [step for step in stuck if step.meeting in stuck and step.process is not None]
+def find_proof(replay: Replay, wait_graph: WaitGraph | None = None) -> Proof | None:
+    wait_graph = wait_graph or _wait_graph(replay)
+    rounds = max(([sample.round for sample in each.samples] for each in wait_graph.processes), default=[])
+    stuck = _deadlocked(wait_graph, lambda process, steps: _cannot_act(process, steps, rounds, replay.sources))
+    waits = [step for step in stuck if step.sync_point in stuck and step.process is not None]
     inside = {step.process for step in stuck if step.process}
-    if not waits or not all(_stands_still(process, standstill, stuck, rounds) for process in _on_devices(stuck)):
+    if not waits or not all(_stands_still(process, wait_graph, stuck, rounds) for process in _on_devices(stuck)):
         return None
-    live = [process for process in standstill.processes if not process.gone and process.exiting is None]
-    worlds = {seat.world for process in inside for seat in process.seats.values() if seat.world}
+    live = [process for process in wait_graph.processes if not process.gone and process.exiting is None]
+    worlds = {membership.world for process in inside for membership in process.memberships.values() if membership.world}
     own_timeouts_s = filter(None, (timeouts.own_of_step(step) for step in stuck if step.process))
     return Proof(
         identity=frozenset((process.name, process.last_id) for process in inside),
@@ -59,15 +59,15 @@ def find_proof(replay: Replay, standstill: Standstill | None = None) -> Proof | 
     )
 
 
-def _standstill(replay: Replay) -> Standstill:
-    unsure = {process for world in replay.roster.worlds if world.is_unsure for process in world.ranks}
-    return Standstill(replay, [each for each in replay.processes.values() if not each.gone and each not in unsure])
+def _wait_graph(replay: Replay) -> WaitGraph:
+    unsure = {process for world in replay.registry.worlds if world.is_unsure for process in world.ranks}
+    return WaitGraph(replay, [each for each in replay.processes.values() if not each.gone and each not in unsure])
 
 
-def _deadlocked(standstill: Standstill, cannot_act: Callable[[Process, list[Step]], bool]) -> set[Step]:
+def _deadlocked(wait_graph: WaitGraph, cannot_act: Callable[[Process, list[Step]], bool]) -> set[Step]:
     """Frees, round by round, every process with a thread that may get on, and returns the steps that remain."""
-    standing: dict[Process, list[Step]] = {process: [] for process in standstill.processes}
-    for step in standstill.steps:
+    standing: dict[Process, list[Step]] = {process: [] for process in wait_graph.processes}
+    for step in wait_graph.steps:
         if step.process is not None and step.thread is not None:
             standing[step.process].append(step)
     held = {
@@ -76,8 +76,8 @@ def _deadlocked(standstill: Standstill, cannot_act: Callable[[Process, list[Step
         if not process.gone and process.blind is None and not any(step.failed for step in steps)
         if cannot_act(process, steps)
     }
-    callbacks = [step for step in standstill.steps if step.callback]
-    replay = standstill.meetings.replay
+    callbacks = [step for step in wait_graph.steps if step.callback]
+    replay = wait_graph.sync_points.replay
     caught = [step for each in held for step in standing[each] if _is_caught_collective(step, replay.sources)]
     everyone = replay.processes.values()
     anyone_gone = any(process.gone and _is_recent(process, held) for process in everyone)
@@ -89,7 +89,7 @@ def _deadlocked(standstill: Standstill, cannot_act: Callable[[Process, list[Step
         return not absent.certain or not (absent.left or absent.process in held)
 
     while True:
-        stuck = unfinished(standstill.steps, may_come, Strength.ALWAYS, trust_inferred=False)
+        stuck = unfinished(wait_graph.steps, may_come, Strength.ALWAYS, trust_inferred=False)
         freed = {process for process in held if not _all_threads_stuck(standing[process], stuck)}
         freed |= {step.process for step in callbacks if step.process in held and step not in stuck}
         freed |= _exposed_to_errors(caught, held)
@@ -113,7 +113,11 @@ def _exposed_to_errors(caught: list[Step], held: set[Process]) -> set[Process]:
 
 def _is_recent(process: Process, held: set[Process]) -> bool:
     """Whether it shares a world with a process that is held."""
-    worlds = [seat.world for seat in process.seats.values() if seat.world and seat.home is None and not seat.closed]
+    worlds = [
+        membership.world
+        for membership in process.memberships.values()
+        if membership.world and membership.home is None and not membership.closed
+    ]
     return any(other in world.ranks for world in worlds for other in held)
 
 
@@ -128,12 +132,12 @@ def _answered(process: Process, rounds: list[int]) -> bool:
 
 
 def _on_devices(stuck: set[Step]) -> set[Process]:
-    return {step.process for step in stuck if step.process and step.meeting in stuck and _is_on_device(step)}
+    return {step.process for step in stuck if step.process and step.sync_point in stuck and _is_on_device(step)}
 
 
-def _stands_still(process: Process, standstill: Standstill, stuck: set[Step], rounds: list[int]) -> bool:
+def _stands_still(process: Process, wait_graph: WaitGraph, stuck: set[Step], rounds: list[int]) -> bool:
     """For a process whose GPU is stuck whatever its host does: whether the host has come to a halt behind it."""
-    own = [step for step in standstill.steps if step.process is process]
+    own = [step for step in wait_graph.steps if step.process is process]
     calls = [step.subject for step in own if step in stuck and isinstance(step.subject, Call)]
     if process.sample is None or not any(step.on_gpu for step in own if step in stuck) and not _hold_up(calls):
         return False
@@ -141,7 +145,7 @@ def _stands_still(process: Process, standstill: Standstill, stuck: set[Step], ro
     callers = {call.thread for call in calls} | {each.thread for each in process.sample.threads if _is_main(each)}
     waiting = [step for step in own if step.thread is not None]
     guessed = [Step(process, thread=thread, on_gpu=True) for thread in behind if thread in callers - {None}]
-    return _cannot_act(process, [*waiting, *guessed], rounds, standstill.meetings.replay.sources)
+    return _cannot_act(process, [*waiting, *guessed], rounds, wait_graph.sync_points.replay.sources)
 
 
 def _hold_up(calls: list[Call]) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from hangdoctor.analysis.knowledge.backends import Rule, Strength
 from hangdoctor.analysis.matching.process import Call, Process
-from hangdoctor.analysis.matching.worlds import Seat
+from hangdoctor.analysis.matching.worlds import Membership
 from hangdoctor.model.stacks import Stack
 
 
@@ -25,10 +25,10 @@ class Absent:
 @dataclass(eq=False, slots=True)
 class Step:
     process: Process | None = None  # None for a meeting of several ranks
-    subject: Call | Seat | None = None
+    subject: Call | Membership | None = None
     needs: list[tuple[Step | Absent, Rule]] = field(default_factory=list)
     any_of: bool = False  # one of its needs is enough
-    meeting: Step | None = None  # what it needs of other ranks
+    sync_point: Step | None = None  # what it needs of other ranks
     thread: int | None = None  # set where a host thread stands in it
     stack: Stack | None = None
     hidden: bool = False  # the wait itself was not recorded

@@ -11,7 +11,7 @@ from hangdoctor.analysis.knowledge import backends as rule
 from hangdoctor.analysis.knowledge.backends import Rule, Rules
 from hangdoctor.analysis.matching import signatures
 from hangdoctor.analysis.matching.collectives import Channel
-from hangdoctor.analysis.matching.messages import RECEIVES, SENDS, Link
+from hangdoctor.analysis.matching.messages import RECEIVES, SENDS, PeerQueue
 from hangdoctor.analysis.matching.process import Call, Process
 from hangdoctor.analysis.matching.replay import Replay, on_pair_communicator
 from hangdoctor.analysis.matching.worlds import Group, World
@@ -26,7 +26,7 @@ def graded(what: Rule, rules: Rules) -> Rule:
     return replace(what, inferred=True) if rules.inferred and not what.inferred else what
 
 
-class Meetings:
+class SyncPoints:
     """Steps first announce where they arrive. `close` then fills in what each meeting needs."""
 
     def __init__(self, replay: Replay) -> None:
@@ -48,19 +48,19 @@ class Meetings:
         call: Call | None = None,
     ) -> Step:
         """A step that is taken once those ranks have arrived at the key, for that call if it is one."""
-        meeting = Step()
+        sync_point = Step()
 
         def fill() -> None:
             for rank in ranks:
                 if rank in self._arrivals[key]:
-                    meeting.needs.append((self._arrivals[key][rank], why(rank)))
+                    sync_point.needs.append((self._arrivals[key][rank], why(rank)))
                 elif not (been := has(rank)):
                     left = call is not None and call.rules.queued and _has_left(call.group, rank)
-                    meeting.needs.append((Absent(rank, world.process(rank), been is not None, left), why(rank)))
+                    sync_point.needs.append((Absent(rank, world.process(rank), been is not None, left), why(rank)))
 
         self._open.append(fill)
-        self._steps[meeting] = meeting
-        return meeting
+        self._steps[sync_point] = sync_point
+        return sync_point
 
     def shared(self, name: object, make: Callable[[], Step]) -> Step:
         """One step for all who need the same, which keeps the graph linear in the ranks."""
@@ -86,7 +86,7 @@ class Meetings:
             return self._collective(call, self.replay.channels[call.channel], least)
         if least and call.signature.op == SEND:
             return None
-        if not call.signature.is_p2p or call.group.seats[call.rank] is not call.seat:
+        if not call.signature.is_p2p or call.group.memberships[call.rank] is not call.membership:
             return None
         if (call.process, call.id) in self.replay.any_source:
             return self._any_source(call)
@@ -99,7 +99,7 @@ class Meetings:
         if rules.queued and empty and not signature.op.endswith("barrier") and signature.op != "all_to_all":
             return None  # NCCL drops a collective of no elements
         certain = rules.needs(
-            signature.op, call.seat.group_rank, signature.root, len(group.members), numel(signature.inputs)
+            signature.op, call.membership.group_rank, signature.root, len(group.members), numel(signature.inputs)
         )
         sources = None if certain is None else frozenset(group.members[member] for member in certain)
 
@@ -114,17 +114,19 @@ class Meetings:
             # A rank that is seen to wait may be held up by any member, whatever the least that it needs.
             only_sources = sources is not None and (least or (self.replay.predicting and not rules.queued))
             ranks = sorted(sources or ()) if only_sources else group.members
-            meeting = self.need(self.key(call), group.world, ranks, lambda r: reached(channel, r, position), why, call)
+            sync_point = self.need(
+                self.key(call), group.world, ranks, lambda r: reached(channel, r, position), why, call
+            )
             if not least and channel.suspects and position >= min(channel.suspects.values()):
                 calls = channel.calls(position)
                 term = signatures.differing_term(calls)
                 if term and not rules.queued and term in ("op", "root") and signatures.never_completes(calls):
-                    meeting.needs.append((Absent(None), rule.MISMATCH))
+                    sync_point.needs.append((Absent(None), rule.MISMATCH))
                 elif term and rules.queued and _hangs_on_every_member(calls):
-                    meeting.needs.append((Absent(None), graded(rule.MISMATCH, rules)))
+                    sync_point.needs.append((Absent(None), graded(rule.MISMATCH, rules)))
                 elif term and (rules.queued or not self.replay.predicting):
-                    meeting.needs.append((Absent(None), rule.UNDEFINED))
-            return meeting
+                    sync_point.needs.append((Absent(None), rule.UNDEFINED))
+            return sync_point
 
         return self.shared((self.key(call), sources, least), make)
 
@@ -152,9 +154,9 @@ class Meetings:
             process = call.group.world.process(rank)
             return None if process is None or process.lost_before or call.process.lost_before else False
 
-        meeting = self.need(self.key(call), call.group.world, [] if coming else others, has, lambda _: rule.RECEIVE)
-        meeting.any_of = True
-        return meeting
+        sync_point = self.need(self.key(call), call.group.world, [] if coming else others, has, lambda _: rule.RECEIVE)
+        sync_point.any_of = True
+        return sync_point
 
     def _listening(self, send: Call) -> bool:
         return any(
@@ -162,9 +164,9 @@ class Meetings:
             for other in self.replay.any_source.values()
         )
 
-    def _link(self, call: Call) -> Link:
+    def _link(self, call: Call) -> PeerQueue:
         assert call.peer is not None
-        return self.replay.link(call.seat, call.signature, call.peer)
+        return self.replay.link(call.membership, call.signature, call.peer)
 
     @cached_property
     def unpaired(self) -> dict[tuple[Process, int], Call]:
@@ -185,12 +187,14 @@ def _hangs_on_every_member(calls: list[Call]) -> bool:
 
 def _has_left(group: Group, rank: int) -> bool:
     """A rank that has destroyed the group and goes on with other work does not count: it may be saving the model."""
-    seat = group.seats.get(rank)
-    if seat is None or seat.process.crash is not None or seat.process.failed_waits:
+    membership = group.memberships.get(rank)
+    if membership is None or membership.process.crash is not None or membership.process.failed_waits:
         return False
-    if (exiting := seat.process.exiting) is not None:
-        return seat.process.gone and not exiting.code  # until then an `atexit` handler may make the call
-    return any(each and each.closing and not each.closed and not each.closed_in_error for each in (seat, seat.home))
+    if (exiting := membership.process.exiting) is not None:
+        return membership.process.gone and not exiting.code  # until then an `atexit` handler may make the call
+    return any(
+        each and each.closing and not each.closed and not each.closed_in_error for each in (membership, membership.home)
+    )
 
 
 def reached(channel: Channel, rank: int, position: int) -> bool | None:
@@ -205,21 +209,21 @@ def reached(channel: Channel, rank: int, position: int) -> bool | None:
     return None if count is None else count >= position
 
 
-def _knows_link(link: Link, side: int, call: Call) -> bool:
+def _knows_link(link: PeerQueue, side: int, call: Call) -> bool:
     """Whether that side of the link can have no message that we have not seen."""
     process = link.process(side)
     if process is None or not process.observes("p2p"):
         return False
     if not process.lost_before or link.reached_at[side] >= process.lost_before:
         return True
-    op, peer = SEND if side == SENDS else RECV, call.seat.group_rank
+    op, peer = SEND if side == SENDS else RECV, call.membership.group_rank
     return _own_count(process, link.group, call.signature.sequence, op, peer) == link.reached[side]
 
 
 def _own_count(process: Process, group: Group, device_type: str | None, op: str | None, peer: int | None) -> int | None:
     """After a loss, only the process's own word tells how far it is on a channel that it has not used since."""
-    sample, seat = process.sample, group.seats.get(group.world.ranks[process])
-    if sample is None or sample.positions is None or seat is None or seat.closing:
+    sample, membership = process.sample, group.memberships.get(group.world.ranks[process])
+    if sample is None or sample.positions is None or membership is None or membership.closing:
         return None
-    wanted = (seat.opening.group, device_type, op, peer)
+    wanted = (membership.opening.group, device_type, op, peer)
     return next((position[4] for position in sample.positions if position[:4] == wanted), 0)

@@ -7,23 +7,23 @@ from collections.abc import Sequence
 
 from hangdoctor.analysis.matching.history import State
 from hangdoctor.analysis.matching.process import Call, OpenWait
-from hangdoctor.analysis.matching.worlds import Seat
+from hangdoctor.analysis.matching.worlds import Membership
 from hangdoctor.analysis.waits.solver import Step
 
 RECENT_CALLS = 64
 _TIMED_OUT = re.compile("Timed out waiting|Application timeout caused")
 
 
-def of_group(seat: Seat, device_type: str | None) -> float | None:
+def of_group(membership: Membership, device_type: str | None) -> float | None:
     """As it was last seen. None where it is not known, and so the backend's default."""
-    samples = [sample for sample in seat.process.samples if sample.inside]
+    samples = [sample for sample in membership.process.samples if sample.inside]
     changed = {(group, kind): seconds for group, kind, seconds in samples[-1].timeouts} if samples else {}
-    made_with = seat.opening.timeout_s or (seat.opened.timeout_s if seat.opened else None)
-    return changed.get((seat.opening.group, device_type or ""), made_with)
+    made_with = membership.opening.timeout_s or (membership.opened.timeout_s if membership.opened else None)
+    return changed.get((membership.opening.group, device_type or ""), made_with)
 
 
 def of_call(call: Call) -> float | None:
-    return call.signature.timeout_s or of_group(call.seat, call.signature.device_type)
+    return call.signature.timeout_s or of_group(call.membership, call.signature.device_type)
 
 
 def own_of_call(call: Call, of_wait_s: float | None = None) -> float | None:
@@ -31,13 +31,13 @@ def own_of_call(call: Call, of_wait_s: float | None = None) -> float | None:
     seconds = of_wait_s or of_call(call)
     if call.signature.op == "monitored_barrier":  # it is made to be caught
         return seconds or call.rules.default_timeout_s
-    on_the_call = call.signature.timeout_s not in (None, of_group(call.seat, call.signature.device_type))
+    on_the_call = call.signature.timeout_s not in (None, of_group(call.membership, call.signature.device_type))
     return seconds if of_wait_s or on_the_call or (seconds and seconds < call.rules.default_timeout_s) else None
 
 
 def own_of_step(step: Step) -> float | None:
     subject = step.subject
-    if subject is None or (step.thread is None and step.meeting is None and not step.callback):
+    if subject is None or (step.thread is None and step.sync_point is None and not step.callback):
         return None
     if isinstance(subject, Call):
         return own_of_call(subject, step.timeout_s) or _of_calls_beside(subject)
@@ -63,7 +63,7 @@ def were_given_up(calls: Sequence[Call | None]) -> bool:
 def _failure_of(call: Call) -> OpenWait | None:
     """The failed wait for it. On Gloo a timeout ends the group, so a later wait on that group may be what fails."""
     waits = [(wait, call.process.call(wait.call)) for wait in call.process.failed_waits if wait.call >= call.id]
-    beside = (wait for wait, other in waits if other and other.seat is call.seat and not call.rules.queued)
+    beside = (wait for wait, other in waits if other and other.membership is call.membership and not call.rules.queued)
     return next((wait for wait, _ in waits if wait.call == call.id), None) or next(beside, None)
 
 
@@ -71,5 +71,7 @@ def _of_calls_beside(call: Call) -> float | None:
     """On Gloo a timeout closes the group's connections, so that of an open async call ends this wait too."""
     process = call.process
     recent = [] if call.rules.queued else process.calls_before(process.last_id + 1, RECENT_CALLS)
-    beside = [each for each in recent if each.seat is call.seat and each.signature.is_async and not each.waited]
+    beside = [
+        each for each in recent if each.membership is call.membership and each.signature.is_async and not each.waited
+    ]
     return min(filter(None, map(own_of_call, beside)), default=None)

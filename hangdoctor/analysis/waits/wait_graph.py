@@ -11,15 +11,15 @@ from hangdoctor.analysis.knowledge.backends import Rule, Strength
 from hangdoctor.analysis.matching import thread_waits
 from hangdoctor.analysis.matching.process import Call, Process
 from hangdoctor.analysis.matching.replay import Replay
-from hangdoctor.analysis.matching.worlds import Seat, World
+from hangdoctor.analysis.matching.worlds import Membership, World
 from hangdoctor.analysis.waits.lowering import Lowering
 from hangdoctor.analysis.waits.solver import Absent, Step, binds, unfinished
-from hangdoctor.analysis.waits.sync_points import Meetings
+from hangdoctor.analysis.waits.sync_points import SyncPoints
 from hangdoctor.model.stacks import Stack
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Lack:
+class MissingRanks:
     """What a meeting lacks. All who wait in the meeting share it."""
 
     on: tuple[Absent, ...]  # the ranks that have not come, whether or not their hosts have made the call
@@ -33,8 +33,8 @@ class Wait:
     """The oldest thing that a thread or a device cannot get past."""
 
     process: Process
-    subject: Call | Seat
-    lack: Lack
+    subject: Call | Membership
+    missing: MissingRanks
     step: Step
 
     @property
@@ -42,32 +42,32 @@ class Wait:
         return self.subject if isinstance(self.subject, Call) else None
 
     @property
-    def seat(self) -> Seat:
-        return self.subject.seat if isinstance(self.subject, Call) else self.subject
+    def membership(self) -> Membership:
+        return self.subject.membership if isinstance(self.subject, Call) else self.subject
 
     @property
     def world(self) -> World:
-        assert self.seat.world is not None
-        return self.seat.world
+        assert self.membership.world is not None
+        return self.membership.world
 
     @property
     def stack(self) -> Stack | None:
         return self.subject.stack if isinstance(self.subject, Call) else self.subject.opening.stack
 
 
-class Standstill:
+class WaitGraph:
     def __init__(self, replay: Replay, processes: Sequence[Process], strength: Strength = Strength.UNBUFFERED) -> None:
         self.processes, self.strength = processes, strength
-        self.meetings = Meetings(replay)
+        self.sync_points = SyncPoints(replay)
         self.host_waits = {process: thread_waits.host_waits(process) for process in processes}
-        self.steps = [s for p in processes for s in Lowering(p, self.meetings, self.host_waits[p]).lower()]
-        self.steps += self.meetings.close()
+        self.steps = [s for p in processes for s in Lowering(p, self.sync_points, self.host_waits[p]).lower()]
+        self.steps += self.sync_points.close()
         self._predicting = replay.predicting
 
-    def at(self, strength: Strength) -> Standstill:
+    def at(self, strength: Strength) -> WaitGraph:
         """The same steps, with other rules binding."""
-        other = object.__new__(Standstill)
-        kept = ("processes", "meetings", "host_waits", "steps", "_predicting")
+        other = object.__new__(WaitGraph)
+        kept = ("processes", "sync_points", "host_waits", "steps", "_predicting")
         other.__dict__.update({name: self.__dict__[name] for name in kept}, strength=strength)
         return other
 
@@ -77,7 +77,7 @@ class Standstill:
 
     def _may_come(self, absent: Absent) -> bool:
         """A prediction rests only on calls that are known never to be made."""
-        never = absent.rank is None or bool(absent.certain and absent.process and absent.process.current)
+        never = absent.rank is None or bool(absent.certain and absent.process and absent.process.log_is_complete)
         return self._predicting and not never
 
     @cached_property
@@ -85,20 +85,20 @@ class Standstill:
         stuck, lacks, waits = self.stuck, {}, []
         needed = {need for step in stuck for need, _ in step.needs if isinstance(need, Step)}
         for step in self.steps:
-            if step.meeting not in stuck or step.process is None or step.subject is None:
+            if step.sync_point not in stuck or step.process is None or step.subject is None:
                 continue
-            if any(need is not step.meeting and self._holds(need, why) for need, why in step.needs):
+            if any(need is not step.sync_point and self._holds(need, why) for need, why in step.needs):
                 continue
             if step.thread is not None or step in needed or not isinstance(step.subject, Call) or step.subject.holds_up:
-                assert step.meeting is not None
-                if step.meeting not in lacks:
-                    lacks[step.meeting] = self._lack(step.meeting)
-                waits.append(Wait(step.process, step.subject, lacks[step.meeting], step))
+                assert step.sync_point is not None
+                if step.sync_point not in lacks:
+                    lacks[step.sync_point] = self._missing(step.sync_point)
+                waits.append(Wait(step.process, step.subject, lacks[step.sync_point], step))
         return waits
 
     @cached_property
     def needed(self) -> set[Process | None]:
-        return {absent.process for lack in {wait.lack for wait in self.waits} for absent in lack.on}
+        return {absent.process for missing in {wait.missing for wait in self.waits} for absent in missing.on}
 
     @cached_property
     def by_process(self) -> dict[Process, list[Wait]]:
@@ -112,42 +112,42 @@ class Standstill:
     def outside(self) -> dict[Absent, list[Wait]]:
         """The ranks that are waited for and do not wait, with one wait of each meeting that lacks them."""
         found: dict[Absent, list[Wait]] = defaultdict(list)
-        for wait in {wait.lack: wait for waits in self.by_process.values() for wait in reversed(waits)}.values():
-            for absent in wait.lack.on:
+        for wait in {wait.missing: wait for waits in self.by_process.values() for wait in reversed(waits)}.values():
+            for absent in wait.missing.on:
                 if absent.process not in self.by_process:
                     found[absent].append(wait)
         return dict(found)
 
     @cached_property
-    def circles(self) -> list[list[Wait]]:
+    def cycles(self) -> list[list[Wait]]:
         """The waits inside each circle that leads to no other circle. Those that lead to nobody else come first."""
         edges: dict[object, list[object]] = {}
         for process, waits in self.by_process.items():
-            edges[process] = [wait.lack for wait in waits]
+            edges[process] = [wait.missing for wait in waits]
             for wait in waits:
-                if wait.lack not in edges:
-                    sure = [absent.process for absent in wait.lack.on if absent.certain]
-                    open_ended = wait.lack.any_of and not all(other in self.by_process for other in sure)
-                    edges[wait.lack] = [] if open_ended else [other for other in sure if other in self.by_process]
-        circles, leads_to_circle = [], set()
+                if wait.missing not in edges:
+                    sure = [absent.process for absent in wait.missing.on if absent.certain]
+                    open_ended = wait.missing.any_of and not all(other in self.by_process for other in sure)
+                    edges[wait.missing] = [] if open_ended else [other for other in sure if other in self.by_process]
+        cycles, leads_to_cycle = [], set()
         for component in _components(edges):
-            beyond = any(other in leads_to_circle for node in component for other in edges[node])
+            beyond = any(other in leads_to_cycle for node in component for other in edges[node])
             if beyond or len(component) > 1:
-                leads_to_circle |= component
+                leads_to_cycle |= component
             if len(component) > 1 and not beyond:
                 inside = [process for process in self.by_process if process in component]
-                circles.append([wait for each in inside for wait in self.by_process[each] if wait.lack in component])
-        return circles
+                cycles.append([wait for each in inside for wait in self.by_process[each] if wait.missing in component])
+        return cycles
 
     def _holds(self, need: Step | Absent, why: Rule) -> bool:
         holding = not self._may_come(need) if isinstance(need, Absent) else need in self.stuck
         return holding and binds(why, self.strength)
 
-    def _lack(self, meeting: Step) -> Lack:
-        holding = [(need, why) for need, why in meeting.needs if self._holds(need, why)]
+    def _missing(self, sync_point: Step) -> MissingRanks:
+        holding = [(need, why) for need, why in sync_point.needs if self._holds(need, why)]
         on = [need if isinstance(need, Absent) else _on_its_way(need) for need, _ in holding]
         ranks = tuple(absent for absent in on if absent.rank is not None)
-        return Lack(ranks, holding[0][1], len(ranks) < len(on), meeting.any_of)
+        return MissingRanks(ranks, holding[0][1], len(ranks) < len(on), sync_point.any_of)
 
 
 def _on_its_way(arrival: Step) -> Absent:

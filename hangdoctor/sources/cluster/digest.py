@@ -7,7 +7,7 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator
 
-from hangdoctor.model.cluster import Excerpt
+from hangdoctor.model.cluster import NodeExcerpt
 from hangdoctor.model.diagnosis import Gap
 from hangdoctor.sources.cluster import codec
 
@@ -50,10 +50,10 @@ class Digests:
                 if len(self._parts) < MOST_DIGESTS and 1 <= int(part) <= int(parts):
                     self._parts.setdefault((whole, int(parts)), {})[int(part)] = base64.urlsafe_b64decode(data + b"==")
 
-    def newest(self) -> tuple[list[Excerpt], list[Gap]]:
+    def newest(self) -> tuple[list[NodeExcerpt], list[Gap]]:
         """Each node's last word on the job that was seen last."""
         unpacked = [
-            codec.unpack(Excerpt, b"".join(parts[n] for n in sorted(parts))) if len(parts) == count else None
+            codec.unpack(NodeExcerpt, b"".join(parts[n] for n in sorted(parts))) if len(parts) == count else None
             for (_, count), parts in self._parts.items()
         ]
         whole = [excerpt for excerpt in unpacked if excerpt]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from hangdoctor.model.cluster import Excerpt, LogExcerpt, Tally
+from hangdoctor.model.cluster import CallChecksum, LogExcerpt, NodeExcerpt
 from hangdoctor.model.diagnosis import Gap
 from hangdoctor.model.evidence import Evidence
 from hangdoctor.model.facts import Fact, GroupOpening, SourceText, Started
@@ -32,7 +32,7 @@ class _ExcerptLog(LogReader):
         self.permanent = self._before_cut(self._facts([texts[text].encode() for text in log.head], permanent=True))
 
 
-def read(excerpts: Sequence[Excerpt], known: Collection[str] = (), store: str | None = None) -> Iterator[Evidence]:
+def read(excerpts: Sequence[NodeExcerpt], known: Collection[str] = (), store: str | None = None) -> Iterator[Evidence]:
     """The excerpts of one job's nodes, less the `known` processes, whose whole logs call the job's store `store`."""
     store = store or next((excerpt.store for excerpt in excerpts if excerpt.store), None)
     logs: list[_ExcerptLog] = []
@@ -61,10 +61,10 @@ def read(excerpts: Sequence[Excerpt], known: Collection[str] = (), store: str | 
         yield Evidence(gaps=older_disagreements(excerpts))
 
 
-def older_disagreements(excerpts: Sequence[Excerpt]) -> tuple[Gap, ...]:
+def older_disagreements(excerpts: Sequence[NodeExcerpt]) -> tuple[Gap, ...]:
     """Checksums tell that calls differ, but not which."""
-    first: dict[tuple[int, int], Tally] = {}
-    for tally in (tally for excerpt in excerpts for tally in excerpt.tallies):
+    first: dict[tuple[int, int], CallChecksum] = {}
+    for tally in (tally for excerpt in excerpts for tally in excerpt.checksums):
         other = first.setdefault((tally.channel, tally.calls), tally)
         if other.checksum != tally.checksum:
             message = f"ranks {other.rank} and {tally.rank} differ somewhere in {tally.calls} collectives of one group"

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from hangdoctor.model.cluster import Excerpt, LogExcerpt
+from hangdoctor.model.cluster import LogExcerpt, NodeExcerpt
 from hangdoctor.probe import wire
 from hangdoctor.sources.cluster import codec
 from hangdoctor.sources.recording.frames import FrameFile
@@ -26,7 +26,7 @@ OTHER_FACTS = 64
 Json = dict[str, Any]
 
 
-class Tail:
+class LogTail:
     """The end of one log. Read it while nothing is being copied into that log."""
 
     def __init__(self, folder: Path, more: Iterable[Json] = ()) -> None:
@@ -85,7 +85,7 @@ class Tail:
         )
 
 
-def cut(blank: Excerpt, tails: list[Tail], sources: Mapping[str, str], most_bytes: int) -> bytes:
+def cut(blank: NodeExcerpt, tails: list[LogTail], sources: Mapping[str, str], most_bytes: int) -> bytes:
     """`blank` with as much of the logs as fits, packed. In the worst case some ranks are left out."""
     sizes = [(count, with_source, len(tails)) for count, with_source in SIZES]
     sizes += [(SIZES[-1][0], False, len(tails) >> halvings) for halvings in range(1, len(tails).bit_length() + 1)]

@@ -9,7 +9,7 @@ from itertools import zip_longest
 from pathlib import Path
 
 from hangdoctor import rundir
-from hangdoctor.model.cluster import Excerpt
+from hangdoctor.model.cluster import NodeExcerpt
 from hangdoctor.model.diagnosis import Ending, Job
 from hangdoctor.model.evidence import Evidence
 from hangdoctor.rundir import Run
@@ -23,7 +23,7 @@ _GRAVEST_FIRST = (Ending.DEADLOCK, Ending.TIMEOUT, Ending.SIGNAL, Ending.EXITED,
 
 
 @dataclass(frozen=True, slots=True)
-class Membership:
+class NodeInfo:
     """What a run folder says of the job that it is a part of."""
 
     store: str | None = None
@@ -34,13 +34,13 @@ class Membership:
         run.save_json(MEMBERSHIP, {"store": self.store, "runs": self.runs, "run_id": self.run_id})
 
 
-def membership(run: Run) -> Membership:
+def membership(run: Run) -> NodeInfo:
     try:
         raw = json.loads((run.path / MEMBERSHIP).read_bytes())
         store, run_id = (None if raw.get(name) is None else str(raw[name]) for name in ("store", "run_id"))
-        return Membership(store, tuple(Path(name).name for name in raw.get("runs", ())), run_id)
+        return NodeInfo(store, tuple(Path(name).name for name in raw.get("runs", ())), run_id)
     except (OSError, *MALFORMED):
-        return Membership()
+        return NodeInfo()
 
 
 def of_one_job(run: Run, others: Sequence[Run] = ()) -> list[Run]:
@@ -56,7 +56,7 @@ def of_one_job(run: Run, others: Sequence[Run] = ()) -> list[Run]:
     return list({each.path.name: each for each in (*found, run)}.values())
 
 
-def read(runs: Sequence[Run], excerpts: Sequence[Excerpt] = ()) -> Iterator[Evidence]:
+def read(runs: Sequence[Run], excerpts: Sequence[NodeExcerpt] = ()) -> Iterator[Evidence]:
     """The runs are read side by side, so that the matcher need not hold one node's calls until the next one's come."""
     members = [membership(run) for run in runs]
     shared = {name: member.store for member in members if member.store for name in member.runs}
@@ -69,7 +69,7 @@ def read(runs: Sequence[Run], excerpts: Sequence[Excerpt] = ()) -> Iterator[Evid
         jobs += [evidence.job] if evidence.job else []
         processes |= {fact.process for fact in evidence.facts}
         yield replace(evidence, job=None)
-    saved = [codec.unpack(Excerpt, _bytes(path)) for run in runs for path in sorted(run.path.glob(f"{EXCERPTS}/*"))]
+    saved = [codec.unpack(NodeExcerpt, _bytes(path)) for run in runs for path in sorted(run.path.glob(f"{EXCERPTS}/*"))]
     rest = list({each.member.run: each for each in (*saved, *excerpts) if each}.values())
     yield from excerpt.read(rest, processes, next(iter(shared.values()), None))
     heard = {run.path.name for run in runs} | {each.member.run for each in rest}

@@ -24,7 +24,7 @@ def is_dump(head: bytes) -> bool:
     return head.lstrip()[:1] in (b"{", b"[") and any(b'"%s":' % key in head for key in _KEYS)
 
 
-class Decoder:
+class DumpDecoder:
     def __init__(self) -> None:
         self._idle: list[subprocess.Popen[bytes]] = []
         self._busy: deque[tuple[str, subprocess.Popen[bytes]]] = deque()

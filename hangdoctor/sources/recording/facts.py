@@ -157,7 +157,7 @@ def _source_text(path: Path) -> str | None:
         return None
 
 
-class Decoder:
+class FactDecoder:
     """Knows what one process has said about itself so far."""
 
     def __init__(self, process: str, sources: Path) -> None:

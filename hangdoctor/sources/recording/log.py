@@ -16,7 +16,7 @@ from hangdoctor.model.facts import Blind, Ended, Fact, Sampled, Stopped, Vitals
 from hangdoctor.model.ops import Signature
 from hangdoctor.model.stacks import Stack
 from hangdoctor.probe import wire
-from hangdoctor.sources.recording.facts import MALFORMED, Decoder, definition
+from hangdoctor.sources.recording.facts import MALFORMED, FactDecoder, definition
 from hangdoctor.sources.recording.frames import FrameFile
 
 EVENT = np.dtype(
@@ -42,7 +42,7 @@ class LogReader:
         self.folder = folder
         self.process = folder.name
         self.closed = False  # the head says that nothing of use will follow
-        self._decoder = Decoder(self.process, sources)
+        self._decoder = FactDecoder(self.process, sources)
         self._head = FrameFile(folder / wire.HEAD_NAME)
         self._segment: FrameFile | None = None
         self._number = 0

@@ -8,13 +8,13 @@ from functools import cache
 
 from hangdoctor.model.diagnosis import Gap
 from hangdoctor.model.evidence import Evidence
-from hangdoctor.model.log_events import Remark, TextRead, Topic
+from hangdoctor.model.log_events import KnownMessage, MessageKind, TextRead
 from hangdoctor.sources import limits, names
 from hangdoctor.sources.text import c10d, launchers, nccl, ras, stackdumps, tracebacks, watchdog
 from hangdoctor.sources.text.events import Record
 from hangdoctor.sources.text.lines import C10_HEADER, EXCEPTION, NCCL_HEADER, NOBODY, Line, Unwrapper, spoken
-from hangdoctor.sources.text.message import Passage
-from hangdoctor.sources.text.prefilter import Sieve, Sifting
+from hangdoctor.sources.text.message import LogMessage
+from hangdoctor.sources.text.prefilter import Prefilter, PrefilterPass
 
 WORDINGS = (*watchdog.WORDINGS, *c10d.WORDINGS, *launchers.WORDINGS)
 _PASSAGE_LINES = 24
@@ -33,16 +33,16 @@ _SUMMARY_RANK = re.compile(r"\s*rank +: (\d{1,6}) \(local_rank")
 
 
 @cache
-def _sieve() -> Sieve:
-    cues = [wording.cue for wording in WORDINGS] + ["world_size=", "world_size:", "WORLD_SIZE=", "world size:"]
+def _prefilter() -> Prefilter:
+    cues = [pattern.cue for pattern in WORDINGS] + ["world_size=", "world_size:", "WORLD_SIZE=", "world size:"]
     cues += ["ProcessGroupNCCL.cpp", "distributed/elastic/", "distributed.elastic."]
     cues += [*nccl.CUES, *ras.CUES, *stackdumps.CUES, *tracebacks.CUES]
-    return Sieve(cues, (*ras.OPENINGS, *stackdumps.OPENINGS))
+    return Prefilter(cues, (*ras.OPENINGS, *stackdumps.OPENINGS))
 
 
 def read_text(name: str, chunks: Iterable[bytes], room: int = limits.STATEMENTS) -> Evidence:
     """The statements in UTF-8 text, at most `room` of them."""
-    reader, sifting, unwrapper = _Reader(Record(name, room)), Sifting(_sieve()), Unwrapper()
+    reader, sifting, unwrapper = _Reader(Record(name, room)), PrefilterPass(_prefilter()), Unwrapper()
     for numbers, texts in sifting.runs(chunks):
         unwrapper.measure(texts)
         reader.feed(unwrapper.feed(reader.nccl.without_calls(zip(numbers, texts, strict=True))))
@@ -96,7 +96,7 @@ class _Reader:
             self._end_passage()
             self.nccl.feed(line, raw)
             if line.body.endswith("x across cluster]"):
-                self.record.state(Remark, line, topic=Topic.FOLDED)
+                self.record.state(KnownMessage, line, message_kind=MessageKind.FOLDED)
             return
         line = self._attributed(line)
         if self._dumps.feed(line) or self._ras.feed(line) or self._tracebacks.feed(line):
@@ -110,40 +110,40 @@ class _Reader:
         if raised:
             self._raised, self._quoting = (raised, self._tracebacks.close(line)), False
         if "size" in line.body.lower() and (size := _WORLD_SIZE.search(line.body)):
-            self.record.state(Remark, line, topic=Topic.WORLD_SIZE, values=(size[1],))
+            self.record.state(KnownMessage, line, message_kind=MessageKind.WORLD_SIZE, values=(size[1],))
         self._passage.append(line)
 
     def _damaged(self, line: Line, what: str) -> None:
-        self.record.state(Remark, line, topic=Topic.DAMAGED, values=(what,))
+        self.record.state(KnownMessage, line, message_kind=MessageKind.DAMAGED, values=(what,))
 
     def _attributed(self, line: Line) -> Line:
         """Under `@record`, torchrun's summary quotes a worker's traceback."""
         if found := _SUMMARY_RANK.match(line.body):
-            self._summarised, self._quoting = line._replace(voice=line.voice._replace(rank=int(found[1]))), False
-        elif self._summarised and line.voice.label == self._summarised.voice.label and line.voice.rank is None:
+            self._summarised, self._quoting = line._replace(prefix=line.prefix._replace(rank=int(found[1]))), False
+        elif self._summarised and line.prefix.label == self._summarised.prefix.label and line.prefix.rank is None:
             self._quoting |= line.body.lstrip().startswith("traceback : Traceback")
             if self._quoting:
-                return line._replace(voice=self._summarised.voice)
+                return line._replace(prefix=self._summarised.prefix)
         return line
 
     def _continues(self, line: Line) -> bool:
         if not 0 < len(self._passage) < _PASSAGE_LINES or line.number - self._passage[-1].number > 2:
             return False
-        voice = self._passage[0].voice
-        return line.voice in (NOBODY, voice, voice._replace(rank=None)) and not _NEW_MESSAGE.match(line.body)
+        prefix = self._passage[0].prefix
+        return line.prefix in (NOBODY, prefix, prefix._replace(rank=None)) and not _NEW_MESSAGE.match(line.body)
 
     def _end_passage(self) -> None:
         if not self._passage:
             return
-        passage, raised = Passage(self._passage, self.record), self._raised
+        passage, raised = LogMessage(self._passage, self.record), self._raised
         self._passage, self._raised = [], None
         if raised:
             passage.stack = raised[1].stack
         known = False
-        for wording in WORDINGS:
-            if wording.key in passage.squeezed:
-                for match in wording.matches(passage):
-                    wording.read(passage, match)
+        for pattern in WORDINGS:
+            if pattern.key in passage.squeezed:
+                for match in pattern.matches(passage):
+                    pattern.read(passage, match)
                     known = True
         if not known and "WorkNCCL(Seq" in passage.squeezed and "aughtcollective" in passage.squeezed:
             self._damaged(passage.lines[0], "timeout")

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections import deque
 from typing import Any, TypeVar
 
-from hangdoctor.model.log_events import Said
+from hangdoctor.model.log_events import LogEvent
 from hangdoctor.model.stacks import TORCH, Frame, package_of
 from hangdoctor.sources.text.lines import Line
 
 QUOTED_CHARS = 180
 _FIRST, _LAST = 16, 48
-_S = TypeVar("_S", bound=Said)
+_S = TypeVar("_S", bound=LogEvent)
 
 
 class Record:
@@ -20,9 +20,9 @@ class Record:
         self.full = False
         self._room = room
         self._count = 0
-        self._kept: list[Said] = []
+        self._kept: list[LogEvent] = []
         self._seen: dict[object, int] = {}
-        self._recent: dict[object, deque[Said]] = {}
+        self._recent: dict[object, deque[LogEvent]] = {}
 
     def tick(self) -> int:
         """The next place in the order of this file's statements."""
@@ -31,23 +31,23 @@ class Record:
 
     def state(self, kind: type[_S], source: Line, /, **fields: Any) -> _S:
         """Keeps a statement. What `fields` leaves out comes from the line and its speaker."""
-        voice = source.voice
+        prefix = source.prefix
         spoken: dict[str, Any] = {
-            "process": voice.label,
+            "process": prefix.label,
             "at": self.tick(),
             "file": self.file,
             "line": source.number,
             "text": quoted(source.body),
-            "rank": voice.rank,
-            "task": voice.task,
-            "local_rank": voice.local_rank,
-            "host": voice.host,
+            "rank": prefix.rank,
+            "task": prefix.task,
+            "local_rank": prefix.local_rank,
+            "host": prefix.host,
         }
         said = kind(**spoken | fields)
-        self._keep((kind, voice, said.rank, said.pid, *map(fields.get, ("topic", "group_rank", "type"))), said)
+        self._keep((kind, prefix, said.rank, said.pid, *map(fields.get, ("topic", "group_rank", "type"))), said)
         return said
 
-    def _keep(self, key: object, said: Said) -> None:
+    def _keep(self, key: object, said: LogEvent) -> None:
         seen = self._seen.get(key, 0)
         if seen < _FIRST + _LAST:
             if self._room <= 0:
@@ -60,7 +60,7 @@ class Record:
         else:
             self._recent.setdefault(key, deque(maxlen=_LAST)).append(said)
 
-    def statements(self) -> list[Said]:
+    def statements(self) -> list[LogEvent]:
         recent = [said for some in self._recent.values() for said in some]
         return sorted(self._kept + recent, key=lambda said: (said.line or 0, said.at))
 

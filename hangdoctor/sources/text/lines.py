@@ -50,7 +50,7 @@ _MAYBE_SEAM = re.compile(r"\[[rIWEF]|Traceback|Error: ")
 _BOX = re.compile(r"^ ?│ ?| ?│ *$")
 
 
-class Voice(NamedTuple):
+class LinePrefix(NamedTuple):
     label: str = ""  # all that tells this speaker from others, apart from its rank
     rank: int | None = None
     task: int | None = None
@@ -58,12 +58,12 @@ class Voice(NamedTuple):
     host: str | None = None
 
 
-NOBODY = Voice()
+NOBODY = LinePrefix()
 
 
 class Line(NamedTuple):
     number: int
-    voice: Voice
+    prefix: LinePrefix
     body: str
 
 
@@ -136,13 +136,13 @@ def _logged(text: str) -> str | None:
 
 
 def _parts(number: int, text: str) -> Iterator[Line]:
-    voice, start = split_prefix(text)
-    outer = voice._replace(rank=None) if voice.rank is not None else voice
+    prefix, start = split_prefix(text)
+    outer = prefix._replace(rank=None) if prefix.rank is not None else prefix
     while seam := _seam(text, start + 1):
-        yield Line(number, voice, _body(text[start : seam.start()]))
+        yield Line(number, prefix, _body(text[start : seam.start()]))
         inner, start = split_prefix(text, seam.start())
-        voice = outer._replace(rank=inner.rank)
-    yield Line(number, voice, _body(text[start:]))
+        prefix = outer._replace(rank=inner.rank)
+    yield Line(number, prefix, _body(text[start:]))
 
 
 def _seam(text: str, start: int) -> re.Match[str] | None:
@@ -155,7 +155,7 @@ def _body(text: str) -> str:
     return _BOX.sub("", text).rstrip() if "│" in text[:2] else text
 
 
-def split_prefix(text: str, start: int = 0) -> tuple[Voice, int]:
+def split_prefix(text: str, start: int = 0) -> tuple[LinePrefix, int]:
     """The speaker that the stacked prefixes name, and where they end."""
     named: list[tuple[str, str]] = []
     for _ in range(8):
@@ -166,15 +166,15 @@ def split_prefix(text: str, start: int = 0) -> tuple[Voice, int]:
         start = prefix.end()
         if prefix.lastgroup:
             named.append((prefix.lastgroup, prefix[prefix.lastgroup]))
-    return (_voice(tuple(named)) if named else NOBODY), start
+    return (_prefix(tuple(named)) if named else NOBODY), start
 
 
 @lru_cache(maxsize=16384)
-def _voice(named: tuple[tuple[str, str], ...]) -> Voice:
+def _prefix(named: tuple[tuple[str, str], ...]) -> LinePrefix:
     values = dict(named)
     ranks = {int(value) for kind, value in named if kind == "rank"}  # two of them: the line may be either's
     task, local = values.get("task") or values.get("mpi"), values.get("local")
-    return Voice(
+    return LinePrefix(
         label=" ".join(f"{kind} {value}" for kind, value in named if kind != "rank"),
         rank=min(ranks) if len(ranks) == 1 and min(ranks) < RANKS else None,
         task=int(task) if task and int(task) < RANKS else None,

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
-from hangdoctor.model.log_events import Said
+from hangdoctor.model.log_events import LogEvent
 from hangdoctor.model.stacks import Stack
 from hangdoctor.sources.text.events import Record, quoted
 from hangdoctor.sources.text.lines import Line
@@ -23,7 +23,7 @@ _DAYS_BEFORE = tuple(accumulate((0, 0, 31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 3
 _MOST_MATCHES = 64
 
 
-class Passage:
+class LogMessage:
     def __init__(self, lines: list[Line], record: Record) -> None:
         self.lines = lines
         self.record = record
@@ -34,12 +34,12 @@ class Passage:
     def index_at(self, offset: int) -> int:
         return min(bisect_right(list(accumulate(map(len, self._pieces))), offset), len(self.lines) - 1)
 
-    def state(self, kind: type[Said], match: re.Match[str], /, **fields: Any) -> None:
+    def state(self, kind: type[LogEvent], match: re.Match[str], /, **fields: Any) -> None:
         line = self.lines[self.index_at(match.start())]
         header = _HEADER.match(line.body)
         quote = quoted(line.body[header.end() if header else 0 :])
         common = {"stack": self.stack, "clock_s": self._clock_s(), "text": quote}
-        self.record.state(kind, line._replace(voice=self.lines[0].voice), **common | fields)
+        self.record.state(kind, line._replace(prefix=self.lines[0].prefix), **common | fields)
 
     def _clock_s(self) -> int | None:
         clock = _CLOCK.match(self.lines[0].body)
@@ -50,22 +50,22 @@ class Passage:
 
 
 @dataclass(frozen=True)
-class Wording:
+class Pattern:
     cue: str  # a phrase that every instance holds, as it is printed
     key: str
     pattern: re.Pattern[str]
-    read: Callable[[Passage, re.Match[str]], None]
+    read: Callable[[LogMessage, re.Match[str]], None]
 
-    def matches(self, passage: Passage) -> Iterator[re.Match[str]]:
+    def matches(self, passage: LogMessage) -> Iterator[re.Match[str]]:
         for _, match in zip(range(_MOST_MATCHES), self.pattern.finditer(passage.squeezed), strict=False):
             yield match
 
 
-def wording(cue: str, pattern: str | None, read: Callable[[Passage, re.Match[str]], None]) -> Wording:
+def pattern(cue: str, pattern: str | None, read: Callable[[LogMessage, re.Match[str]], None]) -> Pattern:
     """In `pattern` spaces are for the reader and `#` is a number. By default it is the cue itself."""
     key = cue.replace(" ", "")
     source = pattern.replace(" ", "").replace("#", r"\d{1,19}") if pattern else re.escape(key)
-    return Wording(cue, key, re.compile(source), read)
+    return Pattern(cue, key, re.compile(source), read)
 
 
 def number(text: str | None) -> int | None:

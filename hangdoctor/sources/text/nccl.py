@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from hangdoctor.model.log_events import Communicator, NcclCall, NcclCalls, Remark, Splits, Topic
+from hangdoctor.model.log_events import Communicator, KnownMessage, MessageKind, NcclCall, NcclCalls, Splits
 from hangdoctor.sources.limits import RANKS
 from hangdoctor.sources.names import op_family
 from hangdoctor.sources.text.events import Record
@@ -37,7 +37,7 @@ _DTYPES = "int8 uint8 int32 uint32 int64 uint64 float16 float32 float64 bfloat16
 _REDUCE_OPS = "sum product max min avg".split()
 
 
-class _Tail:
+class _LastCalls:
     """Lines are parsed only at the end, and only if they are still among the last."""
 
     __slots__ = ("dropped", "numbers", "texts")
@@ -74,7 +74,7 @@ def _call(name: str, arguments: str) -> NcclCall:
 
 
 @dataclass
-class _Comm:
+class _NcclComm:
     line: Line
     at: int
     size: int
@@ -84,15 +84,15 @@ class _Comm:
     bus_id: str | None = None
     ready: bool = False
     closed: bool = False
-    collectives: _Tail = field(default_factory=_Tail)
-    messages: _Tail = field(default_factory=_Tail)
+    collectives: _LastCalls = field(default_factory=_LastCalls)
+    messages: _LastCalls = field(default_factory=_LastCalls)
 
 
 @dataclass
-class _Process:
+class _NcclProcess:
     host: str
     pid: int
-    live: dict[str, _Comm] = field(default_factory=dict)  # by pointer, which is used again after a destroy
+    live: dict[str, _NcclComm] = field(default_factory=dict)  # by pointer, which is used again after a destroy
     as_member: int = 0
     without_color: int = 0
     last_split: Line | None = None
@@ -102,9 +102,9 @@ class _Process:
 class NcclLog:
     def __init__(self, record: Record) -> None:
         self._record = record
-        self._processes: dict[tuple[str, ...], _Process] = {}
-        self._comms: list[tuple[_Process, _Comm]] = []
-        self._known: dict[tuple[str, str], _Tail] = {}  # by the start and the end of a COLL line
+        self._processes: dict[tuple[str, ...], _NcclProcess] = {}
+        self._comms: list[tuple[_NcclProcess, _NcclComm]] = []
+        self._known: dict[tuple[str, str], _LastCalls] = {}  # by the start and the end of a COLL line
         self._room = _MOST_CALLS
 
     def without_calls(self, lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str]]:
@@ -136,18 +136,18 @@ class NcclLog:
                 end = rest.rpartition(" comm ")[2]
                 self._known[start, end] = self._known[_unstamped(start), end] = tail
 
-    def _process(self, speaker: re.Match[str]) -> _Process | None:
+    def _process(self, speaker: re.Match[str]) -> _NcclProcess | None:
         key = speaker.groups()
         if key not in self._processes and len(self._processes) < _MOST_COMMUNICATORS:
-            self._processes[key] = _Process(speaker[1], int(speaker[2]))
+            self._processes[key] = _NcclProcess(speaker[1], int(speaker[2]))
         return self._processes.get(key)
 
-    def _message(self, line: Line, process: _Process, message: str) -> _Tail | None:
+    def _message(self, line: Line, process: _NcclProcess, message: str) -> _LastCalls | None:
         """Returns where a call was put."""
         process.last_word = False
         if found := _CALL.match(message):
             comm = process.live.get(found[4]) or self._open(
-                process, found[4], _Comm(line, self._record.tick(), int(found[5]))
+                process, found[4], _NcclComm(line, self._record.tick(), int(found[5]))
             )
             tail = comm.messages if found[1] in ("Send", "Recv") else comm.collectives
             tail.texts.append(found[0])
@@ -155,7 +155,7 @@ class NcclLog:
             self._spend(1)
             return None if self._record.full else tail
         if _OP_COUNT in message[:40] and "sendbuff" in message:
-            self._record.state(Remark, line, topic=Topic.DAMAGED, values=("call",))
+            self._record.state(KnownMessage, line, message_kind=MessageKind.DAMAGED, values=("call",))
         elif "NCCL_SPLIT_NOCOLOR" in message:
             process.without_color += 1
             process.last_split, process.last_word = line, True
@@ -163,16 +163,16 @@ class NcclLog:
             self._life(line, process, found)
         return None
 
-    def _life(self, line: Line, process: _Process, found: re.Match[str]) -> None:
+    def _life(self, line: Line, process: _NcclProcess, found: re.Match[str]) -> None:
         comm = process.live.get(found["comm"])
         if not found["event"].startswith("Init"):
-            comm = comm or self._open(process, found["comm"], _Comm(line, self._record.tick(), int(found["size"])))
+            comm = comm or self._open(process, found["comm"], _NcclComm(line, self._record.tick(), int(found["size"])))
             comm.closed = True
             return
         if comm is None or comm.ready or comm.closed or comm.group_rank is None:
             parent = process.live.get(found["parent"])
             name = f"split {found['split']}" if found["parent"] else found["id"]
-            comm = _Comm(
+            comm = _NcclComm(
                 line, self._record.tick(), int(found["size"]), int(found["rank"]), name, parent.at if parent else None
             )
             self._open(process, found["comm"], comm)
@@ -181,7 +181,7 @@ class NcclLog:
                 process.last_split = line
         comm.bus_id, comm.ready = found["bus"], found["event"] == "Init COMPLETE"
 
-    def _open(self, process: _Process, pointer: str, comm: _Comm) -> _Comm:
+    def _open(self, process: _NcclProcess, pointer: str, comm: _NcclComm) -> _NcclComm:
         if len(self._comms) < _MOST_COMMUNICATORS:
             if pointer in process.live:
                 self._known.clear()

@@ -34,7 +34,7 @@ _INVISIBLE = {"\x1b": "", "\ufeff": "", "\u200b": "", "\ufffd": "", "\xa0": " "}
 Run = tuple[Sequence[int], list[str]]  # line numbers, and the lines
 
 
-class Sieve:
+class Prefilter:
     """`cues` mark a line and its neighbours. `openings` also mark the many lines that follow."""
 
     def __init__(self, cues: Sequence[str], openings: Sequence[str]) -> None:
@@ -62,11 +62,11 @@ class Sieve:
         return places[counts] * 4, self._reaches[nearest[counts]]
 
 
-class Sifting:
+class PrefilterPass:
     """One file's way through a sieve. Lines end at a line feed or a carriage return; only the first counts."""
 
-    def __init__(self, sieve: Sieve) -> None:
-        self._sieve = sieve
+    def __init__(self, prefilter: Prefilter) -> None:
+        self._prefilter = prefilter
         self._owed = _HEAD_LINES
         self.lines = 0
 
@@ -99,7 +99,7 @@ class Sifting:
             yield numbers[first:last].tolist(), _clean(data[start : int(ends[last - 1])])
 
     def _spans(self, data: bytes, ends: NDArray[Any]) -> Iterator[tuple[int, int]]:
-        offsets, reaches = self._sieve.hits(data)
+        offsets, reaches = self._prefilter.hits(data)
         count = len(ends)
         # The chunk's last lines are kept too: the next chunk may start with a cue.
         lines = np.concatenate([[0], np.searchsorted(ends, offsets), [count]])

@@ -37,7 +37,7 @@ _MOST_LINES = 100_000
 
 
 @dataclass
-class _Comm:
+class _RasComm:
     size: int | None
     ranks: dict[int, RasRank] = field(default_factory=dict)
     tallies: list[tuple[str, int, int]] = field(default_factory=list)
@@ -49,10 +49,10 @@ class _Answer:
     title: int
     lines: int = 0
     sizes: dict[str, int] = field(default_factory=dict)
-    comms: dict[str, _Comm] = field(default_factory=dict)
+    comms: dict[str, _RasComm] = field(default_factory=dict)
     findings: set[tuple[str, str]] = field(default_factory=set)
     lost: dict[tuple[str, int], RasRank] = field(default_factory=dict)
-    comm: _Comm | None = None
+    comm: _RasComm | None = None
     section: str = ""
     op: str = "collective"
     launches: int | None = None
@@ -98,14 +98,14 @@ class RasText:
             if found[3] != "MISMATCH" and (found[2], found[3]) in answer.findings:
                 answer = self._begin(line)
             answer.findings.add((found[2], found[3]))
-            answer.comm = answer.comms.setdefault(found[2], _Comm(answer.sizes.get(found[1])))
+            answer.comm = answer.comms.setdefault(found[2], _RasComm(answer.sizes.get(found[1])))
             answer.section, answer.launches = found[3], None
         elif (found := _OP.search(body)) and answer.comm:
             op = op_family(found[1])
             if any(op == other for other, _, _ in answer.comm.tallies):  # a second answer, pasted without its titles
                 name, size = next((name, comm.size) for name, comm in answer.comms.items() if comm is answer.comm)
                 answer = self._begin(line)
-                answer.comm = answer.comms[name] = _Comm(size)
+                answer.comm = answer.comms[name] = _RasComm(size)
                 answer.section = "MISMATCH"
             answer.op = op
         else:

@@ -9,7 +9,7 @@ from hangdoctor.model.log_events import CallTraced, DumpedThread, StacksDumped
 from hangdoctor.model.stacks import PYTHON, Frame, Stack
 from hangdoctor.sources.limits import FRAMES, RANKS
 from hangdoctor.sources.text.events import Record, frame
-from hangdoctor.sources.text.lines import Line, Voice
+from hangdoctor.sources.text.lines import Line, LinePrefix
 
 CUES = ("most recent call first",)
 OPENINGS = ('): "MainThread', '(idle): "Thr', "of the failed collective:", "\nPython v3.1")
@@ -33,7 +33,7 @@ _MOST_SPEAKERS = 4096
 
 
 @dataclass
-class _Thread:
+class _DumpThread:
     name: str | None
     state: str | None = None
     frames: list[Frame] = field(default_factory=list)
@@ -46,18 +46,18 @@ class _Thread:
 
 
 @dataclass
-class _Dump:
+class _StackDump:
     line: Line
     tool: str
     pid: int | None = None
     rank: int | None = None
-    threads: list[_Thread] = field(default_factory=list)
+    threads: list[_DumpThread] = field(default_factory=list)
 
 
 class StackDumps:
     def __init__(self, record: Record) -> None:
         self._record = record
-        self._open: dict[Voice, _Dump] = {}
+        self._open: dict[LinePrefix, _StackDump] = {}
         self._heading: tuple[int, int] | None = None  # line and rank of a heading such as `=== rank 3 ===`
         self._fatal_at: int | None = None
         self._traced: tuple[Line, list[Frame]] | None = None
@@ -67,7 +67,7 @@ class StackDumps:
         body = line.body
         if self._traced and self._continue_trace(body):
             return True
-        dump = self._open.get(line.voice)
+        dump = self._open.get(line.prefix)
         if dump and dump.threads and _extend(dump, body):
             return True
         if "hread " in body or body.startswith("Stack ("):
@@ -79,7 +79,7 @@ class StackDumps:
         elif body.startswith("Fatal Python error"):
             self._fatal_at = line.number
         elif body.startswith("Timeout ("):
-            self._end(line.voice)
+            self._end(line.prefix)
         elif len(body) < 120 and (found := _HEADING.match(body)) and int(found[1]) < RANKS:
             self._heading = line.number, int(found[1])
         return False
@@ -96,12 +96,12 @@ class StackDumps:
         self._traced = None
         return False
 
-    def _thread(self, line: Line, dump: _Dump | None) -> bool:
+    def _thread(self, line: Line, dump: _StackDump | None) -> bool:
         if spied := _SPY_THREAD.match(line.body):
-            tool, thread = "py-spy", _Thread(spied[2], "running" if spied[1].startswith("active") else None)
+            tool, thread = "py-spy", _DumpThread(spied[2], "running" if spied[1].startswith("active") else None)
         elif handled := _FAULT_THREAD.match(line.body):
             crashed = self._fatal_at is not None and line.number - self._fatal_at < 2000
-            tool, thread = "crash" if crashed else "faulthandler", _Thread(handled[2])
+            tool, thread = "crash" if crashed else "faulthandler", _DumpThread(handled[2])
         else:
             return False
         # faulthandler prints the main thread last, and py-spy prints it once.
@@ -115,17 +115,19 @@ class StackDumps:
     def _headed(self, line: Line) -> bool:
         return self._heading is not None and line.number - self._heading[0] <= 3
 
-    def _begin(self, line: Line, tool: str) -> _Dump:
-        self._end(line.voice)
+    def _begin(self, line: Line, tool: str) -> _StackDump:
+        self._end(line.prefix)
         if len(self._open) >= _MOST_SPEAKERS:
             self._end(next(iter(self._open)))
         rank = self._heading[1] if self._heading and self._headed(line) else None
         self._heading = None
-        dump = self._open[line.voice] = _Dump(line, tool, rank=rank if line.voice.rank is None else line.voice.rank)
+        dump = self._open[line.prefix] = _StackDump(
+            line, tool, rank=rank if line.prefix.rank is None else line.prefix.rank
+        )
         return dump
 
-    def _end(self, voice: Voice) -> None:
-        dump = self._open.pop(voice, None)
+    def _end(self, prefix: LinePrefix) -> None:
+        dump = self._open.pop(prefix, None)
         if dump and dump.threads and dump.tool != "crash":
             threads = tuple(
                 DumpedThread(t.name, Stack(tuple(t.frames)), t.main, t.state, None, tuple(t.arguments.items()))
@@ -137,8 +139,8 @@ class StackDumps:
     def finish(self) -> None:
         if self._traced:
             self._continue_trace("")
-        for voice in list(self._open):
-            self._end(voice)
+        for prefix in list(self._open):
+            self._end(prefix)
 
 
 def spied_frame(file: str, line: str | int | None, function: str | None) -> Frame:
@@ -147,7 +149,7 @@ def spied_frame(file: str, line: str | int | None, function: str | None) -> Fram
     return replace(made, package=PYTHON) if made.package is None and _STANDARD.match(file) else made
 
 
-def _extend(dump: _Dump, body: str) -> bool:
+def _extend(dump: _StackDump, body: str) -> bool:
     thread = dump.threads[-1]
     if dump.tool != "py-spy":
         if (found := _FAULT_FRAME.match(body)) and len(thread.frames) < FRAMES:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
-from hangdoctor.model.log_events import Threw
+from hangdoctor.model.log_events import PrintedException
 from hangdoctor.model.stacks import Frame, Stack
 from hangdoctor.sources.limits import FRAMES
 from hangdoctor.sources.text.events import QUOTED_CHARS, frame
-from hangdoctor.sources.text.lines import EXCEPTION, Line, Voice
-from hangdoctor.sources.text.message import Passage
+from hangdoctor.sources.text.lines import EXCEPTION, Line, LinePrefix
+from hangdoctor.sources.text.message import LogMessage
 
 CUES = (
     '.py", line ',
@@ -65,13 +65,13 @@ class Traceback:
 
 class Tracebacks:
     def __init__(self) -> None:
-        self._open: dict[Voice, Traceback] = {}
-        self._closed: dict[Voice, Traceback] = {}
+        self._open: dict[LinePrefix, Traceback] = {}
+        self._closed: dict[LinePrefix, Traceback] = {}
 
     def feed(self, line: Line) -> bool:
         """Whether the line is a traceback's header, frame or preamble."""
         body = line.body
-        if found := _FRAME.match(body) or (line.voice in self._open and _RICH_FRAME.match(body)):
+        if found := _FRAME.match(body) or (line.prefix in self._open and _RICH_FRAME.match(body)):
             state = self._state(line)
             if len(state.frames) >= FRAMES:
                 del state.frames[FRAMES // 2]
@@ -82,20 +82,20 @@ class Tracebacks:
             state.tangled |= state.depth > 0
             state.depth += 1
         elif found := _PREAMBLE.match(body):
-            self._prepare(self._state(line), found, self._closed.get(line.voice))
+            self._prepare(self._state(line), found, self._closed.get(line.prefix))
         else:
-            if (earlier := self._open.get(line.voice)) and earlier.after_frame and body:
+            if (earlier := self._open.get(line.prefix)) and earlier.after_frame and body:
                 earlier.source = None if _RAISED.match(body) else body.strip()[:QUOTED_CHARS]
                 earlier.after_frame = False
             return False
         return True
 
     def _state(self, line: Line) -> Traceback:
-        state = self._open.get(line.voice)
+        state = self._open.get(line.prefix)
         if state is None or line.number - state.number > _STALE_LINES:
             if len(self._open) >= _MOST_SPEAKERS:
                 del self._open[next(iter(self._open))]
-            state = self._open[line.voice] = Traceback()
+            state = self._open[line.prefix] = Traceback()
         state.number = line.number
         return state
 
@@ -117,7 +117,7 @@ class Tracebacks:
         if " error: " in line.body and (fatal := _FATAL.match(line.body)):
             return fatal[1] or fatal[3], fatal[2] or fatal[4] or ""
         found = _RAISED.match(line.body)
-        if not found and (state := self._open.get(line.voice)) and state.frames and state.source and not state.tangled:
+        if not found and (state := self._open.get(line.prefix)) and state.frames and state.source and not state.tangled:
             found = (
                 _ANY_RAISED.match(line.body) if state.source != line.body and state.source.startswith("raise") else None
             )
@@ -125,12 +125,12 @@ class Tracebacks:
 
     def close(self, line: Line) -> Traceback:
         """Ends the speaker's traceback at its exception line."""
-        state = self._open.pop(line.voice, None) or Traceback()
+        state = self._open.pop(line.prefix, None) or Traceback()
         if state.depth > 1:
-            self._open[line.voice] = Traceback(state.depth - 1, True, state.frames[:1], number=line.number)
+            self._open[line.prefix] = Traceback(state.depth - 1, True, state.frames[:1], number=line.number)
         if len(self._closed) >= _MOST_SPEAKERS:
             self._closed.clear()
-        self._closed[line.voice] = state
+        self._closed[line.prefix] = state
         return state
 
 
@@ -140,12 +140,12 @@ def _is_top(frame: Frame) -> bool:
     )  # `@record`
 
 
-def state_exception(passage: Passage, raised: tuple[str, str], state: Traceback, known: bool) -> None:
+def state_exception(passage: LogMessage, raised: tuple[str, str], state: Traceback, known: bool) -> None:
     kind, message = raised
     if not message and len(passage.lines) > 1:
         message = passage.lines[1].body.strip()
     passage.record.state(
-        Threw,
+        PrintedException,
         passage.lines[0],
         type=kind,
         message=message[:QUOTED_CHARS],

@@ -8,7 +8,7 @@ from hangdoctor.model.log_events import Fingerprint, GroupProgress, TimedOut
 from hangdoctor.model.ops import COLLECTIVES
 from hangdoctor.sources.limits import RANKS
 from hangdoctor.sources.names import dtype_name, op_family
-from hangdoctor.sources.text.message import Passage, number, wording
+from hangdoctor.sources.text.message import LogMessage, number, pattern
 
 _LABEL = re.compile(
     r"\[(?:PG(?:ID\d{1,9}PG)?(?:GUID)?(?P<group>\w{1,64}?)(?:\((?P<role>[^()]{0,100})\))?)?Rank(?P<rank>\d{1,7})\]"
@@ -21,7 +21,7 @@ _FINGERPRINT = r"Rank (#) is running (?:inconsistent)? collective: CollectiveFin
 _SHAPES = re.compile(r",TensorShape=(\[[\d,\[\]]{0,400}\])(?:,TensorDtypes=(\w{1,200}),)?")
 
 
-def _label(passage: Passage, match: re.Match[str]) -> tuple[str | None, str | None, int | None]:
+def _label(passage: LogMessage, match: re.Match[str]) -> tuple[str | None, str | None, int | None]:
     """Group, role and group rank in the last label before the match."""
     labels = list(_LABEL.finditer(passage.squeezed, max(0, match.start() - 400), match.start()))
     if not labels:
@@ -32,7 +32,7 @@ def _label(passage: Passage, match: re.Match[str]) -> tuple[str | None, str | No
     return label["group"], role, int(label["rank"]) if int(label["rank"]) < RANKS else None
 
 
-def _timeout(passage: Passage, match: re.Match[str]) -> None:
+def _timeout(passage: LogMessage, match: re.Match[str]) -> None:
     group, _, group_rank = _label(passage, match)
     numbers = {name: number(match[name]) for name in ("seq", "numel_in", "numel_out")}
     passage.state(
@@ -40,21 +40,21 @@ def _timeout(passage: Passage, match: re.Match[str]) -> None:
     )
 
 
-def _nccl2_timeout(passage: Passage, match: re.Match[str]) -> None:
+def _nccl2_timeout(passage: LogMessage, match: re.Match[str]) -> None:
     passage.state(TimedOut, match, backend="nccl2", group_rank=number(match["rank"]), group=match["group"])
 
 
-def _gloo_timeout(passage: Passage, match: re.Match[str]) -> None:
+def _gloo_timeout(passage: LogMessage, match: re.Match[str]) -> None:
     passage.state(TimedOut, match, backend="gloo")
 
 
-def _progress(passage: Passage, match: re.Match[str]) -> None:
+def _progress(passage: LogMessage, match: re.Match[str]) -> None:
     group, role, group_rank = _label(passage, match)
     numbers = {name: number(text) for name, text in match.groupdict().items()}
     passage.state(GroupProgress, match, group=group, role=role, group_rank=group_rank, **numbers)
 
 
-def _fingerprint(passage: Passage, match: re.Match[str]) -> None:
+def _fingerprint(passage: LogMessage, match: re.Match[str]) -> None:
     tensors = _SHAPES.match(passage.squeezed, match.end())
     if int(match[1]) < RANKS and op_family(match[3]) in COLLECTIVES:  # not if it is cut short
         passage.state(
@@ -70,29 +70,29 @@ def _fingerprint(passage: Passage, match: re.Match[str]) -> None:
 
 
 WORDINGS = (
-    wording(
+    pattern(
         "collective operation timeout: WorkNCCL(",
         r"aught collective operation timeout: WorkNCCL\( (?:SeqNum=(?P<seq>#),)? OpType=(?P<op>[A-Z_]{1,40}),"
         r"(?:NumelIn=(?P<numel_in>#), NumelOut=(?P<numel_out>#),)? (?:TensorShape=[^A-Z]{0,200})? Timeout\(ms\)=",
         _timeout,
     ),
-    wording(
+    pattern(
         "Operation timed out",
         r"\[rank=(?P<rank>\d{1,6})\] (?:\[name=(?P<group>[^\]]{1,64})\])? Operation timed out",
         _nccl2_timeout,
     ),
-    wording("operation to complete", r"Timed out waiting # ms for (?:send|recv) operation to complete", _gloo_timeout),
-    wording(
+    pattern("operation to complete", r"Timed out waiting # ms for (?:send|recv) operation to complete", _gloo_timeout),
+    pattern(
         "last completed",
         r"(?:by watchdog at work (?:sequence id)?|Timeout at NCCL work): (?P<seq>#) (?:,|PG status:)" + _COUNTERS,
         _progress,
     ),
-    wording(
+    pattern(
         "dump signal",
         r"Received a (?:global)? dump signal (?:due to a collective timeout)? from (?:rank (?P<signalled_by>\d{1,6}))?"
         r"(?:.{0,160}?" + _COUNTERS + ")?",
         _progress,
     ),
-    wording("timeout signal", r"Received a (?:global)? timeout signal from .{0,160}?" + _COUNTERS, _progress),
-    wording("CollectiveFingerPrint", _FINGERPRINT + r"OpType=([A-Z_]{1,40})", _fingerprint),
+    pattern("timeout signal", r"Received a (?:global)? timeout signal from .{0,160}?" + _COUNTERS, _progress),
+    pattern("CollectiveFingerPrint", _FINGERPRINT + r"OpType=([A-Z_]{1,40})", _fingerprint),
 )

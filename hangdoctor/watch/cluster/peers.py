@@ -16,9 +16,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from hangdoctor.model.cluster import Excerpt, Member, Ruling, Status
+from hangdoctor.model.cluster import Decision, Member, NodeExcerpt, Status
 from hangdoctor.sources.cluster import codec
-from hangdoctor.supervisor.kv_store import FolderBoard, StoreBoard
+from hangdoctor.supervisor.kv_store import FolderKVStore, TorchKVStore
 
 BEAT_S = 2.0
 ALERT_S = 0.1
@@ -33,7 +33,7 @@ class Peer:
     status: Status
     heard_s: float
     live: bool  # it is of this launch: a folder that `--run-id` names may hold the nodes of an earlier one
-    excerpt: Excerpt | None = None
+    excerpt: NodeExcerpt | None = None
 
 
 def key_of(run_id: str) -> str:
@@ -41,16 +41,16 @@ def key_of(run_id: str) -> str:
     return hashlib.sha256(f"{run_id}/{os.environ.get('SLURM_RESTART_COUNT', '0')}".encode()).hexdigest()[:16]
 
 
-class Exchange:
+class Peers:
     def __init__(self, member: Member, runs: Path, run_id: str | None) -> None:
         self.name, self.status, self.size = member.name, Status(member=member), 0
         self.key = None if run_id is None else key_of(run_id)
-        self.ruling: tuple[Member, Ruling] | None = None  # the newest that another node has made
-        self.client: StoreBoard | None = None
+        self.decision: tuple[Member, Decision] | None = None  # the newest that another node has made
+        self.client: TorchKVStore | None = None
         self.lost_after_s = LOST_AFTER_S
         self._runs, self._by_id = runs, run_id is not None
-        self._folder: FolderBoard | None = None
-        self._store: StoreBoard | None = None  # the client, once it has signed in
+        self._folder: FolderKVStore | None = None
+        self._store: TorchKVStore | None = None  # the client, once it has signed in
         self._names: set[str] = set()
         self._in_folder: set[str] = set()
         self._peers: dict[str, Peer] = {}
@@ -61,7 +61,7 @@ class Exchange:
         self._thread = threading.Thread(target=self._run, name="hangdoctor-exchange", daemon=True)
         self._thread.start()
 
-    def connect(self, client: StoreBoard) -> None:
+    def connect(self, client: TorchKVStore) -> None:
         self._drop(self.client)
         self.client = client
         threading.Thread(target=self._sign_in, args=(client,), name="hangdoctor-store", daemon=True).start()
@@ -103,7 +103,7 @@ class Exchange:
     def members(self) -> list[Member]:
         """All that have been heard, or heard of."""
         statuses = [self.status, *(peer.status for peer in self.peers)]
-        known = [*(member for status in statuses for member in status.order.members), *(s.member for s in statuses)]
+        known = [*(member for status in statuses for member in status.request.members), *(s.member for s in statuses)]
         return sorted({member.name: member for member in known}.values(), key=lambda member: member.name)
 
     @property
@@ -127,21 +127,21 @@ class Exchange:
         self._thread.join(1)
         self._drop(self.client)
 
-    def _sign_in(self, client: StoreBoard) -> None:
+    def _sign_in(self, client: TorchKVStore) -> None:
         try:
             word = client.join(self.name)
         except OSError:
             return self._drop(client)
         if not self._by_id and word != self.key:
             self._names, self._in_folder, self._peers, self._folder = set(), set(), {}, None
-            self.update(order=replace(self.status.order, members=()), by_folder=False)
+            self.update(request=replace(self.status.request, members=()), by_folder=False)
             self.key = word
         self._joined_s, self._store = time.monotonic(), client if client is self.client else self._store
         self.alert()
         self._wake.set()
 
     def _drop(self, client: object) -> None:
-        if isinstance(client, StoreBoard):
+        if isinstance(client, TorchKVStore):
             if client is self.client:
                 self.client = self._store = None
             client.close()
@@ -152,7 +152,7 @@ class Exchange:
             closing = self._closing
             if self._folder is None and self.key is not None:
                 with contextlib.suppress(OSError):
-                    self._folder = FolderBoard(self._runs, self.key)
+                    self._folder = FolderKVStore(self._runs, self.key)
             self._write()
             if closing:
                 return
@@ -165,23 +165,23 @@ class Exchange:
             if time.monotonic() - self._beat_s >= (ALERT_S * 3 if self.seeking else BEAT_S):
                 self._beat_s, self.status = time.monotonic(), replace(self.status, beat=self.status.beat + 1)
             status, values = self.status, {f"{self.name}.{kind}": value for kind, value in self._values.items()}
-        for board in (self._folder, self._store):
+        for kv_store in (self._folder, self._store):
             try:
                 for key, value in values.items():
-                    if board and self._written.get((board, key)) is not value:
-                        board.put(key, value)
-                        self._written[board, key] = value
-                if board and self._written.get((board, self.name)) != status.beat:
-                    board.put(self.name, codec.pack(status))
-                    self._written[board, self.name] = status.beat
+                    if kv_store and self._written.get((kv_store, key)) is not value:
+                        kv_store.put(key, value)
+                        self._written[kv_store, key] = value
+                if kv_store and self._written.get((kv_store, self.name)) != status.beat:
+                    kv_store.put(self.name, codec.pack(status))
+                    self._written[kv_store, self.name] = status.beat
             except OSError:
-                self._drop(board)
+                self._drop(kv_store)
 
     def _read(self) -> None:
         leader = self.leader
         if leader is not None:  # a node that took us for the leader, before a lower one showed up, must look again
-            self.update(order=replace(self.status.order, members=()))
-        follows = leader is not None and self.name in (member.name for member in leader.order.members)
+            self.update(request=replace(self.status.request, members=()))
+        follows = leader is not None and self.name in (member.name for member in leader.request.members)
         if not follows and (not self.complete or len(self.peers) + 1 < len(self.members) or self._store):
             self._discover()
         names = [leader.member.name] if leader and follows else sorted(self._names)
@@ -196,11 +196,11 @@ class Exchange:
             self._drop(self.client)
 
     def _discover(self) -> None:
-        for board in (self._folder, self._store):
+        for kv_store in (self._folder, self._store):
             try:
-                self._names |= set(board.names() if board else ()) - {self.name}
+                self._names |= set(kv_store.names() if kv_store else ()) - {self.name}
             except OSError:
-                self._drop(board)
+                self._drop(kv_store)
 
     def _get(self, keys: list[str]) -> list[bytes | None]:
         folder, store = self._folder, self._store
@@ -221,11 +221,11 @@ class Exchange:
             return
         if status.beat > earlier.beat:
             peer.heard_s, peer.live = now_s, True
-        if replace(status, beat=0, vigour=earlier.vigour) != replace(earlier, beat=0):
+        if replace(status, beat=0, progress=earlier.progress) != replace(earlier, beat=0):
             self.alert()
         if peer.live and self.leader is None and status.excerpt != (peer.excerpt.serial if peer.excerpt else 0):
-            peer.excerpt = codec.unpack(Excerpt, self._get([f"{name}.excerpt"])[0]) or peer.excerpt
-        if peer.live and status.order.ruling > (self.ruling[1].number if self.ruling else 0):
-            if ruling := codec.unpack(Ruling, self._get([f"{name}.ruling"])[0]):
-                self.ruling = status.member, ruling
+            peer.excerpt = codec.unpack(NodeExcerpt, self._get([f"{name}.excerpt"])[0]) or peer.excerpt
+        if peer.live and status.request.decision > (self.decision[1].number if self.decision else 0):
+            if decision := codec.unpack(Decision, self._get([f"{name}.ruling"])[0]):
+                self.decision = status.member, decision
         peer.status = status

@@ -9,8 +9,8 @@ from dataclasses import replace
 from hangdoctor.analysis import postmortem
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.summary import nodes
-from hangdoctor.analysis.waits.progress import Pulse
-from hangdoctor.model.cluster import Action, Member, Phase, Ruling, Status, Vigour
+from hangdoctor.analysis.waits.progress import Progress
+from hangdoctor.model.cluster import Action, Decision, Member, NodeProgress, Phase, Status
 from hangdoctor.model.diagnosis import Diagnosis, Ending, Job
 from hangdoctor.rundir import Run
 from hangdoctor.settings import Settings
@@ -19,7 +19,7 @@ from hangdoctor.supervisor.collector import Collector
 from hangdoctor.watch.clock import Ages
 from hangdoctor.watch.cluster.leader import OBEY_S, Leader
 from hangdoctor.watch.cluster.node import Node
-from hangdoctor.watch.cluster.peers import ALERT_S, Exchange
+from hangdoctor.watch.cluster.peers import ALERT_S, Peers
 from hangdoctor.watch.confirmation import Confirmation
 from hangdoctor.watch.stall import Cuts, StallKeeper
 from hangdoctor.watch.watcher import FIRST_LOOK_S, SUSPECT_AFTER_S, Listener, Watcher
@@ -40,11 +40,11 @@ class JobWatcher(Watcher):
         collector.holds_exits = True
         self._leader: Leader | None = None
         self._view: Replay | None = None
-        self._ordered: Ruling | None = None  # to stop
+        self._ordered: Decision | None = None  # to stop
         self._verdict: Diagnosis | None = None  # on the whole job, whose ranks have all ended
-        self._quiet, self._own = Ages(self._clock), Vigour()
+        self._quiet, self._own = Ages(self._clock), NodeProgress()
         self._news = ""  # the last that the leading node has given
-        self._scene: Replay | None = None  # the stall that is being ended, as it was last seen on all nodes
+        self._context: Replay | None = None  # the stall that is being ended, as it was last seen on all nodes
 
     @property
     def view(self) -> Replay:
@@ -61,31 +61,31 @@ class JobWatcher(Watcher):
         cuts = self.collector.cuts()
         super().poll(last=last)
         self._own = replace(self._own, stalled_s=self.stalled_s, collective_s=self._timeouts.collectives.oldest_s)
-        if exchange := self.node.exchange:
-            leader = exchange.leader
-            others = [leader.vigour.job_stalled_s] if leader else [v.stalled_s for v in self._vigours()]
+        if peers := self.node.peers:
+            leader = peers.leader
+            others = [leader.progress.job_stalled_s] if leader else [v.stalled_s for v in self._vigours()]
             self.stalled_s = max([self.stalled_s, *others])
-            exchange.update(calm=True, vigour=replace(self._own, job_stalled_s=self.stalled_s))
+            peers.update(calm=True, progress=replace(self._own, job_stalled_s=self.stalled_s))
         self._keep_stall(cuts)
         self.node.offer()
         if self.node.phase is Phase.RUNNING and self._ordered is None:
-            self._verdict = self.reporter = self._scene = None
+            self._verdict = self.reporter = self._context = None
 
     def diagnose(self, job: Job) -> Diagnosis:
-        diagnosis, others = super().diagnose(job), self.node.exchange.peers if self.node.exchange else ()
+        diagnosis, others = super().diagnose(job), self.node.peers.peers if self.node.peers else ()
         if self.view is self.replay:
             return diagnosis
-        return replace(diagnosis, calls_seen=self._own.calls + sum(peer.status.vigour.calls for peer in others))
+        return replace(diagnosis, calls_seen=self._own.calls + sum(peer.status.progress.calls for peer in others))
 
     def freeze(self, ended: Ending) -> Diagnosis:
-        diagnosis, exchange, ordered = super().freeze(ended), self.node.exchange, self._ordered
+        diagnosis, peers, ordered = super().freeze(ended), self.node.peers, self._ordered
         self.node.job, self.node.cuts = Job(ended), []
         self.keeper.forget()
         self.restarts = ended is Ending.DEADLOCK and not self.settings.gate and nodes.has_restarts_left(self.replay)
         self.print_digest()
-        if ordered is not None and exchange is not None:
+        if ordered is not None and peers is not None:
             diagnosis, self.restarts = ordered.diagnosis, ordered.action is Action.RESTART
-            exchange.update(obeyed=ordered.number)
+            peers.update(obeyed=ordered.number)
         elif leader := self._leading():
             leader.rule(Action.RESTART if self.restarts else Action.STOP, diagnosis)
         return diagnosis
@@ -121,8 +121,8 @@ class JobWatcher(Watcher):
         self.node.job = job
         self.collector.settle()
         self.poll()
-        if self.node.exchange is not None:
-            self._last_words(self.node.exchange)
+        if self.node.peers is not None:
+            self._last_words(self.node.peers)
         self._view, verdict = None, self._ordered.diagnosis if self._ordered else self._verdict
         self.collector.settle()
         self.poll(last=True)
@@ -150,7 +150,7 @@ class JobWatcher(Watcher):
     def _state(self) -> tuple[bool, bool]:
         """Whether the whole job is stalled, and whether it is deadlocked."""
         if leader := self._following():
-            return leader.order.stalled, leader.order.deadlocked
+            return leader.request.stalled, leader.request.deadlocked
         deadlocked = self.confirmation is not None or self._left_deadlocked
         return deadlocked or self._held_up_s() >= FIRST_LOOK_S - 1, deadlocked
 
@@ -160,127 +160,127 @@ class JobWatcher(Watcher):
         if stalled and self.node.job.ended in (None, Ending.SIGNAL):
             self.keeper.remember(self.replay, cuts, self.stalled_s, proven=proven, whole=not self.node.spans_nodes)
         if self.keeper.cuts and not self.node.cuts and self._leader and self._leader.is_current:
-            self._scene = self._view
+            self._context = self._view
         self.node.cuts = self.keeper.cuts
         self.node.observe(self.replay)
 
     def _following(self) -> Status | None:
-        exchange = self.node.exchange
-        if exchange and exchange.ruling and exchange.ruling[1].number > exchange.status.obeyed:
-            return exchange.leader or Status(member=exchange.ruling[0])  # it may have left since
-        return exchange.leader if exchange else None
+        peers = self.node.peers
+        if peers and peers.decision and peers.decision[1].number > peers.status.obeyed:
+            return peers.leader or Status(member=peers.decision[0])  # it may have left since
+        return peers.leader if peers else None
 
     def _leading(self) -> Leader | None:
-        exchange = self.node.exchange
-        if exchange is None or not exchange.peers or self._following() is not None:
+        peers = self.node.peers
+        if peers is None or not peers.peers or self._following() is not None:
             return None
-        self._leader = self._leader or Leader(self.node, exchange, self.settings.judging)
+        self._leader = self._leader or Leader(self.node, peers, self.settings.judging)
         return self._leader
 
-    def _vigours(self) -> list[Vigour]:
-        return [peer.status.vigour for peer in self.node.exchange.present] if self.node.exchange else []
+    def _vigours(self) -> list[NodeProgress]:
+        return [peer.status.progress for peer in self.node.peers.present] if self.node.peers else []
 
     def _follow(self) -> Ending | None:
         self.poll()
         self.restart_timeouts()
-        exchange, leader = self.node.exchange, self._following()
-        if exchange is None or leader is None:
+        peers, leader = self.node.peers, self._following()
+        if peers is None or leader is None:
             return None
-        if exchange.ruling and exchange.ruling[1].number > exchange.status.obeyed:
-            return self._obey(exchange, *exchange.ruling)
-        order, self.confirmation = leader.order, None
-        if order.news != self._news and order.news:
-            self.listener.say(order.news[:200])
-        self._news = order.news
-        if self.node.round < order.round < 1 << 31:
-            self.node.round = order.round
-            if order.sample:
-                self._take_round(order.round, order.thorough)
-            if order.excerpt and self.node.processes:
-                self.node.publish(answered=order.round)
-            exchange.update(answered=order.round)
+        if peers.decision and peers.decision[1].number > peers.status.obeyed:
+            return self._obey(peers, *peers.decision)
+        request, self.confirmation = leader.request, None
+        if request.news != self._news and request.news:
+            self.listener.say(request.news[:200])
+        self._news = request.news
+        if self.node.round < request.round < 1 << 31:
+            self.node.round = request.round
+            if request.sample:
+                self._take_round(request.round, request.thorough)
+            if request.excerpt and self.node.processes:
+                self.node.publish(answered=request.round)
+            peers.update(answered=request.round)
         return None
 
-    def _obey(self, exchange: Exchange, leader: Member, ruling: Ruling) -> Ending | None:
+    def _obey(self, peers: Peers, leader: Member, decision: Decision) -> Ending | None:
         """An order to stop counts only if it rests on what this node has just said, and our own user allows it."""
-        job, current = ruling.diagnosis.job or Job(), ruling.round == self.node.round
+        job, current = decision.diagnosis.job or Job(), decision.round == self.node.round
         timed = self.settings.timeout_s is not None or self.settings.startup_timeout_s is not None
         allowed = {Ending.DEADLOCK: self.settings.kill_on_deadlock, Ending.TIMEOUT: timed}
-        if ruling.action in (Action.STOP, Action.RESTART) and current and job.ended and allowed.get(job.ended):
-            self._ordered, self.reporter = ruling, leader
+        if decision.action in (Action.STOP, Action.RESTART) and current and job.ended and allowed.get(job.ended):
+            self._ordered, self.reporter = decision, leader
             return job.ended
-        if ruling.action is Action.END:
-            self._verdict, self.reporter = ruling.diagnosis, leader
+        if decision.action is Action.END:
+            self._verdict, self.reporter = decision.diagnosis, leader
         elif current:
             self.listener.say(f"the job has stalled; node {leader.host} prints the report")
             self.print_digest()
-        exchange.update(obeyed=ruling.number)
+        peers.update(obeyed=decision.number)
         return None
 
     def _lead(self, leader: Leader) -> None:
-        exchange, node = leader.exchange, self.node
-        for peer in exchange.peers:
+        peers, node = leader.peers, self.node
+        for peer in peers.peers:
             member = peer.status.member
-            if exchange.reaches(member) and exchange.is_lost(peer) and not peer.status.left:
+            if peers.reaches(member) and peers.is_lost(peer) and not peer.status.left:
                 if peer.status.phase is not Phase.FINISHED and self._first_time(member):
                     self.listener.say(member.lost.message)
-        done = [p for p in exchange.present if p.excerpt and p.excerpt.final and p.status.phase is Phase.FINISHED]
-        own = [exchange.name] if node.phase is Phase.FINISHED and node.processes else []
-        if own and len(done) == len(exchange.present) and self._verdict is None and not exchange.seeking:
+        done = [p for p in peers.present if p.excerpt and p.excerpt.final and p.status.phase is Phase.FINISHED]
+        own = [peers.name] if node.phase is Phase.FINISHED and node.processes else []
+        if own and len(done) == len(peers.present) and self._verdict is None and not peers.seeking:
             last = leader.last_view(thorough=self.settings.gate)
-            self._view = self._scene if self._scene and last.gaps else last
+            self._view = self._context if self._context and last.gaps else last
             signals = [each.job.signalled_ns for each in leader.excerpts if each.job.signalled_ns]
             self._verdict, self.reporter = self.diagnose(Job(signalled_ns=min(signals, default=None))), None
             leader.rule(Action.END, self._verdict)
-        finished = (*own, *(peer.status.member.name for peer in done)) if not exchange.seeking else ()
+        finished = (*own, *(peer.status.member.name for peer in done)) if not peers.seeking else ()
         stalled, deadlocked = self._state()
-        leader.order(members=tuple(exchange.members), finished=finished, stalled=stalled, deadlocked=deadlocked)
+        leader.request(members=tuple(peers.members), finished=finished, stalled=stalled, deadlocked=deadlocked)
 
-    def _last_words(self, exchange: Exchange) -> None:
-        exchange.lost_after_s, began_s = LOST_AT_THE_END_S, time.monotonic()
+    def _last_words(self, peers: Peers) -> None:
+        peers.lost_after_s, began_s = LOST_AT_THE_END_S, time.monotonic()
         patience_s = GATE_LAST_WORDS_S if self.settings.gate and not self.node.job.exit_code else LAST_WORDS_S
-        while self._verdict is None and self._ordered is None and (exchange.peers or exchange.seeking):
-            if time.monotonic() - began_s > patience_s or (exchange.seeking and time.monotonic() - began_s > 5):
+        while self._verdict is None and self._ordered is None and (peers.peers or peers.seeking):
+            if time.monotonic() - began_s > patience_s or (peers.seeking and time.monotonic() - began_s > 5):
                 break
-            exchange.alert()
+            peers.alert()
             if ended := self.tick():
                 diagnosis = self.freeze(ended)
                 self.take_leave()
-                self._ordered = Ruling(number=0, action=Action.STOP, round=0, diagnosis=diagnosis)
+                self._ordered = Decision(number=0, action=Action.STOP, round=0, diagnosis=diagnosis)
             time.sleep(ALERT_S)
         if self._verdict is None and self._ordered is None and (leader := self._leading()):
             leader.patience_s = OBEY_S
             self._sample(1, thorough=True)
             self._verdict = self.diagnose(self.node.job)
 
-    def _pulse(self) -> Pulse:
-        pulse = super()._pulse()
+    def _progress(self) -> Progress:
+        progress = super()._progress()
         live = [process for process in self.replay.processes.values() if not process.gone]
         mark = sum(process.last_id for process in live)
         self._quiet.update([mark])
-        self._own = Vigour(
+        self._own = NodeProgress(
             progress=self.replay.progress,
             calls=sum(process.history.total for process in self.replay.processes.values()),
             mark=mark,
             quiet_s=self._quiet.oldest_s,
-            all_waiting=len(pulse.pending) >= len(live),
-            has_world=pulse.has_world,
-            sees_progress=pulse.sees_progress,
+            all_waiting=len(progress.pending) >= len(live),
+            has_world=progress.has_world,
+            sees_progress=progress.sees_progress,
         )
         others = self._vigours() if self._leading() else []
         return replace(
-            pulse,
-            progress=(pulse.progress, *(each.progress for each in others)),
-            has_world=pulse.has_world or any(each.has_world for each in others),
-            sees_progress=pulse.sees_progress and all(each.sees_progress for each in others),
+            progress,
+            progress=(progress.progress, *(each.progress for each in others)),
+            has_world=progress.has_world or any(each.has_world for each in others),
+            sees_progress=progress.sees_progress and all(each.sees_progress for each in others),
         )
 
     def _longest_collective_s(self) -> float:
         return max([super()._longest_collective_s(), *(each.collective_s for each in self._vigours())])
 
     def _suspect(self) -> bool:
-        leader, exchange = self._leading(), self.node.exchange
-        if exchange is not None and exchange.seeking:
+        leader, peers = self._leading(), self.node.peers
+        if peers is not None and peers.seeking:
             return False
         if leader is not None:
             vigours = [self._own, *self._vigours()]
@@ -307,7 +307,7 @@ class JobWatcher(Watcher):
         return not self.keeper.awaits_watchdog and super()._confirmed(waiting)
 
     def _warn(self) -> None:
-        if self.node.exchange is None or not self.node.exchange.seeking:
+        if self.node.peers is None or not self.node.peers.seeking:
             super()._warn()
 
     def _tell(self, diagnosis: Diagnosis) -> None:
@@ -315,7 +315,7 @@ class JobWatcher(Watcher):
         super()._tell(diagnosis)
         self.print_digest()
         if leader := self._leading():
-            leader.order(stalled=True, deadlocked=self._state()[1], news="")
+            leader.request(stalled=True, deadlocked=self._state()[1], news="")
             leader.rule(Action.TELL, diagnosis)
 
     def _announce(self, news: str) -> None:
@@ -323,4 +323,4 @@ class JobWatcher(Watcher):
             return
         super()._announce(news)
         if leader := self._leading():
-            leader.order(news=news)
+            leader.request(news=news)

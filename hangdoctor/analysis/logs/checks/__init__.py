@@ -26,10 +26,10 @@ from hangdoctor.analysis.logs.checks import (
     threads,
     watchdog,
 )
-from hangdoctor.analysis.logs.context import Hearing
+from hangdoctor.analysis.logs.context import LogContext
 from hangdoctor.model.diagnosis import Finding
 
-Check = Callable[[Hearing], Iterator[Finding]]
+Check = Callable[[LogContext], Iterator[Finding]]
 
 # These rest on a message that names the fault, so they also add to what records of calls show.
 STATED: list[Check] = [devices.find, threads.find, crashes.find, ddp.find, fingerprints.find, sizes.find, network.find]

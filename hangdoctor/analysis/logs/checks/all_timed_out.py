@@ -6,40 +6,42 @@ from collections.abc import Iterator
 
 from hangdoctor.analysis.knowledge.advice import NETWORK
 from hangdoctor.analysis.logs.checks.nccl_p2p import CYCLE_HELP
-from hangdoctor.analysis.logs.context import Hearing
+from hangdoctor.analysis.logs.context import LogContext
 from hangdoctor.analysis.logs.positions import positions
 from hangdoctor.model.diagnosis import Finding, Kind
-from hangdoctor.model.log_events import Topic
+from hangdoctor.model.log_events import MessageKind
 from hangdoctor.model.ops import RECV, SEND
 
 
-def find(hearing: Hearing) -> Iterator[Finding]:
-    waits = hearing.waits
-    everyone = hearing.size is not None and len({wait.said.rank for wait in waits} - {None}) == hearing.size > 1
+def find(context: LogContext) -> Iterator[Finding]:
+    waits = context.waits
+    everyone = context.size is not None and len({wait.event.rank for wait in waits} - {None}) == context.size > 1
     if everyone and {wait.op for wait in waits} in ({SEND}, {RECV}):
-        message = f"all {hearing.size} ranks wait in `{waits[0].op}`, so nobody makes the matching call"
-        on = [wait.said for wait in waits]
-        yield hearing.finding(Kind.WAIT_CYCLE, message, CYCLE_HELP, on=on, calls=hearing.wait_labels())
+        message = f"all {context.size} ranks wait in `{waits[0].op}`, so nobody makes the matching call"
+        on = [wait.event for wait in waits]
+        yield context.finding(Kind.WAIT_CYCLE, message, CYCLE_HELP, on=on, calls=context.wait_labels())
         return
-    found = positions(hearing)
+    found = positions(context)
     # A rank that also timed out elsewhere may have had this call queued behind that one.
-    if not found or len({(wait.said.group or found[0].waits[0].said.group) for wait in waits}) > 1:
+    if not found or len({(wait.event.group or found[0].waits[0].event.group) for wait in waits}) > 1:
         return
     first = found[0]
-    if len(first.waits) != first.size or first.size < 2 or min(wait.said.seq or 0 for wait in waits) < first.seq:
+    if len(first.waits) != first.size or first.size < 2 or min(wait.event.seq or 0 for wait in waits) < first.seq:
         return
-    if first.size < (hearing.size or max(hearing.ranks, default=0) + 1) or any(
+    if first.size < (context.size or max(context.ranks, default=0) + 1) or any(
         w.op in (SEND, RECV, "coalesced") for w in waits
     ):
         return  # members of a subgroup may all be held up by a call on another
-    yield hearing.finding(
+    yield context.finding(
         Kind.TRANSPORT,
         f"all {first.size} ranks enqueued the same `{first.waits[0].op}` {first.where}, and none finished it",
         NETWORK,
-        on=[wait.said for wait in first.waits[:2]],
-        calls=hearing.wait_labels(first.waits),
+        on=[wait.event for wait in first.waits[:2]],
+        calls=context.wait_labels(first.waits),
         details=[
             "the log shows no dtype or root, so a mismatch in those is not ruled out",
-            "DDP's `inconsistent 0 params` only follows from the timeout" if hearing.remarks(Topic.DDP_COUNT) else "",
+            "DDP's `inconsistent 0 params` only follows from the timeout"
+            if context.known_messages(MessageKind.DDP_COUNT)
+            else "",
         ],
     )

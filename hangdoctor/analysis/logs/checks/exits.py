@@ -6,29 +6,31 @@ from collections.abc import Iterator
 
 from hangdoctor.analysis.knowledge.advice import FIND_LINE
 from hangdoctor.analysis.knowledge.stack_patterns import call_in, family
-from hangdoctor.analysis.logs.context import Hearing
+from hangdoctor.analysis.logs.context import LogContext
 from hangdoctor.model.diagnosis import Finding, Kind, Label
-from hangdoctor.model.log_events import Topic
+from hangdoctor.model.log_events import MessageKind
 from hangdoctor.model.ranks import doing, named
 
 
-def find(hearing: Hearing) -> Iterator[Finding]:
-    if hearing.waits or hearing.remarks(Topic.CANCELLED, Topic.INTERRUPTED, Topic.HEARTBEAT_LOST):
+def find(context: LogContext) -> Iterator[Finding]:
+    if context.waits or context.known_messages(
+        MessageKind.CANCELLED, MessageKind.INTERRUPTED, MessageKind.HEARTBEAT_LOST
+    ):
         return
-    exits = hearing.remarks(Topic.EXITING)
-    left = {said.rank for said in exits if said.rank is not None}
+    exits = context.known_messages(MessageKind.EXITING)
+    left = {event.rank for event in exits if event.rank is not None}
     # At the end of a healthy job, too, a rank's monitor can find the store gone just before its own exit.
-    lost = hearing.remarks(Topic.PEER_LOST) or [
-        said
-        for said in hearing.remarks(Topic.STORE_LOST)
-        if said.stack or "Error" in said.text or (exits and said.rank not in left)
+    lost = context.known_messages(MessageKind.PEER_LOST) or [
+        event
+        for event in context.known_messages(MessageKind.STORE_LOST)
+        if event.stack or "Error" in event.text or (exits and event.rank not in left)
     ]
     if not lost:
         return
-    ranks = {said.rank for said in lost if said.rank is not None}
+    ranks = {event.rank for event in lost if event.rank is not None}
     call = call_in(lost[0].stack)
-    what = "the store" if lost[0].topic is Topic.STORE_LOST else f"its peer {lost[0].values[0]}".rstrip()
-    yield hearing.finding(
+    what = "the store" if lost[0].message_kind is MessageKind.STORE_LOST else f"its peer {lost[0].values[0]}".rstrip()
+    yield context.finding(
         Kind.RANK_EXITED,
         f"{doing(ranks, 'loses')} {what}{f' in `{call}`' if call else ''}: another process has left or died",
         f"read the other ranks' logs; wait for all async work, and leave only after a `barrier`; {FIND_LINE}",

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from hangdoctor.analysis.knowledge.advice import NETWORK, SAME_SIZES, WHERE_IT_IS
-from hangdoctor.analysis.logs.context import Hearing
+from hangdoctor.analysis.logs.context import LogContext
 from hangdoctor.analysis.logs.mismatch import disagreement
 from hangdoctor.analysis.logs.pending import ROOTED, Open, Pending, labels
-from hangdoctor.analysis.logs.rank_state import stands
+from hangdoctor.analysis.logs.rank_state import states
 from hangdoctor.model.diagnosis import Citation, Edge, Finding, Gap, Kind, Label
 from hangdoctor.model.dumped import Dumped
 from hangdoctor.model.ops import COLLECTIVES, RECV, SEND, numel
@@ -17,15 +17,15 @@ from hangdoctor.model.ranks import doing, named
 _MOST_EDGES = 16
 
 
-def find(hearing: Hearing) -> Iterator[Finding]:
-    pending = Pending(hearing.of(Dumped))
-    if pending.heads and not pending.skewed and not any(stand.moving for stand in stands(hearing)):
-        if finding := _mismatch(hearing, pending) or _roots(hearing, pending) or _closed(hearing, pending):
+def find(context: LogContext) -> Iterator[Finding]:
+    pending = Pending(context.of(Dumped))
+    if pending.heads and not pending.skewed and not any(state.moving for state in states(context)):
+        if finding := _mismatch(context, pending) or _roots(context, pending) or _closed(context, pending):
             yield finding
 
 
-def gaps(hearing: Hearing) -> Iterator[Gap]:
-    pending = Pending(hearing.of(Dumped))
+def gaps(context: LogContext) -> Iterator[Gap]:
+    pending = Pending(context.of(Dumped))
     if not pending.dumps:
         return
     if pending.skewed:
@@ -65,7 +65,7 @@ def _terms(each: Open) -> tuple[object, ...]:
     return ("message" if call.op in (SEND, RECV) else call.op, *((call.dtype, numel(call.inputs)) if sized else ()))
 
 
-def _mismatch(hearing: Hearing, pending: Pending) -> Finding | None:
+def _mismatch(context: LogContext, pending: Pending) -> Finding | None:
     for name in dict.fromkeys(head.meeting for head in pending.heads):
         meeting = pending.meetings[name]
         sides = list({_terms(each): each for each in meeting}.values())
@@ -76,12 +76,12 @@ def _mismatch(hearing: Hearing, pending: Pending) -> Finding | None:
         if meeting[0].call.seq:
             size = len(meeting[0].group.ranks)
             return disagreement(
-                hearing, labels(meeting), meeting[0].where, size=size, on=_cited(pending, sides), proven=True
+                context, labels(meeting), meeting[0].where, size=size, on=_cited(pending, sides), proven=True
             )
         if all(each in pending.heads for each in meeting):
             sizes = " and ".join(f"{each.call.dtype}[{numel(each.call.inputs)}]" for each in sides)
             message = f"a send and its receive {meeting[0].where} disagree: {sizes}"
-            return hearing.finding(
+            return context.finding(
                 Kind.ARGUMENT_MISMATCH, message, SAME_SIZES, on=_cited(pending, sides), calls=labels(meeting)
             )
     return None
@@ -98,10 +98,10 @@ def _stalled(pending: Pending) -> dict[int, Open]:
     return stalled
 
 
-def _roots(hearing: Hearing, pending: Pending) -> Finding | None:
+def _roots(context: LogContext, pending: Pending) -> Finding | None:
     stalled = _stalled(pending)
-    idle = {rank for rank, calls in pending.open.items() if not calls} - hearing.victims
-    idle -= {stand.said.rank for stand in stands(hearing) if stand.call}  # in a call that dumps do not show
+    idle = {rank for rank, calls in pending.open.items() if not calls} - context.victims
+    idle -= {state.event.rank for state in states(context) if state.call}  # in a call that dumps do not show
     lacking = [
         (meeting, lacked)
         for meeting in pending.meetings.values()
@@ -124,7 +124,7 @@ def _roots(hearing: Hearing, pending: Pending) -> Finding | None:
         Label(label.ranks, f"still holds {label.text}", label.op, label.group, label.index, label.stack)
         for label in labels(stalled.values())
     ]
-    return hearing.finding(
+    return context.finding(
         Kind.RANK_STUCK if stalled else Kind.MISSING_CALL,
         f"{doing(roots, 'never reaches', 'never reach')} {wanted}",
         "look for a GPU error there: the ranks' logs, `dmesg` for Xid lines, `nvidia-smi -q`"
@@ -167,7 +167,7 @@ def _missing(pending: Pending) -> str:
     return f"there is no dump of {named(missing)}" if missing else ""
 
 
-def _closed(hearing: Hearing, pending: Pending) -> Finding | None:
+def _closed(context: LogContext, pending: Pending) -> Finding | None:
     """Every rank that is waited for has a dump and waits itself: in the same call, or in a circle."""
     heads: dict[tuple[object, ...], list[Open]] = {}
     for head in pending.heads:
@@ -179,7 +179,7 @@ def _closed(hearing: Hearing, pending: Pending) -> Finding | None:
             message = f"all {len(same)} ranks entered the `{same[0].call.op}` {same[0].where}, and none finished it"
             details = ["dumps hold no root, reduce op or split sizes, so a mismatch in those is not ruled out"]
             on = _cited(pending, same[:2])
-            return hearing.finding(
+            return context.finding(
                 Kind.TRANSPORT, message, NETWORK, on=on, waiting=waiting, calls=labels(same), details=details
             )
     if not all(lacked and waiting.issuperset(lacked) for lacked in lacks.values()):
@@ -190,7 +190,7 @@ def _closed(hearing: Hearing, pending: Pending) -> Finding | None:
         )
         for name, same in heads.items()
     ]
-    return hearing.finding(
+    return context.finding(
         Kind.WAIT_CYCLE,
         f"{named(waiting)} wait for each other in {len(heads)} different calls",
         "make calls on different groups, and sends and receives, in an order that is the same on every rank",

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from hangdoctor.analysis.knowledge.advice import WHERE_IT_IS
 from hangdoctor.analysis.logs.communicators import joined, lines_lost, ranks_of
-from hangdoctor.analysis.logs.context import Hearing
+from hangdoctor.analysis.logs.context import LogContext
 from hangdoctor.analysis.logs.mismatch import disagreement
 from hangdoctor.model.diagnosis import Citation, Finding, Kind, Label
 from hangdoctor.model.log_events import Communicator, NcclCall
@@ -16,16 +16,16 @@ from hangdoctor.model.ranks import doing
 Calls = dict[int, tuple[NcclCall, int]]  # by position: the call and its line
 
 
-def find(hearing: Hearing) -> Iterator[Finding]:
-    damaged = lines_lost(hearing)
-    comms = [(members, calls) for members in joined(hearing) if (calls := _aligned(members, damaged))]
+def find(context: LogContext) -> Iterator[Finding]:
+    damaged = lines_lost(context)
+    comms = [(members, calls) for members in joined(context) if (calls := _aligned(members, damaged))]
     for members, calls in comms:
         for position in sorted({position for some in calls for position in some}):
             if len({some[position][0] for some in calls if position in some}) > 1:
-                yield _mismatch(hearing, members, calls, position)
+                yield _mismatch(context, members, calls, position)
                 return
     if not damaged:
-        yield from _behind(hearing, comms)
+        yield from _behind(context, comms)
 
 
 def _aligned(members: list[Communicator], damaged: bool) -> list[Calls] | None:
@@ -53,7 +53,7 @@ def _text(call: NcclCall) -> str:
     return " ".join([f"{call.op} {call.dtype}[{call.count}]", *extras])
 
 
-def _mismatch(hearing: Hearing, members: list[Communicator], calls: list[Calls], position: int) -> Finding:
+def _mismatch(context: LogContext, members: list[Communicator], calls: list[Calls], position: int) -> Finding:
     sides: dict[NcclCall, list[Communicator]] = {}
     cited: dict[NcclCall, Citation] = {}
     for comm, some in zip(members, calls, strict=True):
@@ -63,27 +63,27 @@ def _mismatch(hearing: Hearing, members: list[Communicator], calls: list[Calls],
             cited.setdefault(call, Citation(comm.file, line, f"pid {comm.pid} on {comm.host}: {_text(call)}"))
     labels = [Label(ranks_of(same), _text(call), call.op) for call, same in sides.items()]
     where = f"at one position of a communicator of {members[0].size}"
-    return disagreement(hearing, labels, where, size=members[0].size, on=cited.values(), proven=False)
+    return disagreement(context, labels, where, size=members[0].size, on=cited.values(), proven=False)
 
 
-def _behind(hearing: Hearing, comms: list[tuple[list[Communicator], list[Calls]]]) -> Iterator[Finding]:
+def _behind(context: LogContext, comms: list[tuple[list[Communicator], list[Calls]]]) -> Iterator[Finding]:
     """Ranks that never enqueue a call in which others time out, and that are ahead of nobody anywhere."""
-    ahead = {comm.rank for comm in hearing.of(Communicator) if comm.messages.total} | set(hearing.victims)
+    ahead = {comm.rank for comm in context.of(Communicator) if comm.messages.total} | set(context.victims)
     lags = []
     for members, calls in comms:
         last = [max(some, default=-1) for some in calls]
         leaders = [index for index, position in enumerate(last) if position > min(last)]
         ahead |= {members[index].rank for index in leaders}
-        if leaders and len(members) == members[0].size and {members[index].rank for index in leaders} & hearing.victims:
+        if leaders and len(members) == members[0].size and {members[index].rank for index in leaders} & context.victims:
             missed = min(position for position in calls[leaders[0]] if position > min(last))
             lags.append((members, [members[index] for index in leaders], calls[leaders[0]][missed]))
     for members, leading, (call, line) in lags:
         if late := set(ranks_of(members)) - ahead:
-            yield hearing.finding(
+            yield context.finding(
                 Kind.MISSING_CALL,
                 f"{doing(late, 'never enqueues', 'never enqueue')} the `{call.op}` in which the others time out",
                 WHERE_IT_IS,
-                on=[Citation(leading[0].file, line, _text(call)), *hearing.symptoms[:1]],
+                on=[Citation(leading[0].file, line, _text(call)), *context.symptoms[:1]],
                 culprits=late,
                 calls=[Label(tuple(sorted(late)), "no call"), Label(ranks_of(leading), _text(call), call.op)],
             )

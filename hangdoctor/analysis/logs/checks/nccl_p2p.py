@@ -7,7 +7,7 @@ from itertools import zip_longest
 
 from hangdoctor.analysis.knowledge.advice import SAME_SIZES
 from hangdoctor.analysis.logs.communicators import joined, lines_lost, ranks_of
-from hangdoctor.analysis.logs.context import Hearing
+from hangdoctor.analysis.logs.context import LogContext
 from hangdoctor.model.diagnosis import Citation, Finding, Kind, Label
 from hangdoctor.model.log_events import Communicator, NcclCall
 from hangdoctor.model.ops import RECV, SEND
@@ -17,13 +17,13 @@ Message = tuple[Communicator, NcclCall, int]  # with its line
 CYCLE_HELP = "let one side receive first, or post both calls in one `batch_isend_irecv`"
 
 
-def find(hearing: Hearing) -> Iterator[Finding]:
-    if lines_lost(hearing):
+def find(context: LogContext) -> Iterator[Finding]:
+    if lines_lost(context):
         return
-    for members in joined(hearing):
+    for members in joined(context):
         whole = all(comm.group_rank is not None and comm.messages.total == len(comm.messages.calls) for comm in members)
         if whole and len(members) == members[0].size and any(comm.messages.total for comm in members):
-            if finding := _sizes(hearing, members) or _stuck(hearing, members):
+            if finding := _sizes(context, members) or _stuck(context, members):
                 yield finding
                 return
 
@@ -52,20 +52,20 @@ def _pairs(members: list[Communicator]) -> Iterator[tuple[Message | None, Messag
         yield from zip_longest(sends, receives)
 
 
-def _sizes(hearing: Hearing, members: list[Communicator]) -> Finding | None:
+def _sizes(context: LogContext, members: list[Communicator]) -> Finding | None:
     for send, receive in _pairs(members):
         if send and receive and (send[1].count, send[1].dtype) != (receive[1].count, receive[1].dtype):
             message = f"a `send` of {named(ranks_of([send[0]]))} and its `recv` disagree on size or dtype"
             labels = [_label(send), _label(receive)]
-            return hearing.finding(
+            return context.finding(
                 Kind.ARGUMENT_MISMATCH, message, SAME_SIZES, on=_cited([send, receive]), calls=labels
             )
     return None
 
 
-def _stuck(hearing: Hearing, members: list[Communicator]) -> Finding | None:
+def _stuck(context: LogContext, members: list[Communicator]) -> Finding | None:
     """A small send finishes without its receive, so this takes a timeout in one, and a log without fused calls."""
-    waits = {wait.said.rank: wait.op for wait in hearing.waits if wait.op in (SEND, RECV)}
+    waits = {wait.event.rank: wait.op for wait in context.waits if wait.op in (SEND, RECV)}
     if not waits or any(len(set(comm.messages.op_counts)) < len(comm.messages.op_counts) for comm in members):
         return None
     heads = _blocked(members)
@@ -79,8 +79,8 @@ def _stuck(hearing: Hearing, members: list[Communicator]) -> Finding | None:
     else:
         kind, help = Kind.UNMATCHED_P2P, "give every send one receive, on the same group and in the same order"
         message = f"no call of the peer matches the `{first[1].op}` of {ranks}"
-    return hearing.finding(
-        kind, message, help, on=[*_cited(list(heads.values())[:3]), *hearing.symptoms[:1]], calls=labels
+    return context.finding(
+        kind, message, help, on=[*_cited(list(heads.values())[:3]), *context.symptoms[:1]], calls=labels
     )
 
 

@@ -6,28 +6,32 @@ from collections import Counter
 from collections.abc import Iterator
 
 from hangdoctor.analysis.knowledge.advice import NETWORK
-from hangdoctor.analysis.logs.context import Hearing
+from hangdoctor.analysis.logs.context import LogContext
 from hangdoctor.model.diagnosis import Finding, Kind
-from hangdoctor.model.log_events import TimedOut, Topic
+from hangdoctor.model.log_events import MessageKind, TimedOut
 
 _MEANINGS = {"InfiniBand status 12": " (retries exceeded)", "InfiniBand status 5": " (flushed after another error)"}
 
 
-def find(hearing: Hearing) -> Iterator[Finding]:
+def find(context: LogContext) -> Iterator[Finding]:
     # Once a rank has timed out and aborted, its peers' connections to it fail as well.
-    aborted = {said.file: said.at for said in reversed(hearing.of(TimedOut))}
-    remarks = [said for said in hearing.remarks(Topic.LINK_FAILED) if said.at < aborted.get(said.file, said.at + 1)]
-    if not remarks:
+    aborted = {event.file: event.at for event in reversed(context.of(TimedOut))}
+    known_messages = [
+        event
+        for event in context.known_messages(MessageKind.LINK_FAILED)
+        if event.at < aborted.get(event.file, event.at + 1)
+    ]
+    if not known_messages:
         return
-    peers = [peer for peer, _ in Counter(remark.values[0] for remark in remarks).most_common() if peer]
-    what = remarks[0].values[1]
-    yield hearing.finding(
+    peers = [peer for peer, _ in Counter(known.values[0] for known in known_messages).most_common() if peer]
+    what = known_messages[0].values[1]
+    yield context.finding(
         Kind.TRANSPORT,
         f"traffic with {', '.join(peers[:4]) or 'a peer'} fails: {what}{_MEANINGS.get(what, '')}",
         NETWORK
         if what.startswith("InfiniBand")
         else "set NCCL_SOCKET_IFNAME to an interface that all nodes reach, and check firewalls",
-        on=remarks,
-        calls=hearing.wait_labels(),
+        on=known_messages,
+        calls=context.wait_labels(),
         details=["a peer that died looks the same, so read that host's log first"],
     )

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from hangdoctor.analysis.knowledge.advice import NETWORK, SAME_CALLS, WHERE_IT_IS
-from hangdoctor.analysis.logs.context import Hearing
+from hangdoctor.analysis.logs.context import LogContext
 from hangdoctor.model.diagnosis import Finding, Gap, Kind, Place
 from hangdoctor.model.log_events import RasCommunicator, RasRank, RasReport
 from hangdoctor.model.ranks import doing, named
@@ -14,8 +14,8 @@ from hangdoctor.model.ranks import doing, named
 Lag = tuple[RasCommunicator, str, int, int, list[RasRank]]  # op, fewest and most launches, and who has the fewest
 
 
-def find(hearing: Hearing) -> Iterator[Finding]:
-    reports = hearing.of(RasReport)
+def find(context: LogContext) -> Iterator[Finding]:
+    reports = context.of(RasReport)
     if not reports:
         return
     last = reports[-1]
@@ -23,16 +23,16 @@ def find(hearing: Hearing) -> Iterator[Finding]:
         dead = all(rank.lost == "dead" for rank in lost)
         verb = ("is dead", "are dead") if dead else ("does not answer", "do not answer")
         help = "read that process's log and its host's `dmesg`; if it still exists, run `hangdoctor attach PID` there"
-        yield _finding(hearing, Kind.RANK_CRASHED if dead else Kind.RANK_STUCK, lost, verb, ", says NCCL's RAS", help)
+        yield _finding(context, Kind.RANK_CRASHED if dead else Kind.RANK_STUCK, lost, verb, ", says NCCL's RAS", help)
     elif failed := _globally(last, (member for member in _members(last) if member[1].error)):
         message = f"NCCL's RAS reports {failed[0].error} in {_processes(failed)}"
-        yield hearing.finding(Kind.TRANSPORT, message, NETWORK, on=[last])
+        yield context.finding(Kind.TRANSPORT, message, NETWORK, on=[last])
     elif len(reports) > 1 and _unchanged(reports[-2], last) and (lags := _lags(last)):
-        yield _stalled(hearing, last, lags)
+        yield _stalled(context, last, lags)
 
 
-def gaps(hearing: Hearing) -> Iterator[Gap]:
-    reports = hearing.of(RasReport)
+def gaps(context: LogContext) -> Iterator[Gap]:
+    reports = context.of(RasReport)
     again = "ask again after a minute (`ncclras -v > second.txt`) and pass both answers"
     for comm, op, fewest, most, behind in _lags(reports[-1])[:2] if reports else ():
         ranks = _globally(reports[-1], ((comm, rank) for rank in behind))
@@ -92,7 +92,7 @@ def _unchanged(before: RasReport, after: RasReport) -> bool:
     return tallies[0] == tallies[1] and (before.taken is None or before.taken != after.taken)
 
 
-def _stalled(hearing: Hearing, report: RasReport, lags: list[Lag]) -> Finding:
+def _stalled(context: LogContext, report: RasReport, lags: list[Lag]) -> Finding:
     """A rank that is ahead on any communicator waits there."""
     ahead = {
         (rank.host, rank.pid)
@@ -105,13 +105,13 @@ def _stalled(hearing: Hearing, report: RasReport, lags: list[Lag]) -> Finding:
         if all_listed and (free := [(comm, rank) for rank in behind if (rank.host, rank.pid) not in ahead]):
             late = _globally(report, free)
             rest = f" at {fewest} `{op}` launches in two RAS answers, while others have made {most}"
-            return _finding(hearing, Kind.MISSING_CALL, late, ("stays", "stay"), rest, WHERE_IT_IS)
+            return _finding(context, Kind.MISSING_CALL, late, ("stays", "stay"), rest, WHERE_IT_IS)
     _, op, fewest, most, _ = lags[0]
     crossed = len({comm.hash for comm, *_ in lags}) < len(lags)
     message = f"ranks stay at {fewest} and {most} `{op}` launches in two RAS answers"
     kind = Kind.OP_MISMATCH if crossed else Kind.MISSING_CALL
-    return hearing.finding(
-        kind, message, f"{SAME_CALLS}; `ncclras -f json` lists every rank", on=hearing.of(RasReport)[-2:]
+    return context.finding(
+        kind, message, f"{SAME_CALLS}; `ncclras -f json` lists every rank", on=context.of(RasReport)[-2:]
     )
 
 
@@ -121,12 +121,12 @@ def _processes(ranks: list[RasRank]) -> str:
 
 
 def _finding(
-    hearing: Hearing, kind: Kind, ranks: list[RasRank], verb: tuple[str, str], rest: str, help: str
+    context: LogContext, kind: Kind, ranks: list[RasRank], verb: tuple[str, str], rest: str, help: str
 ) -> Finding:
     places = [Place(rank.group_rank, rank.host, rank.pid, rank.gpu) for rank in ranks if rank.group_rank is not None]
     culprits = [place.rank for place in places]
     who = doing(culprits, *verb) if culprits else f"{_processes(ranks)} {verb[len(ranks) > 1]}"
-    on = hearing.of(RasReport)[-2:]
-    return hearing.finding(
-        kind, who + rest, help, on=on, culprits=culprits, places=tuple(places), calls=hearing.wait_labels()
+    on = context.of(RasReport)[-2:]
+    return context.finding(
+        kind, who + rest, help, on=on, culprits=culprits, places=tuple(places), calls=context.wait_labels()
     )

@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from hangdoctor.analysis.knowledge.advice import FIND_LINE, SAME_SIZES
-from hangdoctor.analysis.logs.context import Hearing
+from hangdoctor.analysis.logs.context import LogContext
 from hangdoctor.model.diagnosis import Finding, Kind
-from hangdoctor.model.log_events import Topic
+from hangdoctor.model.log_events import MessageKind
 
 
-def find(hearing: Hearing) -> Iterator[Finding]:
-    if remarks := hearing.remarks(Topic.SIZE_MISMATCH):
-        came, expected = remarks[0].values
-        yield hearing.finding(
+def find(context: LogContext) -> Iterator[Finding]:
+    if known_messages := context.known_messages(MessageKind.SIZE_MISMATCH):
+        came, expected = known_messages[0].values
+        yield context.finding(
             Kind.ARGUMENT_MISMATCH,
             f"the two sides of a call disagree on its size: {came} bytes against {expected}",
             f"{SAME_SIZES}; {FIND_LINE}",
-            on=remarks,
+            on=known_messages,
             details=[
                 "the ranks pass different sizes, or are at different calls; the message does not say who is wrong"
             ],

@@ -4,35 +4,35 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from hangdoctor.analysis.logs.context import Hearing
+from hangdoctor.analysis.logs.context import LogContext
 from hangdoctor.model.diagnosis import Finding, Kind, Label
-from hangdoctor.model.log_events import Communicator, Splits, TextRead, Topic
+from hangdoctor.model.log_events import Communicator, MessageKind, Splits, TextRead
 from hangdoctor.model.ranks import doing
 
 _LINES_AFTER = 5  # with fewer, the log may have been cut between two ranks' lines
 
 
-def find(hearing: Hearing) -> Iterator[Finding]:
+def find(context: LogContext) -> Iterator[Finding]:
     born = {
-        (comm.host, comm.pid) for comm in hearing.of(Communicator) if comm.group_rank is not None and not comm.parent
+        (comm.host, comm.pid) for comm in context.of(Communicator) if comm.group_rank is not None and not comm.parent
     }
-    splits = [said for said in hearing.of(Splits) if (said.host, said.pid) in born]
+    splits = [event for event in context.of(Splits) if (event.host, event.pid) in born]
     counts: dict[int, list[Splits]] = {}
-    for said in splits:
-        counts.setdefault(said.as_member + said.without_color, []).append(said)
-    if len(counts) < 2 or hearing.remarks(Topic.FOLDED):
+    for event in splits:
+        counts.setdefault(event.as_member + event.without_color, []).append(event)
+    if len(counts) < 2 or context.known_messages(MessageKind.FOLDED):
         return
     most, fewest = counts[max(counts)], counts[min(counts)]
-    lengths = {read.file: read.line or 0 for read in hearing.of(TextRead)}
+    lengths = {read.file: read.line or 0 for read in context.of(TextRead)}
     went_on = any(
-        not said.last_word and lengths.get(said.file, 0) - (said.line or 0) >= _LINES_AFTER for said in fewest
+        not event.last_word and lengths.get(event.file, 0) - (event.line or 0) >= _LINES_AFTER for event in fewest
     )
-    if not any(said.last_word for said in most) or not went_on:
+    if not any(event.last_word for event in most) or not went_on:
         return
     sides = {
-        count: tuple(sorted(said.rank for said in same if said.rank is not None)) for count, same in counts.items()
+        count: tuple(sorted(event.rank for event in same if event.rank is not None)) for count, same in counts.items()
     }
-    yield hearing.finding(
+    yield context.finding(
         Kind.GROUP_CREATION_MISMATCH,
         f"{doing(sides[max(counts)], 'waits')} in split {max(counts)} of the world's communicator, "
         f"but {doing(sides[min(counts)], 'makes')} only {min(counts)}",

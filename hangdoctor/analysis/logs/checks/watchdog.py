@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from hangdoctor.analysis.logs.context import Hearing, Wait
+from hangdoctor.analysis.logs.context import LogContext, TimedOutCall
 from hangdoctor.analysis.logs.mismatch import disagreement
 from hangdoctor.analysis.logs.positions import positions
 from hangdoctor.model.diagnosis import Finding
@@ -13,29 +13,29 @@ from hangdoctor.model.diagnosis import Finding
 _EQUAL_SIZES = ("all_reduce", "broadcast", "reduce", "all_gather", "reduce_scatter")
 
 
-def find(hearing: Hearing) -> Iterator[Finding]:
-    for position in positions(hearing):
+def find(context: LogContext) -> Iterator[Finding]:
+    for position in positions(context):
         sides = {signature(wait): wait for wait in position.waits}
         if len(sides) < 2:
             continue
-        labels = hearing.wait_labels(position.waits)
+        labels = context.wait_labels(position.waits)
         ops = {label.op for label in labels}
-        scalar = any(wait.op == "all_reduce" and wait.said.numel_in == 1 for wait in position.waits)
+        scalar = any(wait.op == "all_reduce" and wait.event.numel_in == 1 for wait in position.waits)
         yield disagreement(
-            hearing,
+            context,
             [
                 replace(label, text=label.op or "") if len(ops) > 1 and label.op not in _EQUAL_SIZES else label
                 for label in labels
             ],
             position.where,
             size=position.size,
-            on=[wait.said for wait in sides.values()],
-            proven=all(wait.said.group for wait in position.waits),
+            on=[wait.event for wait in sides.values()],
+            proven=all(wait.event.group for wait in position.waits),
             details=[position.caveat, "NCCL prints a `barrier` as an `all_reduce` of 1 element" if scalar else ""],
         )
         return
 
 
-def signature(wait: Wait) -> tuple[str | None, int | None]:
+def signature(wait: TimedOutCall) -> tuple[str | None, int | None]:
     """What must agree. NCCL runs a barrier as an all-reduce, so the name in the line counts, not the stack's."""
-    return wait.said.op, wait.said.numel_in if wait.said.op in _EQUAL_SIZES else None
+    return wait.event.op, wait.event.numel_in if wait.event.op in _EQUAL_SIZES else None
