@@ -18,7 +18,6 @@ from hangdoctor.model.cluster import NodeExcerpt
 from hangdoctor.model.diagnosis import Diagnosis, Gap, Note
 from hangdoctor.model.evidence import Evidence
 from hangdoctor.model.listing import ListedCall
-from hangdoctor.model.log_events import LogEvent
 from hangdoctor.report import FORMATS
 from hangdoctor.rundir import Run
 from hangdoctor.settings import Judging, Settings
@@ -72,17 +71,17 @@ def analyze(
     `progress` gets the bytes of logs and dumps that have been read, and their total.
     """
     given = expand([os.fspath(path) for path in ([paths] if isinstance(paths, (str, os.PathLike)) else paths)])
-    replay, foreign = Replay(judging), Replay(Judging(expect_ranks=judging.expect_ranks if judging else None))
+    replay, foreign = Replay(judging), postmortem.ForeignEvidence(judging.expect_ranks if judging else None)
     digests = Digests()
     with _scratch() as unpacked:
         for evidence in read_foreign(given, skip=rundir.is_run, progress=progress, runs_into=unpacked, digests=digests):
-            foreign.advance(evidence)
+            foreign.add(evidence)
         runs, notes = _runs(path for path in (*given, unpacked) if path and rundir.runs_under(Path(path)))
         excerpts, gaps = digests.newest()
-        foreign.advance(Evidence(gaps=tuple(gaps)))
+        foreign.add(Evidence(gaps=tuple(gaps)))
         for evidence in _evidence(runs, excerpts):
             replay.advance(evidence)
-    if not runs and not excerpts and not any(isinstance(fact, LogEvent) for fact in foreign.foreign):
+    if not runs and not excerpts and not foreign.log_events:
         why = next(iter(foreign.gaps), Gap(f"no recording, log or dump under {', '.join(given[:3])}"))
         raise EvidenceError(why.message, help=why.help or "pass a run folder, the job's output, or its dumps")
     diagnosis = postmortem.diagnose(postmortem.of_recording(replay) if runs or excerpts else None, foreign)

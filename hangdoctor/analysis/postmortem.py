@@ -8,11 +8,34 @@ from hangdoctor.analysis import recordings
 from hangdoctor.analysis.logs import LogFindings, analyze_logs, next_steps
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.summary import endings
-from hangdoctor.model.diagnosis import Certainty, Citation, Diagnosis, Finding, Job, Kind, Note, Verdict
+from hangdoctor.model.diagnosis import Certainty, Citation, Diagnosis, Finding, Gap, Job, Kind, Note, Verdict
 from hangdoctor.model.dumped import Dumped
+from hangdoctor.model.evidence import Evidence
+from hangdoctor.model.log_events import LogEvent
+from hangdoctor.settings import Judging
 
 # These throw calls out of step. Any other message is more likely to follow from calls that are.
 _BEFORE_A_MISMATCH = (Kind.DDP_UNUSED_PARAMETERS, Kind.DDP_MODEL_MISMATCH, Kind.DEVICE_CONFLICT, Kind.THREAD_UNSAFE)
+
+
+class ForeignEvidence:
+    """Gathers everything but our own recordings: what text states, and the calls in Flight Recorder dumps."""
+
+    def __init__(self, expect_ranks: int | None = None) -> None:
+        self.log_events: list[LogEvent] = []
+        self.notes: list[Note] = []
+        self.dumps = Replay(Judging(expect_ranks=expect_ranks))
+
+    @property
+    def gaps(self) -> list[Gap]:
+        return self.dumps.gaps
+
+    def add(self, evidence: Evidence) -> None:
+        self.log_events += evidence.log_events
+        self.dumps.advance(evidence)
+        if skipped := evidence.skipped:
+            files = "1 file that holds" if skipped.count == 1 else f"{skipped.count} files that hold"
+            self.notes.append(Note(f"skipped {files} no evidence, such as {', '.join(skipped.examples)}"))
 
 
 def of_recording(replay: Replay, job: Job | None = None) -> Diagnosis:
@@ -32,12 +55,12 @@ def of_recording(replay: Replay, job: Job | None = None) -> Diagnosis:
     return replace(before, notes=(*before.notes, endings.note(None))) if killed and before.findings else diagnosis
 
 
-def diagnose(recorded: Diagnosis | None, foreign: Replay) -> Diagnosis:
-    """`foreign` has taken everything but our recordings."""
-    from_logs = analyze_logs(foreign.foreign, foreign.judging.expect_ranks)
+def diagnose(recorded: Diagnosis | None, foreign: ForeignEvidence) -> Diagnosis:
+    expect_ranks = foreign.dumps.judging.expect_ranks
+    from_logs = analyze_logs(foreign.log_events, expect_ranks)
     findings = _with_matcher(from_logs, foreign)
     base = recorded or Diagnosis(verdict=Verdict.INCONCLUSIVE)
-    notes, gaps = list(from_logs.notes), list(foreign.gaps)
+    notes, gaps = [*from_logs.notes, *foreign.notes], list(foreign.gaps)
     if base.findings:
         notes += [Note(f"the logs add: {finding.message}") for finding in from_logs.stated[:2]]
         findings = []
@@ -50,8 +73,8 @@ def diagnose(recorded: Diagnosis | None, foreign: Replay) -> Diagnosis:
         base,
         verdict=Verdict.FAULT if found else Verdict.INCONCLUSIVE if missing else base.verdict,
         ranks_seen=max(base.ranks_seen, from_logs.ranks_seen),
-        ranks_expected=base.ranks_expected or from_logs.ranks_expected or foreign.judging.expect_ranks,
-        calls_seen=base.calls_seen or sum(process.history.total for process in foreign.processes.values()),
+        ranks_expected=base.ranks_expected or from_logs.ranks_expected or expect_ranks,
+        calls_seen=base.calls_seen or sum(process.history.total for process in foreign.dumps.processes.values()),
         findings=found,
         notes=(*base.notes, *notes),
         gaps=missing,
@@ -59,12 +82,12 @@ def diagnose(recorded: Diagnosis | None, foreign: Replay) -> Diagnosis:
     )
 
 
-def _with_matcher(from_logs: LogFindings, foreign: Replay) -> list[Finding]:
+def _with_matcher(from_logs: LogFindings, foreign: ForeignEvidence) -> list[Finding]:
     """The matcher compares all the collectives in the dumps, and so finds the first that differs."""
-    stores = {world.id: world.store for world in foreign.registry.worlds}
-    files = {(dump.job, dump.rank): dump.file for dump in foreign.foreign if isinstance(dump, Dumped)}
+    stores = {world.id: world.store for world in foreign.dumps.registry.worlds}
+    files = {(dump.job, dump.rank): dump.file for dump in foreign.log_events if isinstance(dump, Dumped)}
     matched = []
-    for finding in recordings.mismatches(foreign).findings if stores else ():
+    for finding in recordings.mismatches(foreign.dumps).findings if stores else ():
         store = stores[finding.world] or ""
         ranks = [label.ranks[0] for label in finding.calls if label.ranks]
         cited = tuple(Citation(files[store, rank]) for rank in ranks[:4] if (store, rank) in files)

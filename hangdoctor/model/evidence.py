@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from hangdoctor.model.diagnosis import Gap, Job
 from hangdoctor.model.facts import Fact
+from hangdoctor.model.log_events import LogEvent, Skipped
 from hangdoctor.model.ops import Signature
 from hangdoctor.model.stacks import Stack
 
@@ -78,3 +79,5 @@ class Evidence:
     gaps: tuple[Gap, ...] = ()
     job: Job | None = None
     unreadable: bool = False  # one of the gaps stands for a whole log
+    log_events: tuple[LogEvent, ...] = ()  # what consoles, dumps and other files state, as opposed to our recordings
+    skipped: Skipped | None = None

@@ -41,8 +41,8 @@ class TextRead(LogEvent):
     named_attempt: int | None = None  # as in torchrun's `attempt_1/`
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Skipped(Fact):
+@dataclass(frozen=True, slots=True)
+class Skipped:
     """Files that hold no evidence, such as checkpoints."""
 
     count: int

@@ -113,10 +113,10 @@ class _Reading:
             self._skip(stream)
         elif documents.is_document(head):
             text = _whole(utf8_chunks(stream, encoding), limits.DOCUMENT_BYTES).decode(errors="ignore")
-            yield Evidence(facts=tuple(documents.read_documents(stream.name, text)))
+            yield Evidence(log_events=tuple(documents.read_documents(stream.name, text)))
         else:
             evidence = read_text(stream.name, self._digests.sift(utf8_chunks(stream, encoding)), self._room)
-            self._room -= len(evidence.facts) - 1
+            self._room -= len(evidence.log_events) - 1
             yield evidence
 
     def take(self, decoded: Iterable[Decoded]) -> None:
@@ -147,8 +147,8 @@ class _Reading:
         gaps = list(dict.fromkeys(self._gaps))
         if len(gaps) > _MOST_GAPS:
             gaps[_MOST_GAPS:] = [Gap(f"{len(gaps) - _MOST_GAPS} more files could not be read")]
-        skipped = Skipped(process="", count=self._skipped, examples=tuple(self._examples))
-        return Evidence(facts=(skipped,) if self._skipped else (), gaps=tuple(gaps))
+        skipped = Skipped(self._skipped, tuple(self._examples)) if self._skipped else None
+        return Evidence(gaps=tuple(gaps), skipped=skipped)
 
 
 def _copy(stream: Stream, target: Path) -> None:

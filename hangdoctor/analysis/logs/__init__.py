@@ -13,8 +13,7 @@ from hangdoctor.analysis.logs.identity import identified
 from hangdoctor.analysis.logs.rank_state import thread_stacks
 from hangdoctor.model.diagnosis import Finding, Gap, Note, ThreadStack, WorldId
 from hangdoctor.model.dumped import Dumped
-from hangdoctor.model.facts import Fact
-from hangdoctor.model.log_events import LogEvent, Skipped, TextRead
+from hangdoctor.model.log_events import LogEvent, TextRead
 
 _MOST_NAMED = 4
 _MOST_JUDGED = 64
@@ -33,10 +32,9 @@ class LogFindings:
     worlds: dict[str, WorldId] = field(default_factory=dict)  # by `Dumped.job`
 
 
-def analyze_logs(facts: Iterable[Fact], expect_ranks: int | None = None) -> LogFindings:
-    facts = list(facts)
+def analyze_logs(events: Iterable[LogEvent], expect_ranks: int | None = None) -> LogFindings:
     from_logs = LogFindings()
-    found = attempts(fact for fact in facts if isinstance(fact, LogEvent))
+    found = attempts(events)
     if len(found) > _MOST_JUDGED:
         from_logs.notes.append(Note(f"only the last {_MOST_JUDGED} of {len(found)} jobs or attempts were judged"))
         del found[:-_MOST_JUDGED]
@@ -46,9 +44,6 @@ def analyze_logs(facts: Iterable[Fact], expect_ranks: int | None = None) -> LogF
     if len(found) > 1:
         told = "; ".join(f"{_name(attempt)} is in {_files(attempt)}" for attempt in found[:_MOST_NAMED])
         from_logs.notes.append(Note(f"the evidence covers {len(found)} jobs or attempts, each judged alone: {told}"))
-    for skipped in (fact for fact in facts if isinstance(fact, Skipped)):
-        files = "1 file that holds" if skipped.count == 1 else f"{skipped.count} files that hold"
-        from_logs.notes.append(Note(f"skipped {files} no evidence, such as {', '.join(skipped.examples)}"))
     return from_logs
 
 

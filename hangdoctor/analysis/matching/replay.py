@@ -42,7 +42,6 @@ class Replay:
         self.any_source: dict[tuple[Process, int], Call] = {}  # receives whose sender is not known yet
         self.dropped: dict[tuple[Process, object], Call] = {}  # the first dropped handle of each place
         self.sources: dict[str, str] = {}
-        self.foreign: list[facts.Fact] = []  # facts that are not about a recorded process's calls
         self.gaps: list[Gap] = []
         self.unreadable = False  # some log was passed over as a whole
         self.job: Job | None = None
@@ -83,9 +82,6 @@ class Replay:
         self.progress, self.completions = self.progress + seen, self.completions + seen
 
     def _take_fact(self, fact: facts.Fact) -> None:
-        if type(fact).__module__ != facts.__name__:
-            self.foreign.append(fact)
-            return
         if isinstance(fact, facts.SourceText):
             self.sources.setdefault(fact.file, fact.text)
             return

@@ -24,7 +24,7 @@ ONLY_PRETENDED = Gap("no rank was recorded, apart from those of a test backend",
 
 def gaps(replay: Replay, worlds: list[World], job: Job | None, *, explained: bool) -> Iterator[Gap]:
     """`explained` says that there is a finding, next to which a job's failure needs no word."""
-    if not worlds and not replay.foreign and not replay.unreadable:
+    if not worlds and not replay.unreadable:
         yield ONLY_PRETENDED if replay.registry.worlds else NOTHING_RECORDED
     yield from _blind(replay)
     rescaled = _rescaled(replay)

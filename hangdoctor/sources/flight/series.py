@@ -27,7 +27,7 @@ def evidence(dumps: Sequence[Dump]) -> Iterator[Evidence]:
         yield Evidence(facts=tuple(fact for dump in job for fact in _facts(dump, store, members)))
         for dump in job:
             statement = _statement(dump, store, members, _counts(dump, mixed, hooked))
-            yield Evidence(facts=(statement,), tracks=tuple(_tracks(dump, store, members)))
+            yield Evidence(log_events=(statement,), tracks=tuple(_tracks(dump, store, members)))
 
 
 def _jobs(dumps: Sequence[Dump]) -> list[list[Dump]]:

@@ -62,7 +62,7 @@ def read_text(name: str, chunks: Iterable[bytes], room: int = limits.STATEMENTS)
     if reader.record.full:
         message = f"{name} was read only in part: there are more than {limits.STATEMENTS} different messages"
         gaps.append(Gap(message, "pass the logs of one job, or only their last part"))
-    return Evidence(facts=(*reader.record.statements(), read), gaps=tuple(gaps))
+    return Evidence(log_events=(*reader.record.statements(), read), gaps=tuple(gaps))
 
 
 class _Reader:
