@@ -23,10 +23,9 @@ from hangdoctor.analysis.checks import (
 )
 from hangdoctor.analysis.findings import describe
 from hangdoctor.analysis.findings.context import CheckContext
-from hangdoctor.analysis.matching import thread_waits
-from hangdoctor.analysis.matching.process import Process
+from hangdoctor.analysis.matching import completion, thread_waits
 from hangdoctor.analysis.matching.replay import Replay
-from hangdoctor.analysis.matching.worlds import World
+from hangdoctor.analysis.matching.worlds import Process, World
 from hangdoctor.analysis.summary import coverage, overview
 from hangdoctor.analysis.summary.accepted import AcceptanceFilter
 from hangdoctor.model.diagnosis import Diagnosis, Finding, Job, Kind, Note, Verdict
@@ -121,7 +120,7 @@ def anybody_waits(replay: Replay) -> bool:
 
 def _waits_for_a_pending_call(process: Process) -> bool:
     at_gpu = process.sample is not None and any(map(thread_waits.gpu_wait, process.sample.threads))
-    return any(call.pending and (at_gpu or call.holds_up) for call in process.completions.open_calls())
+    return any(completion.is_pending(call) and (at_gpu or call.holds_up) for call in completion.open_calls(process))
 
 
 def _findings(context: CheckContext, acceptances: AcceptanceFilter) -> list[Finding]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from hangdoctor.analysis.matching.process import Process
 from hangdoctor.analysis.matching.replay import Replay
+from hangdoctor.analysis.matching.worlds import Process
 from hangdoctor.analysis.summary.nodes import has_failed
 from hangdoctor.analysis.waits.proof import Proof
 from hangdoctor.settings import Settings

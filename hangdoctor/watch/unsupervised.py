@@ -6,8 +6,8 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 
-from hangdoctor.analysis.matching.process import Process
 from hangdoctor.analysis.matching.replay import Replay
+from hangdoctor.analysis.matching.worlds import Process
 from hangdoctor.probe import spool
 from hangdoctor.rundir import Run
 from hangdoctor.supervisor.collector import Collector

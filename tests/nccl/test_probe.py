@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 
+from hangdoctor.analysis.matching import completion
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.errors import HangdoctorError
 from hangdoctor.rundir import Run
@@ -39,16 +40,15 @@ def states_once(gpusim, folder, script, ready, **env):
         assert supervisor.poll() is None, (folder / "err.txt").read_text()
         process = rank_0(folder)
         calls = process.calls(range(process.history.size)) if process else []
-        return calls and ready(process, calls) and [call.completion.value for call in calls]
+        return calls and ready(process, calls) and [completion.of(call).value for call in calls]
 
     return jobs.until(states)
 
 
 def test_every_kind_of_call_is_seen_done_and_pending(gpusim, tmp_path):
     body = f"{EVERY_KIND}every_kind()\nx.sum().item()\ntorch.cuda._sleep(10**18)\nevery_kind()\n{STAND}"
-    states = states_once(
-        gpusim, tmp_path, gpusim.script(tmp_path, body), lambda _, calls: len(calls) == 10 and calls[-1].pending
-    )
+    script = gpusim.script(tmp_path, body)
+    states = states_once(gpusim, tmp_path, script, lambda _, calls: calls[9:] and completion.is_pending(calls[9]))
 
     assert states == ["done"] * 5 + ["pending"] * 5
 
@@ -66,7 +66,7 @@ dist.all_reduce(x)
 dist.broadcast(torch.zeros(1), 0)
 {STAND}"""
     script = gpusim.script(tmp_path, body, started=False)
-    states = states_once(gpusim, tmp_path, script, lambda _, calls: len(calls) == 4 and calls[2].pending)
+    states = states_once(gpusim, tmp_path, script, lambda _, calls: len(calls) == 4 and completion.is_pending(calls[2]))
 
     assert states == ["done", "done", "pending", "done"]
 

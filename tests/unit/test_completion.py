@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from hangdoctor.analysis import recordings
+from hangdoctor.analysis.matching import completion
 from hangdoctor.analysis.waits.progress import measure_progress
 from hangdoctor.analysis.waits.proof import find_proof
 from hangdoctor.model import facts
@@ -26,7 +27,7 @@ def live(history, **sampling):
 
 def states(history):
     process = replayed(history.evidence()).processes["rank0"]
-    return [call.completion.value for call in process.calls(range(process.history.size))]
+    return [completion.of(call).value for call in process.calls(range(process.history.size))]
 
 
 def crossed():

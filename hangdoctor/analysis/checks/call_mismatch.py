@@ -8,8 +8,8 @@ from dataclasses import replace
 from hangdoctor.analysis.divergence import fork
 from hangdoctor.analysis.findings import arguments, labels
 from hangdoctor.analysis.findings.context import CheckContext, Disagreement
-from hangdoctor.analysis.matching import signatures
-from hangdoctor.analysis.matching.process import Call
+from hangdoctor.analysis.matching import completion, signatures
+from hangdoctor.analysis.matching.worlds import Call
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind
 
 MOST_EXPLAINED = 64
@@ -90,4 +90,4 @@ def _got_past(call: Call) -> bool:
     process = call.process
     finished = process.exiting is not None and process.crash is None
     later = process.history.waited_after(call.id)
-    return call.completed or finished or (not call.rules.queued and not call.wait_id and bool(later.any()))
+    return completion.is_done(call) or finished or (not call.rules.queued and not call.wait_id and bool(later.any()))

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from hangdoctor.analysis.findings import describe, labels
 from hangdoctor.analysis.findings.context import CheckContext
 from hangdoctor.analysis.knowledge.backends import Rules
-from hangdoctor.analysis.matching.process import Call, Process
+from hangdoctor.analysis.matching.worlds import Call, Process
 from hangdoctor.analysis.waits import timeouts
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Label
 from hangdoctor.model.facts import Raised
@@ -162,7 +162,7 @@ def _first_to_fall(context: CheckContext, dead: list[Process]) -> dict[Process, 
 
 
 def _follows_mismatch(context: CheckContext, process: Process) -> bool:
-    recent = {call.id for call in process.calls_before(process.last_id + 1, RECENT_CALLS)}
+    recent = {call.id for call in process.last_calls(RECENT_CALLS)}
     pairs = [pair for link in context.replay.links.values() for pair in link.disagreements.values()]
     calls = (call for group in [*(each.calls for each in context.disagreements), *pairs] for call in group)
     # A call in a `finally` that the exception ran is the crash's doing, not its cause.
@@ -174,7 +174,7 @@ def _last_stack(process: Process) -> Stack | None:
         return error.stack
     if process.exiting is not None:
         return process.exiting.stack
-    last = process.calls_before(process.last_id + 1, 1)
+    last = process.last_calls(1)
     return last[0].stack if last else None
 
 

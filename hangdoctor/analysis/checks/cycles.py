@@ -12,7 +12,8 @@ from hangdoctor.analysis.findings import describe, labels
 from hangdoctor.analysis.findings.context import CheckContext
 from hangdoctor.analysis.knowledge import backends as rule
 from hangdoctor.analysis.matching import thread_waits
-from hangdoctor.analysis.matching.process import Call, token
+from hangdoctor.analysis.matching.process import token
+from hangdoctor.analysis.matching.worlds import Call
 from hangdoctor.analysis.user_code.branches import find_branch
 from hangdoctor.analysis.waits import timeouts, wakeups
 from hangdoctor.analysis.waits.sync_points import reached

@@ -10,7 +10,7 @@ import numpy as np
 from hangdoctor.analysis.findings import describe, labels
 from hangdoctor.analysis.findings.context import CheckContext
 from hangdoctor.analysis.matching import thread_waits
-from hangdoctor.analysis.matching.process import Call, Process
+from hangdoctor.analysis.matching.worlds import Call, Process
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Label
 from hangdoctor.model.facts import ModelWrapped
 from hangdoctor.model.ranks import doing, named

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from hangdoctor.analysis.findings import describe, labels
 from hangdoctor.analysis.findings.context import CheckContext
-from hangdoctor.analysis.matching.process import Call, Process
+from hangdoctor.analysis.matching.worlds import Call, Process
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind
 from hangdoctor.model.ops import BARRIERS, RECV
 from hangdoctor.model.ranks import doing, named

@@ -10,8 +10,7 @@ from hangdoctor.analysis.divergence.fork import RankPosition
 from hangdoctor.analysis.findings import describe, labels
 from hangdoctor.analysis.findings.context import CheckContext
 from hangdoctor.analysis.matching.collectives import Channel
-from hangdoctor.analysis.matching.process import Process
-from hangdoctor.analysis.matching.worlds import Membership, World
+from hangdoctor.analysis.matching.worlds import Membership, Process, World
 from hangdoctor.analysis.waits import timeouts
 from hangdoctor.analysis.waits.sync_points import reached
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Label

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from hangdoctor.analysis.findings import describe, labels
 from hangdoctor.analysis.findings.context import CheckContext
-from hangdoctor.analysis.matching.process import Call
+from hangdoctor.analysis.matching.worlds import Call
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Note
 from hangdoctor.model.ranks import named
 

@@ -9,8 +9,7 @@ from dataclasses import replace
 from hangdoctor.analysis.findings import describe, labels
 from hangdoctor.analysis.findings.context import CheckContext
 from hangdoctor.analysis.matching import thread_waits
-from hangdoctor.analysis.matching.process import Process
-from hangdoctor.analysis.matching.worlds import Membership, World
+from hangdoctor.analysis.matching.worlds import Membership, Process, World
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Label, Place
 from hangdoctor.model.facts import StoreUsed
 from hangdoctor.model.ranks import doing, named

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from hangdoctor.analysis.findings import describe, labels
 from hangdoctor.analysis.findings.context import CheckContext
 from hangdoctor.analysis.matching import thread_waits
-from hangdoctor.analysis.matching.process import Process
+from hangdoctor.analysis.matching.worlds import Process
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Label
 from hangdoctor.model.ranks import doing
 from hangdoctor.model.stacks import Stack
@@ -86,7 +86,7 @@ def unseen_library(process: Process) -> str | None:
 def activity(context: CheckContext, process: Process) -> Activity:
     """What its main thread is doing, from the last rounds of sampling."""
     main = thread_waits.in_debugger(process) or thread_waits.main_thread(process)
-    last = process.calls_before(process.last_id + 1, 1)
+    last = process.last_calls(1)
     stack = main.stack if main else last[0].stack if last else None
     if process.vitals and process.vitals[-1].stopped:
         pid = process.started.pid if process.started else "PID"

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from hangdoctor.analysis.findings import describe, labels
 from hangdoctor.analysis.findings.context import CheckContext, place
-from hangdoctor.analysis.matching.process import Call
+from hangdoctor.analysis.matching import completion
+from hangdoctor.analysis.matching.worlds import Call
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind
 from hangdoctor.model.ranks import named
 
@@ -50,6 +51,7 @@ def _oldest_unfinished(context: CheckContext) -> Iterator[Call]:
         # Any call is pending for a moment. Stacks are taken only once a rank has stood still.
         stood = bool(process.samples) and process.samples[-1].at > process.last_id
         standing = step.thread is not None and not step.hidden and (process.sample is not None or step.failed)
-        if ((call.pending and stood) or standing or not process.observes("waits")) and process not in seen:
+        pending = stood and completion.is_pending(call)
+        if (pending or standing or not process.observes("waits")) and process not in seen:
             seen.add(process)
             yield call

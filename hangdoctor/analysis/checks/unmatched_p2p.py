@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from hangdoctor.analysis.findings import describe, labels
 from hangdoctor.analysis.findings.context import CheckContext
 from hangdoctor.analysis.matching.messages import RECEIVES, SENDS
-from hangdoctor.analysis.matching.process import Call
+from hangdoctor.analysis.matching.worlds import Call
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Label
 from hangdoctor.model.evidence import CallFlag
 from hangdoctor.model.ops import SEND

@@ -9,7 +9,7 @@ import numpy as np
 from hangdoctor.analysis.findings import describe, labels
 from hangdoctor.analysis.findings.context import CheckContext
 from hangdoctor.analysis.matching.history import State
-from hangdoctor.analysis.matching.process import Call, Process
+from hangdoctor.analysis.matching.worlds import Call, Process
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Note
 from hangdoctor.model.evidence import CallFlag
 from hangdoctor.model.ranks import doing
@@ -29,7 +29,7 @@ def find_cause(context: CheckContext) -> Iterator[Finding]:
                 process.log_is_complete and not process.gone and (process in needed or not context.wait_graph.waits)
             )
             if call and count >= POLLS_NOTED and stalled and _is_gloo_message(call) and not call.wait_id:
-                if process.calls_before(process.last_id + 1, 1, call.thread)[0].wait_id == 0:
+                if process.last_calls(1, call.thread)[0].wait_id == 0:
                     title = describe.title(call)
                     message = f"rank {call.rank} polls `is_completed` on {title}, which never turns true on Gloo"
                     advice = "call `wait()`, in a helper thread if this one must go on"

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from hangdoctor.analysis.findings import describe, labels
 from hangdoctor.analysis.findings.context import CheckContext
 from hangdoctor.analysis.matching import signatures
-from hangdoctor.analysis.matching.process import Call
+from hangdoctor.analysis.matching.worlds import Call
 from hangdoctor.analysis.waits.sync_points import reached
 from hangdoctor.analysis.waits.wait_graph import Wait
 from hangdoctor.model.diagnosis import Finding, Kind

@@ -12,7 +12,8 @@ from hangdoctor.analysis.findings.context import CheckContext
 from hangdoctor.analysis.knowledge import frameworks
 from hangdoctor.analysis.matching import signatures
 from hangdoctor.analysis.matching.collectives import Channel
-from hangdoctor.analysis.matching.process import Call, Process, token
+from hangdoctor.analysis.matching.process import token
+from hangdoctor.analysis.matching.worlds import Call, Process
 from hangdoctor.analysis.user_code.branches import Branch, find_branch
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Label
 from hangdoctor.model.ranks import doing, named

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 
-from hangdoctor.analysis.matching.process import Process, Token, token
+from hangdoctor.analysis.matching.process import Token, token
+from hangdoctor.analysis.matching.worlds import Process
 
 WINDOW = 2000
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from hangdoctor.analysis.findings import describe, labels
 from hangdoctor.analysis.findings.context import CheckContext
-from hangdoctor.analysis.matching import signatures
-from hangdoctor.analysis.matching.process import Call
+from hangdoctor.analysis.matching import completion, signatures
+from hangdoctor.analysis.matching.worlds import Call
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind
 from hangdoctor.model.ops import numel
 from hangdoctor.model.ranks import doing
@@ -37,7 +37,7 @@ def collective(context: CheckContext, calls: Sequence[Call], where: str, culprit
         for call in calls:
             values.setdefault(_value(call, term), []).append(call.rank)
         details = [", ".join(f"{doing(r, 'passes', 'pass')} {v}" for v, r in sorted(values.items(), key=_fewest)[:4])]
-    passed = all(call.completed for call in calls)
+    passed = all(map(completion.is_done, calls))
     sharded = term == "size" and (describe.purpose(calls[0]) or "").startswith("gradients of")
     return context.finding(
         Kind.ARGUMENT_MISMATCH,
@@ -55,7 +55,7 @@ def collective(context: CheckContext, calls: Sequence[Call], where: str, culprit
 def message(context: CheckContext, pairs: Sequence[tuple[Call, Call]]) -> Finding:
     """Sends and receives of the same two places, between any ranks."""
     send, receive = pairs[0]
-    passed = all(call.completed for pair in pairs for call in pair)
+    passed = all(completion.is_done(call) for pair in pairs for call in pair)
     wrong_dtype = send.signature.dtype != receive.signature.dtype
     advice = "allocate the buffer with the sender's shape: send the shape first if it varies"
     return context.finding(

@@ -11,9 +11,8 @@ from hangdoctor.analysis.knowledge import frameworks
 from hangdoctor.analysis.knowledge.backends import Strength
 from hangdoctor.analysis.matching import rescaling, signatures
 from hangdoctor.analysis.matching.collectives import Channel
-from hangdoctor.analysis.matching.process import Call, Process
 from hangdoctor.analysis.matching.replay import Replay
-from hangdoctor.analysis.matching.worlds import World
+from hangdoctor.analysis.matching.worlds import Call, Process, World
 from hangdoctor.analysis.waits.proof import find_proof
 from hangdoctor.analysis.waits.wait_graph import Wait, WaitGraph
 from hangdoctor.model.diagnosis import Certainty, Edge, Excerpt, Finding, Job, Kind, Label, Place

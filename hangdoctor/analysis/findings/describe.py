@@ -5,8 +5,7 @@ from __future__ import annotations
 import os
 from functools import lru_cache
 
-from hangdoctor.analysis.matching.process import Call
-from hangdoctor.analysis.matching.worlds import Group, Membership
+from hangdoctor.analysis.matching.worlds import Call, Group, Membership
 from hangdoctor.model.evidence import CallFlag
 from hangdoctor.model.ops import RECV, SEND, Shape
 from hangdoctor.model.ranks import named, spans

@@ -8,8 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from hangdoctor.analysis.findings import describe
-from hangdoctor.analysis.matching.process import Call
-from hangdoctor.analysis.matching.worlds import Membership, listed
+from hangdoctor.analysis.matching.worlds import Call, Membership, listed
 from hangdoctor.model.diagnosis import MOST_CALLS, Excerpt, GroupRef, Label
 from hangdoctor.model.stacks import Frame, Stack
 

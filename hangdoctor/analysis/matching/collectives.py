@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from hangdoctor.analysis.matching.process import Call
-from hangdoctor.analysis.matching.worlds import Group
+from hangdoctor.analysis.matching.worlds import Call, Group
 from hangdoctor.model.evidence import Table
 
 MOST_SUSPECTS = 32

@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hangdoctor.analysis.matching.process import Call, Process
-from hangdoctor.analysis.matching.worlds import Group
+from hangdoctor.analysis.matching.worlds import Call, Group, Process
 from hangdoctor.model.evidence import Table
 
 SENDS, RECEIVES = 0, 1

@@ -1,23 +1,17 @@
-"""All that is known of one process, and the view of one of its calls."""
+"""What one process's log says, brought up to date as the log is read. It knows nothing of other processes."""
 
 from __future__ import annotations
 
 from collections import Counter, deque
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from hangdoctor.analysis.matching.completion import Completion, Completions
-from hangdoctor.analysis.matching.history import History, State, is_waited
+from hangdoctor.analysis.matching.completion_reports import CompletionReports
+from hangdoctor.analysis.matching.history import History
 from hangdoctor.model import facts
-from hangdoctor.model.evidence import CallFlag, Mark, Site, Table, Track
-from hangdoctor.model.ops import Signature
+from hangdoctor.model.evidence import Mark, Site, Table, Track
 from hangdoctor.model.stacks import Stack
-
-if TYPE_CHECKING:
-    from hangdoctor.analysis.knowledge.backends import Rules
-    from hangdoctor.analysis.matching.worlds import Group, Membership
 
 MOST_KEPT = 64  # of each kind of rare thing
 MOST_SITES = 20_000
@@ -29,78 +23,6 @@ def token(site: Site) -> Token:
     return site.signature.op, site.signature.label, site.stack
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Call:
-    process: Process
-    membership: Membership
-    id: int
-    site: Site
-    index: int
-    thread: int
-    flags: int
-    entered_ns: int
-    state: int
-    channel: int
-    turn: int
-    wait_id: int
-    wait_thread: int
-
-    @property
-    def signature(self) -> Signature:
-        return self.site.signature
-
-    @property
-    def stack(self) -> Stack | None:
-        return self.site.stack
-
-    @property
-    def rank(self) -> int:
-        return self.membership.rank
-
-    @property
-    def group(self) -> Group:
-        assert self.membership.group is not None
-        return self.membership.group
-
-    @property
-    def rules(self) -> Rules:
-        return self.membership.rules(self.signature.device_type)
-
-    @property
-    def peer(self) -> int | None:
-        """As a global rank."""
-        return self.group.global_rank(self.signature.peer)
-
-    @property
-    def returned(self) -> bool:
-        """Whether the host is back from the operator, and from the end of the batch that this call closes."""
-        ending = self.state & State.ENDING_BATCH and not self.state & State.ENDED_BATCH
-        return bool(self.state & State.RETURNED) and not ending
-
-    @property
-    def waited(self) -> bool:
-        return bool(is_waited(self.state))
-
-    @property
-    def holds_up(self) -> bool:
-        """Whether a thread or a stream waits for it. One that was only posted ahead holds nobody up."""
-        if self.signature.is_async is False or self.flags & CallFlag.INTERNAL or not self.process.observes("waits"):
-            return True
-        return bool(self.state & (State.WAITING | State.FUTURE_TAKEN)) or not self.returned
-
-    @property
-    def completion(self) -> Completion:
-        return self.process.completions.of(self)
-
-    @property
-    def completed(self) -> bool:
-        return self.completion is Completion.DONE
-
-    @property
-    def pending(self) -> bool:
-        return self.completion is Completion.PENDING
-
-
 @dataclass(frozen=True, slots=True)
 class OpenWait:
     id: int
@@ -110,11 +32,10 @@ class OpenWait:
     failed: bool = False
 
 
-class Process:
+class ProcessLog:
     def __init__(self, name: str) -> None:
         self.name = name
         self.history = History()
-        self.memberships: dict[int, Membership] = {}
         self.started: facts.Started | None = None
         self.exiting: facts.Exiting | None = None
         self.ended: facts.Ended | None = None
@@ -128,7 +49,7 @@ class Process:
         self.models: deque[facts.ModelWrapped] = deque(maxlen=8)
         self.unfinished: facts.ReductionUnfinished | None = None
         self.unordered: list[facts.Unordered] = []
-        self.completions = Completions(self)
+        self.completions = CompletionReports()
         self.devices: dict[str, str | None] = {}
         self.thread_names: dict[int, str] = {}
         self.keys_set: deque[str] = deque(maxlen=MOST_KEPT)
@@ -145,6 +66,15 @@ class Process:
 
     def observes(self, what: str) -> bool:
         return self.started is not None and what in self.started.observes
+
+    def variable(self, name: str) -> int | None:
+        """The value of an environment variable at its start, if that is a whole number."""
+        text = dict(self.started.env).get(name, "") if self.started else ""
+        return int(text) if text.isascii() and text.isdigit() else None
+
+    @property
+    def host(self) -> str | None:
+        return self.started.host if self.started else None
 
     @property
     def gone(self) -> bool:
@@ -163,28 +93,6 @@ class Process:
         looked_at = bool(self.vitals) and self.vitals[-1].at > self.last_id
         return self.gone or self.stopped or self.exiting is not None or self.sample is not None or looked_at
 
-    def call(self, call: int) -> Call | None:
-        row = self.history.row(call)
-        return None if row is None else self.call_at(row)
-
-    def call_at(self, row: int) -> Call | None:
-        """None for a call on a group that is not known."""
-        site, *values = self.history.values(row)
-        membership = self.memberships.get(site.signature.group)
-        if membership is None or membership.group is None:
-            return None
-        return Call(self, membership, values[0], site, *values[1:])
-
-    def calls(self, rows: Table | range) -> list[Call]:
-        return [call for row in rows if (call := self.call_at(int(row))) and not call.state & State.REJECTED]
-
-    def calls_before(self, at: int, count: int, thread: int | None = None) -> list[Call]:
-        """The last few calls below that id, oldest first."""
-        end = int(np.searchsorted(self.history["id"], at))
-        if thread is None:
-            return self.calls(range(max(0, end - count), end))
-        return self.calls(np.flatnonzero(self.history["thread"][:end] == thread)[-count:])
-
     def take_track(self, track: Track) -> slice:
         if track.after_loss:
             ids = [int(table["id"][0]) for table in (track.calls, track.marks) if len(table)]
@@ -192,7 +100,7 @@ class Process:
             self.waits.clear()
         rows = self.history.extend(track)
         self.history.mark(track.marks)
-        self.completions.calls_added()
+        self.completions.readings.clear()
         if len(self.counts) < MOST_SITES:
             for site, count in zip(track.sites, np.bincount(track.calls["site"]).tolist(), strict=False):
                 self.counts[token(site)] += count

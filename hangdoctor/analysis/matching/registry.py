@@ -5,8 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 
-from hangdoctor.analysis.matching.process import Process
-from hangdoctor.analysis.matching.worlds import Group, Membership, World, listed
+from hangdoctor.analysis.matching.worlds import Group, Membership, Process, World, listed
 from hangdoctor.model import facts
 from hangdoctor.model.diagnosis import WorldId
 from hangdoctor.settings import Judging
@@ -109,7 +108,7 @@ class WorldRegistry:
             world.id = self._next_id(_attempt(membership))
         world.claims.setdefault(rank, []).append(membership)
         world.ranks.setdefault(membership.process, rank)
-        world.attempts.setdefault(_host(membership), _attempt(membership))
+        world.attempts.setdefault(membership.process.host, _attempt(membership))
         membership.world, membership.rank = world, rank
 
     def _withdraw(self, membership: Membership) -> None:
@@ -176,8 +175,7 @@ def _in_python_store(membership: Membership) -> bool:
 
 def _may_be_one_of_several(membership: Membership, size: int) -> bool:
     """Whether the launcher has started more processes than this world takes, and no prefix names its Python store."""
-    launched = dict(membership.process.started.env).get("WORLD_SIZE", "") if membership.process.started else ""
-    more = launched.isascii() and launched.isdigit() and int(launched) > size
+    more = (membership.process.variable("WORLD_SIZE") or 0) > size
     return more and _in_python_store(membership) and "/" not in (membership.opening.store or "")
 
 
@@ -185,15 +183,11 @@ def _is_held_by_another(world: World, membership: Membership, rank: int) -> bool
     return any(not other.left and other.process is not membership.process for other in world.claims.get(rank, ()))
 
 
-def _host(membership: Membership) -> str | None:
-    return membership.process.started.host if membership.process.started else None
-
-
 def _is_same_attempt(world: World, membership: Membership, attempt: int) -> bool:
     """torchrun counts a restart only on the node where a rank has failed, so hosts may differ on the number."""
-    if attempt in (world.id.attempt, world.attempts.get(_host(membership))):
+    if attempt in (world.id.attempt, world.attempts.get(membership.process.host)):
         return True
-    return _host(membership) not in world.attempts and not any(
+    return membership.process.host not in world.attempts and not any(
         memberships[0].left for memberships in world.claims.values()
     )
 

@@ -15,9 +15,9 @@ from hangdoctor.analysis.matching import signatures
 from hangdoctor.analysis.matching.collectives import Channel
 from hangdoctor.analysis.matching.history import MESSAGE, UNPAIRED, State
 from hangdoctor.analysis.matching.messages import RECEIVES, SENDS, PeerQueue, Route, pair_runs
-from hangdoctor.analysis.matching.process import MOST_KEPT, Call, Process
+from hangdoctor.analysis.matching.process import MOST_KEPT
 from hangdoctor.analysis.matching.registry import WorldRegistry
-from hangdoctor.analysis.matching.worlds import Group, Membership
+from hangdoctor.analysis.matching.worlds import Call, Group, Membership, Process
 from hangdoctor.model import facts
 from hangdoctor.model.diagnosis import Gap, Job
 from hangdoctor.model.evidence import CallFlag, Evidence, Mark, Table, Track

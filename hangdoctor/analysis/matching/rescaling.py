@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from hangdoctor.analysis.matching.process import Process
+from hangdoctor.analysis.matching.worlds import Process
 
 
 def ended_by_launcher(processes: Iterable[Process]) -> set[Process]:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from hangdoctor.analysis.knowledge import gloo_routes
-from hangdoctor.analysis.matching.process import Call
+from hangdoctor.analysis.matching.worlds import Call
 from hangdoctor.model.ops import BARRIERS, COLLECTIVES, Shape, Signature, numel
 
 TERMS = ("op", "root", "dtype", "size", "reduce op")

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from enum import Enum
 from itertools import takewhile
 
+from hangdoctor.analysis.matching import completion
 from hangdoctor.analysis.matching.history import State
-from hangdoctor.analysis.matching.process import Call, Process
+from hangdoctor.analysis.matching.worlds import Call, Process
 from hangdoctor.model.evidence import CallFlag
 from hangdoctor.model.facts import ThreadSample
 from hangdoctor.model.stacks import PYTHON, TORCH, Stack
@@ -60,7 +61,7 @@ def host_waits(process: Process) -> list[HostWait]:
             waits.append(HostWait(thread, call, wait.stack or call.stack, wait.timeout_s))
     for wait in process.failed_waits:
         call = process.call(wait.call)
-        if call and not call.completed and not _recovered(process, call, wait.id):
+        if call and not completion.is_done(call) and not _recovered(process, call, wait.id):
             waits.append(HostWait(call.wait_thread, call, wait.stack or call.stack, wait.timeout_s, failed=True))
     for thread in process.newest.keys() - {wait.thread for wait in waits}:
         waits += _unrecorded(process, thread)
@@ -73,7 +74,7 @@ def _recovered(process: Process, call: Call, failed_at: int) -> bool:
 
 def _unrecorded(process: Process, thread: int) -> list[HostWait]:
     """Waits that leave no mark: inside a call that has not returned, or in torch's C++."""
-    last = process.calls_before(process.last_id + 1, 1, thread)
+    last = process.last_calls(1, thread)
     if not last:
         return []
     stack, crash = _stack_of(process, thread), process.crash
@@ -87,7 +88,7 @@ def _unrecorded(process: Process, thread: int) -> list[HostWait]:
     stack = stack or last[0].stack
     if stack is None or not stack.frames or stack.frames[0].package != TORCH:
         return []
-    calls = process.calls_before(process.last_id + 1, MOST_HIDDEN_CALLS, thread)
+    calls = process.last_calls(MOST_HIDDEN_CALLS, thread)
     under = [call for call in calls if _is_unwatched(call) and call.stack and _lies_under(call.stack, stack)]
     return [HostWait(thread, call, stack, hidden=True, failed=crash is not None) for call in _last_step(under)]
 

@@ -1,4 +1,4 @@
-"""Worlds, their groups, and each process's part in them."""
+"""Worlds, their groups, the processes in them, and their calls. Each of these refers to the others."""
 
 from __future__ import annotations
 
@@ -7,11 +7,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
+import numpy as np
+
 from hangdoctor.analysis.knowledge import backends
 from hangdoctor.analysis.knowledge.backends import Rules
-from hangdoctor.analysis.matching.process import Process
+from hangdoctor.analysis.matching.history import State, is_waited
+from hangdoctor.analysis.matching.process import ProcessLog
 from hangdoctor.model import facts
 from hangdoctor.model.diagnosis import GroupRef, WorldId
+from hangdoctor.model.evidence import CallFlag, Site, Table
+from hangdoctor.model.ops import Signature
+from hangdoctor.model.stacks import Stack
 from hangdoctor.settings import Judging
 
 
@@ -138,6 +144,109 @@ class Membership:
             return self.home.opened.backends
         asked = (self.opening.backend or (self.home and self.home.opening.backend) or "").lower()
         return [(part.partition(":")[0], part.rpartition(":")[2], None) for part in asked.split(",")]
+
+
+class Process(ProcessLog):
+    """A recorded process, with the groups that it has made, through which its calls can be understood."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.memberships: dict[int, Membership] = {}  # by the process's own number for the group
+
+    @property
+    def homes(self) -> list[Membership]:
+        """Its memberships of worlds, oldest first."""
+        return [each for each in self.memberships.values() if each.home is None]
+
+    @property
+    def has_queued_backend(self) -> bool:
+        opened = (each for each in self.memberships.values() if each.group)
+        return any(each.rules("cuda").queued or each.rules("cpu").queued for each in opened)
+
+    def call(self, call: int) -> Call | None:
+        row = self.history.row(call)
+        return None if row is None else self.call_at(row)
+
+    def call_at(self, row: int) -> Call | None:
+        """None for a call on a group that is not known."""
+        site, *values = self.history.values(row)
+        membership = self.memberships.get(site.signature.group)
+        if membership is None or membership.group is None:
+            return None
+        return Call(self, membership, values[0], site, *values[1:])
+
+    def calls(self, rows: Table | range) -> list[Call]:
+        return [call for row in rows if (call := self.call_at(int(row))) and not call.state & State.REJECTED]
+
+    def calls_before(self, at: int, count: int, thread: int | None = None) -> list[Call]:
+        """The last few calls below that id, oldest first."""
+        end = int(np.searchsorted(self.history["id"], at))
+        if thread is None:
+            return self.calls(range(max(0, end - count), end))
+        return self.calls(np.flatnonzero(self.history["thread"][:end] == thread)[-count:])
+
+    def last_calls(self, count: int, thread: int | None = None) -> list[Call]:
+        return self.calls_before(self.last_id + 1, count, thread)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Call:
+    process: Process
+    membership: Membership
+    id: int
+    site: Site
+    index: int
+    thread: int
+    flags: int
+    entered_ns: int
+    state: int
+    channel: int
+    turn: int
+    wait_id: int
+    wait_thread: int
+
+    @property
+    def signature(self) -> Signature:
+        return self.site.signature
+
+    @property
+    def stack(self) -> Stack | None:
+        return self.site.stack
+
+    @property
+    def rank(self) -> int:
+        return self.membership.rank
+
+    @property
+    def group(self) -> Group:
+        assert self.membership.group is not None
+        return self.membership.group
+
+    @property
+    def rules(self) -> Rules:
+        return self.membership.rules(self.signature.device_type)
+
+    @property
+    def peer(self) -> int | None:
+        """As a global rank."""
+        return self.group.global_rank(self.signature.peer)
+
+    @property
+    def returned(self) -> bool:
+        """Whether the host is back from the operator, and from the end of the batch that this call closes."""
+        ending = self.state & State.ENDING_BATCH and not self.state & State.ENDED_BATCH
+        return bool(self.state & State.RETURNED) and not ending
+
+    @property
+    def waited(self) -> bool:
+        return bool(is_waited(self.state))
+
+    @property
+    def holds_up(self) -> bool:
+        """Whether a thread or a stream waits for it. One that was only posted ahead holds nobody up."""
+        if self.signature.is_async is False or self.flags & CallFlag.INTERNAL or not self.process.observes("waits"):
+            return True
+        return bool(self.state & (State.WAITING | State.FUTURE_TAKEN)) or not self.returned
 
 
 def listed(members: Sequence[int]) -> tuple[int, ...]:

@@ -8,9 +8,8 @@ from hangdoctor.analysis.checks.crashes import is_of_communication
 from hangdoctor.analysis.checks.stuck import unseen_library
 from hangdoctor.analysis.findings import describe
 from hangdoctor.analysis.matching import rescaling
-from hangdoctor.analysis.matching.process import Process
 from hangdoctor.analysis.matching.replay import Replay
-from hangdoctor.analysis.matching.worlds import World
+from hangdoctor.analysis.matching.worlds import Process, World
 from hangdoctor.model.diagnosis import Ending, Gap, Job, Note
 from hangdoctor.model.ranks import doing, named
 

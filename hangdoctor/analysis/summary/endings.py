@@ -12,8 +12,8 @@ from enum import Enum, auto
 
 from hangdoctor.analysis.checks.crashes import AFTERMATH_NS, is_of_communication, watchdog_after_s
 from hangdoctor.analysis.findings.context import SIGNAL_SLACK_NS
-from hangdoctor.analysis.matching.process import Process
 from hangdoctor.analysis.matching.replay import Replay
+from hangdoctor.analysis.matching.worlds import Process
 from hangdoctor.analysis.summary.nodes import has_failed, newest_launch
 from hangdoctor.analysis.waits import timeouts
 from hangdoctor.model.diagnosis import Note
@@ -107,7 +107,7 @@ def killed_standing(replay: Replay) -> list[Process]:
         if process.crash or process.exiting or ended.code is not None or any(errors) or not _was_looked_at(process):
             return []
         # A rank that was dead while another still answered is what that one waited for.
-        samples = (sample for each in processes if _host(each) == _host(process) for sample in each.samples)
+        samples = (sample for each in processes if each.host == process.host for sample in each.samples)
         if any(sample.time_ns > ended.time_ns + AFTERMATH_NS for sample in samples):
             return []
     return list(dead)
@@ -125,10 +125,6 @@ def how_it_ended(replay: Replay, stall: Stall) -> str | None:
     if isinstance(first, Ended) and first.signal:
         return "the watchdog's SIGABRT" if _is_watchdogs(first, stall) else first.signal
     return f"`{first.type}`" if isinstance(first, Raised) else None
-
-
-def _host(process: Process) -> str | None:
-    return process.started.host if process.started else None
 
 
 def _was_looked_at(process: Process) -> bool:

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 
 from hangdoctor.analysis.findings import describe
 from hangdoctor.analysis.matching.history import State
-from hangdoctor.analysis.matching.process import Call
 from hangdoctor.analysis.matching.replay import Replay
+from hangdoctor.analysis.matching.worlds import Call
 from hangdoctor.model.evidence import Evidence
 from hangdoctor.model.listing import ListedCall
 

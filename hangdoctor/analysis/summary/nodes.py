@@ -5,9 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from hangdoctor.analysis.matching import signatures
-from hangdoctor.analysis.matching.process import Process
 from hangdoctor.analysis.matching.replay import Replay
-from hangdoctor.analysis.matching.worlds import Membership, World
+from hangdoctor.analysis.matching.worlds import Membership, Process, World
 from hangdoctor.analysis.summary import coverage
 from hangdoctor.model.cluster import CallChecksum, Phase
 from hangdoctor.model.diagnosis import Certainty, Diagnosis, Verdict
@@ -24,17 +23,12 @@ def newest_launch(replay: Replay) -> list[Membership]:
     return [membership for world in sorted(own, key=lambda world: -world.size) for membership in world.memberships]
 
 
-def variable(process: Process, name: str) -> int | None:
-    text = dict(process.started.env).get(name, "") if process.started else ""
-    return int(text) if text.isascii() and text.isdigit() else None
-
-
 def has_restarts_left(replay: Replay) -> bool:
-    return any(
-        (variable(membership.process, "TORCHELASTIC_RESTART_COUNT") or 0)
-        < (variable(membership.process, "TORCHELASTIC_MAX_RESTARTS") or 0)
-        for membership in newest_launch(replay)[:1]
-    )
+    launch = newest_launch(replay)
+    if not launch:
+        return False
+    variable = launch[0].process.variable
+    return (variable("TORCHELASTIC_RESTART_COUNT") or 0) < (variable("TORCHELASTIC_MAX_RESTARTS") or 0)
 
 
 def has_failed(process: Process) -> bool:

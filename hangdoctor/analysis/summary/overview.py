@@ -5,10 +5,9 @@ from __future__ import annotations
 from hangdoctor.analysis.checks.stuck import activity
 from hangdoctor.analysis.findings import describe
 from hangdoctor.analysis.findings.context import CheckContext
-from hangdoctor.analysis.matching import thread_waits
+from hangdoctor.analysis.matching import completion, thread_waits
 from hangdoctor.analysis.matching.history import State
-from hangdoctor.analysis.matching.process import Call, Process
-from hangdoctor.analysis.matching.worlds import World
+from hangdoctor.analysis.matching.worlds import Call, Process, World
 from hangdoctor.model.diagnosis import Finding, Lane, LaneCall, ThreadStack
 from hangdoctor.model.evidence import Site
 
@@ -68,7 +67,7 @@ def _look(site: Site) -> object:
 
 def _lane_call(call: Call, pending: set[tuple[Process, int]], centre: int | None) -> LaneCall:
     waited_in_vain = call.state & State.WAITING and not call.state & State.WAITED
-    state = "pending" if waited_in_vain or call.pending or (call.process, call.id) in pending else "done"
+    state = "pending" if waited_in_vain or completion.is_pending(call) or (call.process, call.id) in pending else "done"
     divergent = centre is not None and call.id == call.process.history["id"][centre]
     failed = call.state & State.WAIT_FAILED
     text = describe.describe(call)

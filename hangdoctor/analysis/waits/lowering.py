@@ -11,11 +11,10 @@ from dataclasses import replace
 
 from hangdoctor.analysis.knowledge import backends as rule
 from hangdoctor.analysis.knowledge.backends import Rule
-from hangdoctor.analysis.matching import thread_waits
-from hangdoctor.analysis.matching.process import Call, Process
+from hangdoctor.analysis.matching import completion, thread_waits
 from hangdoctor.analysis.matching.replay import on_pair_communicator
 from hangdoctor.analysis.matching.thread_waits import GpuWait, HostWait
-from hangdoctor.analysis.matching.worlds import Membership
+from hangdoctor.analysis.matching.worlds import Call, Membership, Process
 from hangdoctor.analysis.waits.solver import Step
 from hangdoctor.analysis.waits.sync_points import SyncPoints, graded
 from hangdoctor.model.evidence import CallFlag
@@ -76,7 +75,7 @@ class Lowering:
             for membership in process.memberships.values()
         ):
             return []
-        return process.completions.open_calls()
+        return completion.open_calls(process)
 
     def _step(
         self, subject: Call | Membership, *needs: tuple[Step | None, Rule], sync_point: Step | None = None
@@ -188,7 +187,7 @@ class Lowering:
 
     def _run(self, call: Call, start: Step) -> Step:
         """Unless the call is known to be pending, it waits only where no buffer could have let it finish."""
-        if self.predicting or call.pending or not self.process.observes("waits"):
+        if self.predicting or completion.is_pending(call) or not self.process.observes("waits"):
             return self._step(call, (start, rule.PROGRAM), sync_point=self.sync_points.of(call))
         step = self._step(call, (start, rule.PROGRAM))
         if sync_point := self.sync_points.of(call, least=True):

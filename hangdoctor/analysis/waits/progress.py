@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
-from hangdoctor.analysis.matching import thread_waits
+from hangdoctor.analysis.matching import completion, thread_waits
 from hangdoctor.analysis.matching.history import State
-from hangdoctor.analysis.matching.process import Call, Process
 from hangdoctor.analysis.matching.replay import Replay
+from hangdoctor.analysis.matching.worlds import Call, Process
 from hangdoctor.model.evidence import CallFlag
 
 
@@ -44,7 +44,7 @@ def _pending(replay: Replay, process: Process) -> Iterator[tuple[Hashable, bool]
         return
     for thread, newest in process.newest.items():
         wait = process.waits.get(thread)
-        calls = [process.call(wait.call)] if wait else process.calls_before(process.last_id + 1, 1, thread)
+        calls = [process.call(wait.call)] if wait else process.last_calls(1, thread)
         call = calls[0] if calls else None
         if call is None:
             continue
@@ -53,11 +53,11 @@ def _pending(replay: Replay, process: Process) -> Iterator[tuple[Hashable, bool]
         if wait is not None or not call.returned:
             yield (process.name, newest), channel is not None
         elif call.rules.queued:
-            if not call.completed and (lonely or channel is None or channel.suspects):
-                yield (process.name, newest), lonely and call.pending and call.holds_up
+            if not completion.is_done(call) and (lonely or channel is None or channel.suspects):
+                yield (process.name, newest), lonely and completion.is_pending(call) and call.holds_up
         elif call.id == process.history["id"][-1] and _may_wait_unseen(call):
             yield (process.name, newest), lonely and bool(call.flags & CallFlag.INTERNAL)
-    for call in process.completions.oldest_pending():
+    for call in completion.oldest_pending(process):
         yield (process.name, "pending", call.id), False
     for membership in process.memberships.values():
         if membership.opened is None:

@@ -15,8 +15,8 @@ from dataclasses import dataclass
 
 from hangdoctor.analysis.knowledge.backends import Strength
 from hangdoctor.analysis.matching import thread_waits
-from hangdoctor.analysis.matching.process import Call, Process
 from hangdoctor.analysis.matching.replay import Replay
+from hangdoctor.analysis.matching.worlds import Call, Process
 from hangdoctor.analysis.waits import timeouts, wakeups
 from hangdoctor.analysis.waits.solver import Absent, Step, unfinished
 from hangdoctor.analysis.waits.wait_graph import WaitGraph

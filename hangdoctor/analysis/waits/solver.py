@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from hangdoctor.analysis.knowledge.backends import Rule, Strength
-from hangdoctor.analysis.matching.process import Call, Process
-from hangdoctor.analysis.matching.worlds import Membership
+from hangdoctor.analysis.matching.worlds import Call, Membership, Process
 from hangdoctor.model.stacks import Stack
 
 

@@ -9,12 +9,11 @@ from functools import cached_property
 
 from hangdoctor.analysis.knowledge import backends as rule
 from hangdoctor.analysis.knowledge.backends import Rule, Rules
-from hangdoctor.analysis.matching import signatures
+from hangdoctor.analysis.matching import completion, signatures
 from hangdoctor.analysis.matching.collectives import Channel
 from hangdoctor.analysis.matching.messages import RECEIVES, SENDS, PeerQueue
-from hangdoctor.analysis.matching.process import Call, Process
 from hangdoctor.analysis.matching.replay import Replay, on_pair_communicator
-from hangdoctor.analysis.matching.worlds import Group, World
+from hangdoctor.analysis.matching.worlds import Call, Group, Process, World
 from hangdoctor.analysis.waits.solver import Absent, Step
 from hangdoctor.model.evidence import CallFlag
 from hangdoctor.model.ops import RECV, SEND, numel
@@ -182,7 +181,7 @@ class SyncPoints:
 
 def _hangs_on_every_member(calls: list[Call]) -> bool:
     everyone = len(calls) == len(calls[0].group.members)
-    return everyone and all(call.pending for call in calls) and signatures.differ_on_the_wire(calls)
+    return everyone and all(map(completion.is_pending, calls)) and signatures.differ_on_the_wire(calls)
 
 
 def _has_left(group: Group, rank: int) -> bool:

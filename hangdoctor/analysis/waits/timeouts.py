@@ -6,8 +6,8 @@ import re
 from collections.abc import Sequence
 
 from hangdoctor.analysis.matching.history import State
-from hangdoctor.analysis.matching.process import Call, OpenWait
-from hangdoctor.analysis.matching.worlds import Membership
+from hangdoctor.analysis.matching.process import OpenWait
+from hangdoctor.analysis.matching.worlds import Call, Membership
 from hangdoctor.analysis.waits.solver import Step
 
 RECENT_CALLS = 64
@@ -70,7 +70,7 @@ def _failure_of(call: Call) -> OpenWait | None:
 def _of_calls_beside(call: Call) -> float | None:
     """On Gloo a timeout closes the group's connections, so that of an open async call ends this wait too."""
     process = call.process
-    recent = [] if call.rules.queued else process.calls_before(process.last_id + 1, RECENT_CALLS)
+    recent = [] if call.rules.queued else process.last_calls(RECENT_CALLS)
     beside = [
         each for each in recent if each.membership is call.membership and each.signature.is_async and not each.waited
     ]

@@ -9,9 +9,8 @@ from functools import cached_property
 
 from hangdoctor.analysis.knowledge.backends import Rule, Strength
 from hangdoctor.analysis.matching import thread_waits
-from hangdoctor.analysis.matching.process import Call, Process
 from hangdoctor.analysis.matching.replay import Replay
-from hangdoctor.analysis.matching.worlds import Membership, World
+from hangdoctor.analysis.matching.worlds import Call, Membership, Process, World
 from hangdoctor.analysis.waits.lowering import Lowering
 from hangdoctor.analysis.waits.solver import Absent, Step, binds, unfinished
 from hangdoctor.analysis.waits.sync_points import SyncPoints

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from hangdoctor.analysis.findings import describe
 from hangdoctor.analysis.matching import thread_waits
-from hangdoctor.analysis.matching.process import Call, Process
+from hangdoctor.analysis.matching.worlds import Call, Process
 from hangdoctor.analysis.user_code import handlers
 from hangdoctor.analysis.waits import timeouts
 from hangdoctor.analysis.waits.solver import Step

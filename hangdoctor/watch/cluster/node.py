@@ -8,9 +8,8 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from hangdoctor.analysis.matching.process import Process
 from hangdoctor.analysis.matching.replay import Replay
-from hangdoctor.analysis.matching.worlds import Membership
+from hangdoctor.analysis.matching.worlds import Membership, Process
 from hangdoctor.analysis.summary import nodes
 from hangdoctor.model.cluster import CallChecksum, Member, NodeExcerpt, Phase
 from hangdoctor.model.diagnosis import Job
@@ -61,7 +60,7 @@ class Node:
         )
         self.phase = Phase.FINISHED if self.cuts else nodes.phase(self.processes)
         self._checksums = nodes.checksums(replay, world) if self.phase is Phase.FINISHED else ()
-        local = nodes.variable(memberships[0].process, "LOCAL_WORLD_SIZE")
+        local = memberships[0].process.variable("LOCAL_WORLD_SIZE")
         self.spans_nodes = len(world.claims) < world.size != local
         self._lacking_s = (self._lacking_s or time.monotonic()) if self.spans_nodes else 0
         ranks, started = tuple(sorted(world.claims)), memberships[0].process.started
@@ -146,7 +145,7 @@ class Node:
         if self.peers and not self._sought.isdisjoint(process.name for process in self.processes):
             # A store that was not up at the first try is up once the world has started.
             return self._too_early and membership.ready and self.peers.client is None and not self.peers.complete
-        if self.run_id is not None or nodes.variable(membership.process, "LOCAL_WORLD_SIZE") is not None:
+        if self.run_id is not None or membership.process.variable("LOCAL_WORLD_SIZE") is not None:
             return True
         return time.monotonic() - self._lacking_s > (STARTED_S if membership.ready else STARTING_S)
 
