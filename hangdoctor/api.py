@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from hangdoctor import config, rundir
-from hangdoctor.analysis import postmortem
+from hangdoctor.analysis.diagnose import postmortem
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.summary import listing
 from hangdoctor.errors import EvidenceError, HangdoctorError, UsageError

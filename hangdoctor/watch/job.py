@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import psutil
 
-from hangdoctor.analysis import recordings
+from hangdoctor.analysis.diagnose import recordings
 from hangdoctor.model.diagnosis import Diagnosis, Ending, Gap, Job, Note
 from hangdoctor.rundir import Run
 from hangdoctor.settings import Settings

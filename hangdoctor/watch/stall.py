@@ -8,10 +8,10 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
-from hangdoctor.analysis import recordings
+from hangdoctor.analysis.diagnose import recordings
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.summary import endings
-from hangdoctor.analysis.summary.endings import Fate, Stall
+from hangdoctor.analysis.summary.endings import Stall, StallState
 from hangdoctor.model.diagnosis import Note
 from hangdoctor.rundir import Run
 from hangdoctor.sources.recording import reader
@@ -29,7 +29,7 @@ class StallKeeper:
         self._signalled_ns: int | None = None
         self._stall: Stall | None = None
         self._cuts: Cuts = []
-        self._fate = Fate.STANDS
+        self._fate = StallState.UNCHANGED
         self._shaken_s: float | None = None  # when the stall was first seen to be ending
         self._completions = 0
         self._nobody_waited_in: object = None
@@ -37,7 +37,7 @@ class StallKeeper:
     @property
     def cuts(self) -> Cuts:
         """Where the logs end, while a stalled job is being ended."""
-        return self._cuts if self._fate in (Fate.ENDED, Fate.SIGNALLED) else []
+        return self._cuts if self._fate in (StallState.ENDED, StallState.SIGNALLED) else []
 
     @property
     def is_signalled(self) -> bool:
@@ -47,7 +47,7 @@ class StallKeeper:
     @property
     def awaits_watchdog(self) -> bool:
         """Whether ranks that have moved may only have been freed by the abort of their communicator."""
-        return self._fate is Fate.SHAKEN and self._stall is not None and self._stall.overdue
+        return self._fate is StallState.ENDING and self._stall is not None and self._stall.overdue
 
     def take_signal(self, time_ns: int) -> None:
         """Any thread may call this. Of the signals that a stalled job gets, the first is the one that counts."""
@@ -58,18 +58,18 @@ class StallKeeper:
         """Call this after each poll. Another node's ranks may be the ones that wait, and may die first."""
         if (stall := self._stall) is None:
             return
-        self._fate = endings.fate(replay, stall, self._signalled_ns)
-        if self._fate is Fate.STANDS:
+        self._fate = endings.stall_state(replay, stall, self._signalled_ns)
+        if self._fate is StallState.UNCHANGED:
             if not stalled and stall.whole:
                 self.forget()
-        elif self._fate is Fate.OVER or self._is_outlived(replay):
+        elif self._fate is StallState.OVER or self._is_outlived(replay):
             self.forget()
         elif all(replay.processes[name].gone for name in stall.cuts):  # the launcher may be about to start others
             self.cut(replay)
 
     def remember(self, replay: Replay, cuts: Cuts, stalled_s: float, *, proven: bool, whole: bool) -> None:
         """The job is stalled. `cuts` were taken before the poll that `replay` has just had."""
-        if self._fate is not Fate.STANDS or not cuts:
+        if self._fate is not StallState.UNCHANGED or not cuts:
             return
         ids = {folder.rpartition("/")[2]: fact["at"] for folder, fact in cuts}
         stall = endings.stall_of(replay, ids, cuts[0][1]["time_ns"], stalled_s, proven=proven, whole=whole)
@@ -86,7 +86,7 @@ class StallKeeper:
         self.forget()
 
     def forget(self) -> None:
-        self._stall, self._cuts, self._fate, self._shaken_s = None, [], Fate.STANDS, None
+        self._stall, self._cuts, self._fate, self._shaken_s = None, [], StallState.UNCHANGED, None
 
     def rewound(self, run: Run, replay: Replay) -> Replay:
         """`replay` without what the cuts have taken off its logs."""

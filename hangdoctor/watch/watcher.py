@@ -6,7 +6,7 @@ import time
 from dataclasses import replace
 from typing import Protocol
 
-from hangdoctor.analysis import recordings
+from hangdoctor.analysis.diagnose import recordings
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.summary import endings
 from hangdoctor.analysis.waits.progress import Progress, measure_progress, paused_ranks
@@ -138,7 +138,7 @@ class Watcher:
     def _take_round(self, number: int, thorough: bool) -> None:
         own, self._sampler.round = self._sampler.round, number - 1
         with self._unsupervised.round(self.replay, number, thorough):
-            self._sampler.take(thorough=thorough, hiding=endings.hiding(self.replay))
+            self._sampler.take(thorough=thorough, hiding=endings.need_outside_stacks(self.replay))
         self._sampler.round = own + 1  # a leading node's numbers lie far above our own
         self.poll()
 
@@ -159,9 +159,9 @@ class Watcher:
             self._look_at_s *= 2
         elif not FIRST_LOOK_S <= self._timeouts.silence.oldest_s < self._clock.now_s - self._sampled_s:
             return  # else the job has fallen silent anew, inside a wait that is older
-        hiding = endings.hiding(self.replay)
+        hiding = endings.need_outside_stacks(self.replay)
         self._sample(1)
-        if endings.hiding(self.replay) - hiding:
+        if endings.need_outside_stacks(self.replay) - hiding:
             self._sample(1)
 
     def _deadlocked(self) -> bool:

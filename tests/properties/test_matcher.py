@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from hangdoctor.analysis import recordings
+from hangdoctor.analysis.diagnose import recordings
 from hangdoctor.analysis.waits.proof import find_proof
 from hangdoctor.model.diagnosis import Verdict
 from hangdoctor.model.evidence import Evidence

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from hangdoctor.analysis import recordings
+from hangdoctor.analysis.diagnose import recordings
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.model import facts
 from hangdoctor.model.diagnosis import Ending, Job

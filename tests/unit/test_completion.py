@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from hangdoctor.analysis import recordings
+from hangdoctor.analysis.diagnose import recordings
 from hangdoctor.analysis.matching import completion
 from hangdoctor.analysis.waits.progress import measure_progress
 from hangdoctor.analysis.waits.proof import find_proof

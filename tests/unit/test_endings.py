@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from hangdoctor.analysis import postmortem, recordings
+from hangdoctor.analysis.diagnose import postmortem, recordings
 from hangdoctor.analysis.summary import endings
-from hangdoctor.analysis.summary.endings import Fate
+from hangdoctor.analysis.summary.endings import StallState
 from hangdoctor.model import facts
 from hangdoctor.model.diagnosis import Ending, Job
 from hangdoctor.model.evidence import Evidence
@@ -30,7 +30,7 @@ def die(history, *deaths):
     return history
 
 
-def fate(deaths, stalled_s=5, *, call_at_s=None, signalled_s=None, proven=False, whole=True):
+def stall_state(deaths, stalled_s=5, *, call_at_s=None, signalled_s=None, proven=False, whole=True):
     history = stalled()
     cuts = {rank.name: rank.next_id for rank in history.ranks}
     replay = replayed(history.evidence())
@@ -42,34 +42,38 @@ def fate(deaths, stalled_s=5, *, call_at_s=None, signalled_s=None, proven=False,
         replay.advance(Evidence(tracks=(track,)))
     ends = (fact for fact in die(history, *deaths).evidence().facts if isinstance(fact, facts.Ended))
     replay.advance(Evidence(facts=tuple(ends)))
-    return endings.fate(replay, stall, signalled_s and signalled_s * SECOND)
+    return endings.stall_state(replay, stall, signalled_s and signalled_s * SECOND)
 
 
 @pytest.mark.parametrize(
     ("deaths", "more", "expected"),
     [
-        pytest.param([], {}, Fate.STANDS, id="nothing"),
-        pytest.param([], {"call_at_s": 6}, Fate.OVER, id="moves on"),
-        pytest.param([], {"signalled_s": 6}, Fate.SIGNALLED, id="time limit"),
-        pytest.param([(0, "SIGTERM", 6)], {}, Fate.ENDED, id="launcher"),
-        pytest.param([(0, "SIGTERM", 7)], {"call_at_s": 6}, Fate.OVER, id="moves on, then launcher"),
-        pytest.param([(0, "SIGTERM", 6)], {"call_at_s": 7}, Fate.ENDED, id="launcher, then a handler calls"),
-        pytest.param([(0, "SIGKILL", 36)], {"signalled_s": 6}, Fate.ENDED, id="time limit, then SIGKILL"),
-        pytest.param([(0, "SIGKILL", 6), (1, "SIGKILL", 6.2)], {}, Fate.ENDED, id="all are killed"),
-        pytest.param([(1, "SIGKILL", 6)], {}, Fate.KILLED, id="one is killed so far"),
-        pytest.param([(1, "SIGKILL", 6), (0, "SIGTERM", 6.1)], {}, Fate.OVER, id="out of memory"),
-        pytest.param([(1, "SIGKILL", 6), (0, "SIGKILL", 11)], {}, Fate.OVER, id="out of memory, harsh launcher"),
-        pytest.param([(0, "SIGKILL", 6), (1, "SIGKILL", 6)], {"whole": False}, Fate.OVER, id="one node is killed"),
-        pytest.param([(1, "SIGKILL", 6)], {"proven": True}, Fate.ENDED, id="killed in a deadlock"),
-        pytest.param([(1, "SIGABRT", 6)], {}, Fate.OVER, id="native abort"),
-        pytest.param([(0, "SIGABRT", 600)], {"stalled_s": 599}, Fate.ENDED, id="watchdog"),
-        pytest.param([], {"stalled_s": 599, "call_at_s": 600}, Fate.SHAKEN, id="watchdog frees a host"),
-        pytest.param([(0, "SIGABRT", 601)], {"stalled_s": 599, "call_at_s": 600}, Fate.ENDED, id="and then aborts"),
-        pytest.param([(1, "SIGSEGV", 600)], {"stalled_s": 599}, Fate.OVER, id="late segfault"),
+        pytest.param([], {}, StallState.UNCHANGED, id="nothing"),
+        pytest.param([], {"call_at_s": 6}, StallState.OVER, id="moves on"),
+        pytest.param([], {"signalled_s": 6}, StallState.SIGNALLED, id="time limit"),
+        pytest.param([(0, "SIGTERM", 6)], {}, StallState.ENDED, id="launcher"),
+        pytest.param([(0, "SIGTERM", 7)], {"call_at_s": 6}, StallState.OVER, id="moves on, then launcher"),
+        pytest.param([(0, "SIGTERM", 6)], {"call_at_s": 7}, StallState.ENDED, id="launcher, then a handler calls"),
+        pytest.param([(0, "SIGKILL", 36)], {"signalled_s": 6}, StallState.ENDED, id="time limit, then SIGKILL"),
+        pytest.param([(0, "SIGKILL", 6), (1, "SIGKILL", 6.2)], {}, StallState.ENDED, id="all are killed"),
+        pytest.param([(1, "SIGKILL", 6)], {}, StallState.KILLED, id="one is killed so far"),
+        pytest.param([(1, "SIGKILL", 6), (0, "SIGTERM", 6.1)], {}, StallState.OVER, id="out of memory"),
+        pytest.param([(1, "SIGKILL", 6), (0, "SIGKILL", 11)], {}, StallState.OVER, id="out of memory, harsh launcher"),
+        pytest.param(
+            [(0, "SIGKILL", 6), (1, "SIGKILL", 6)], {"whole": False}, StallState.OVER, id="one node is killed"
+        ),
+        pytest.param([(1, "SIGKILL", 6)], {"proven": True}, StallState.ENDED, id="killed in a deadlock"),
+        pytest.param([(1, "SIGABRT", 6)], {}, StallState.OVER, id="native abort"),
+        pytest.param([(0, "SIGABRT", 600)], {"stalled_s": 599}, StallState.ENDED, id="watchdog"),
+        pytest.param([], {"stalled_s": 599, "call_at_s": 600}, StallState.ENDING, id="watchdog frees a host"),
+        pytest.param(
+            [(0, "SIGABRT", 601)], {"stalled_s": 599, "call_at_s": 600}, StallState.ENDED, id="and then aborts"
+        ),
+        pytest.param([(1, "SIGSEGV", 600)], {"stalled_s": 599}, StallState.OVER, id="late segfault"),
     ],
 )
 def test_what_becomes_of_a_stall(deaths, more, expected):
-    assert fate(deaths, **more) is expected
+    assert stall_state(deaths, **more) is expected
 
 
 def diagnosed(history, job=FAILED):

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from hangdoctor.analysis import recordings
+from hangdoctor.analysis.diagnose import recordings
 from hangdoctor.analysis.knowledge import backends
 from hangdoctor.model import facts
 from hangdoctor.model.diagnosis import Certainty, Verdict

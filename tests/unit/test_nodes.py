@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 
 from hangdoctor import api, rundir
-from hangdoctor.analysis import recordings
+from hangdoctor.analysis.diagnose import recordings
 from hangdoctor.analysis.knowledge import frameworks
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.model import facts

@@ -24,10 +24,10 @@ _REQUESTS = {"SIGHUP": 129, "SIGINT": 130, "SIGTERM": 143}  # to end, each with 
 Trouble = Raised | Exiting | Ended
 
 
-class Fate(Enum):
-    STANDS = auto()  # nothing has happened
+class StallState(Enum):
+    UNCHANGED = auto()  # nothing has happened
     OVER = auto()  # the ranks have moved on, or one has failed for a reason of its own
-    SHAKEN = auto()  # what may be its ending has begun, but no rank has failed
+    ENDING = auto()  # what may be its ending has begun, but no rank has failed
     SIGNALLED = auto()  # the job has been asked from outside to end, and no rank has failed
     KILLED = auto()  # a rank has got SIGKILL, which is that rank's own fate unless all the others follow
     ENDED = auto()  # a rank has failed because the job was stalled
@@ -67,26 +67,32 @@ def stall_of(
     return Stall(time_ns, {name: cuts[name] for name in live}, quiet, replay.completions, proven, overdue, whole)
 
 
-def fate(replay: Replay, stall: Stall, signalled_ns: int | None) -> Fate:
+def stall_state(replay: Replay, stall: Stall, signalled_ns: int | None) -> StallState:
     """`signalled_ns` is when the whole job was last asked from outside to end."""
     processes = [replay.processes[name] for name in stall.cuts]
     first = min(_troubles(processes, stall), key=lambda trouble: trouble.time_ns, default=None)
     signalled = signalled_ns is not None and signalled_ns >= stall.time_ns - SIGNAL_SLACK_NS
     if first is None:
-        return _fate_while_all_are_well(replay, stall, signalled)
+        return _state_without_failures(replay, stall, signalled)
     asked = signalled_ns is not None and first.time_ns >= signalled_ns - SIGNAL_SLACK_NS
     began_ns = min(first.time_ns, signalled_ns - SIGNAL_SLACK_NS) if signalled and signalled_ns else first.time_ns
     # A watchdog that aborts a communicator frees the hosts, which run on for a moment before it aborts the process.
     if not _is_watchdogs(first, stall) and _has_called(replay, stall, began_ns):
-        return Fate.OVER
+        return StallState.OVER
     if asked or stall.proven or _is_watchdogs(first, stall) or _is_symptom(first):
-        return Fate.ENDED if any(map(has_failed, processes)) else Fate.SIGNALLED if signalled else Fate.SHAKEN
+        return (
+            StallState.ENDED
+            if any(map(has_failed, processes))
+            else StallState.SIGNALLED
+            if signalled
+            else StallState.ENDING
+        )
     if isinstance(first, Ended) and first.signal in ("SIGKILL", None) and stall.whole:
-        return _fate_after_a_kill(processes, first)
-    return Fate.OVER
+        return _state_after_a_kill(processes, first)
+    return StallState.OVER
 
 
-def hiding(replay: Replay) -> set[str]:
+def need_outside_stacks(replay: Replay) -> set[str]:
     """The processes whose last look did not show what holds them: they gave no stack, or wait for a DataLoader."""
 
     def hides(process: Process) -> bool:
@@ -98,7 +104,7 @@ def hiding(replay: Replay) -> set[str]:
     return {name for name, each in replay.processes.items() if not each.gone and _was_looked_at(each) and hides(each)}
 
 
-def killed_standing(replay: Replay) -> list[Process]:
+def killed_while_stalled(replay: Replay) -> list[Process]:
     """The dead ranks of the newest launch, if all died without a word, and had done nothing since a last look."""
     processes = list(dict.fromkeys(membership.process for membership in newest_launch(replay)))
     dead = {process: process.ended for process in processes if process.ended and has_failed(process)}
@@ -142,14 +148,14 @@ def _troubles(processes: Iterable[Process], stall: Stall) -> Iterator[Trouble]:
         yield from (each for each in own if each is not None and (each.at >= cut or isinstance(each, Ended)))
 
 
-def _fate_while_all_are_well(replay: Replay, stall: Stall, signalled: bool) -> Fate:
+def _state_without_failures(replay: Replay, stall: Stall, signalled: bool) -> StallState:
     completed = replay.completions != stall.completions
     moved = [name for name, cut in stall.cuts.items() if _has_moved(replay.processes[name], cut)]
     if signalled and not completed:
-        return Fate.SIGNALLED
+        return StallState.SIGNALLED
     if stall.overdue and not stall.quiet.isdisjoint(moved):
-        return Fate.SHAKEN
-    return Fate.OVER if completed or moved else Fate.STANDS
+        return StallState.ENDING
+    return StallState.OVER if completed or moved else StallState.UNCHANGED
 
 
 def _has_moved(process: Process, cut: int) -> bool:
@@ -177,13 +183,13 @@ def _is_symptom(trouble: Trouble) -> bool:
     return trouble.code in _REQUESTS.values() or (isinstance(trouble, Ended) and trouble.signal in _REQUESTS)
 
 
-def _fate_after_a_kill(processes: list[Process], first: Ended) -> Fate:
+def _state_after_a_kill(processes: list[Process], first: Ended) -> StallState:
     """A scheduler kills all ranks at once. The kernel's out-of-memory killer, as a rule, takes one."""
     ends = [process.ended for process in processes if process.ended is not None]
     if any(end.code is not None or end.signal not in ("SIGKILL", None) for end in ends):
-        return Fate.OVER
+        return StallState.OVER
     if any(end.time_ns > first.time_ns + AFTERMATH_NS for end in ends):
-        return Fate.OVER
+        return StallState.OVER
     if len(ends) < len(processes):
-        return Fate.KILLED
-    return Fate.ENDED if len(ends) > 1 and any(end.signal for end in ends) else Fate.OVER
+        return StallState.KILLED
+    return StallState.ENDED if len(ends) > 1 and any(end.signal for end in ends) else StallState.OVER

@@ -6,7 +6,7 @@ import contextlib
 import time
 from dataclasses import replace
 
-from hangdoctor.analysis import postmortem
+from hangdoctor.analysis.diagnose import postmortem
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.summary import nodes
 from hangdoctor.analysis.waits.progress import Progress

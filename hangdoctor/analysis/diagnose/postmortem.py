@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from hangdoctor.analysis import recordings
-from hangdoctor.analysis.logs import LogFindings, analyze_logs, next_steps
+from hangdoctor.analysis.diagnose import recordings
+from hangdoctor.analysis.diagnose.logs import LogFindings, analyze_logs
+from hangdoctor.analysis.logs import next_steps
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.summary import endings
 from hangdoctor.model.diagnosis import Certainty, Citation, Diagnosis, Finding, Gap, Job, Kind, Note, Verdict
@@ -48,7 +49,7 @@ def of_recording(replay: Replay, job: Job | None = None) -> Diagnosis:
     guesses = all(each.kind is Kind.RANK_CRASHED and each.certainty is Certainty.LIKELY for each in diagnosis.findings)
     if diagnosis.findings and not (unwatched and guesses):
         return diagnosis
-    killed = endings.killed_standing(replay)
+    killed = endings.killed_while_stalled(replay)
     for process in killed:
         process.ended, process.stopped = None, True
     before = recordings.diagnose(replay, job) if killed else diagnosis
