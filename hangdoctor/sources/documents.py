@@ -35,10 +35,11 @@ def is_document(head: bytes) -> bool:
     return re.search(rb"(?m)^[\[{]\s*[{\"]", head[:2000]) is not None and any(key in head for key in _KEYS)
 
 
-def read_documents(name: str, text: str) -> list[LogEvent]:
+def read_documents(name: str, data: bytes) -> tuple[LogEvent, ...]:
     """Several can follow each other, as when a command's output is appended again."""
     facts: list[LogEvent] = []
-    text, position = ras.mend_json(text), 0
+    text = ras.mend_json(data.decode(json.detect_encoding(data), "ignore"))  # as `json.loads` decodes bytes
+    position = 0
     try:
         while start := _NEXT.match(text, position) or _START.search(text, position):
             document, position = json.JSONDecoder(strict=False).raw_decode(text, start.start())
@@ -50,7 +51,7 @@ def read_documents(name: str, text: str) -> list[LogEvent]:
             ) from None
     except _MALFORMED as error:
         raise Refused(f"its JSON has an unknown layout ({type(error).__name__}: {str(error)[:80]})") from None
-    return [*facts, TextRead(process="", at=len(facts), file=name, named_rank=names.rank_in(name))]
+    return (*facts, TextRead(process="", at=len(facts), file=name, named_rank=names.rank_in(name)))
 
 
 def _statements(name: str, document: Any, at: int) -> Iterator[LogEvent]:

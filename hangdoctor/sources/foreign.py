@@ -19,7 +19,7 @@ from hangdoctor.model.evidence import Evidence
 from hangdoctor.model.log_events import Skipped
 from hangdoctor.sources import documents, limits, names
 from hangdoctor.sources.cluster.digest import Digests
-from hangdoctor.sources.files.encoding import encoding_of, utf8_chunks
+from hangdoctor.sources.files.is_text import is_text
 from hangdoctor.sources.files.paths import STANDARD_INPUT, list_files
 from hangdoctor.sources.files.unpack import Allowance, PastLimit, Stream, unpack
 from hangdoctor.sources.flight import series
@@ -102,20 +102,19 @@ class _Reading:
                 self._refused(stream.name, refusal)
 
     def _stream(self, stream: Stream) -> Iterator[Evidence]:
-        encoding = encoding_of(stream.head)
-        head = stream.head if encoding in (None, "utf-8") else stream.head.decode(encoding or "", "ignore").encode()
+        # Without its NULs and its byte order mark, ASCII text in UTF-16 is plain ASCII.
+        head = stream.head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xfe\xff")
         if self._runs_into and (ours := _IN_A_RUN.search(stream.name)):
             _copy(stream, self._runs_into / ours[1])
         elif is_dump(head):
-            data = _whole(utf8_chunks(stream, encoding or "utf-8"), limits.DUMP_BYTES)
-            self.take(self._decoder.submit(stream.name, data))
-        elif not stream.head or encoding is None or stream.name.endswith(_NOT_LOGS) or _OUR_REPORT.match(head):
+            self.take(self._decoder.submit(stream.name, _whole(stream, limits.DUMP_BYTES)))
+        elif not is_text(stream.head) or stream.name.endswith(_NOT_LOGS) or _OUR_REPORT.match(head):
             self._skip(stream)
         elif documents.is_document(head):
-            text = _whole(utf8_chunks(stream, encoding), limits.DOCUMENT_BYTES).decode(errors="ignore")
-            yield Evidence(log_events=tuple(documents.read_documents(stream.name, text)))
+            yield Evidence(log_events=documents.read_documents(stream.name, _whole(stream, limits.DOCUMENT_BYTES)))
         else:
-            evidence = read_text(stream.name, self._digests.sift(utf8_chunks(stream, encoding)), self._room)
+            chunks = (chunk.replace(b"\0", b"") for chunk in stream.chunks())
+            evidence = read_text(stream.name, self._digests.sift(chunks), self._room)
             self._room -= len(evidence.log_events) - 1
             yield evidence
 
@@ -154,17 +153,11 @@ class _Reading:
 def _copy(stream: Stream, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     with open(target, "wb") as file:
-        while chunk := stream.read(limits.MIB):
-            file.write(chunk)
+        file.writelines(stream.chunks())
 
 
-def _whole(chunks: Iterable[bytes], most: int) -> bytes:
-    pieces, size = [], 0
-    for chunk in chunks:
-        pieces.append(chunk)
-        size += len(chunk)
-        if size > most:
-            raise Refused(
-                f"it is larger than {most // limits.MIB} MiB", "no real one is; check that it is the right file"
-            )
-    return b"".join(pieces)
+def _whole(stream: Stream, most: int) -> bytes:
+    data = stream.read(most + 1)
+    if len(data) > most:
+        raise Refused(f"it is larger than {most // limits.MIB} MiB", "no real one is; check that it is the right file")
+    return data

@@ -1,1 +1,1 @@
-"""Paths -> streams of bytes: folders, globs, archives, compression and encodings."""
+"""Paths -> streams of bytes: folders, globs, archives and compression."""

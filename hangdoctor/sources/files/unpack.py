@@ -101,6 +101,10 @@ class Stream:
             size -= len(piece)
         return b"".join(pieces)
 
+    def chunks(self) -> Iterator[bytes]:
+        while chunk := self.read(limits.MIB):
+            yield chunk
+
 
 def unpack(
     stream: Stream,

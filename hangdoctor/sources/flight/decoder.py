@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from hangdoctor.sources.files.is_text import is_pickle
 from hangdoctor.sources.flight import worker
 
 MOST_WORKERS = 4
@@ -19,7 +20,7 @@ _KEYS = (b"pg_config", b"pg_status", b"profiling_name", b"collective_seq_id")
 
 
 def is_dump(head: bytes) -> bool:
-    if head[:1] == b"\x80" and b"\x02" <= head[1:2] <= b"\x05":
+    if is_pickle(head):
         return any(key in head for key in _KEYS) or (b"seq_id" in head and b"input_sizes" in head)
     return head.lstrip()[:1] in (b"{", b"[") and any(b'"%s":' % key in head for key in _KEYS)
 

@@ -13,11 +13,13 @@ from hangdoctor import api
 from hangdoctor.cli import progress
 from hangdoctor.errors import EvidenceError
 from hangdoctor.sources import limits
-from tests.unit.foreign import damage, logs
+from tests.support.jobs import ROOT
+from tests.unit.foreign import damage, dumps, logs
 from tests.unit.foreign.logs import analyze_files, found, said
 
 LOG = logs.text(logs.stories(1)["raises"]).encode()
 CRASH = [("rank-crashed", [1])]
+FROZEN = ROOT / "fixtures" / "recorded" / "1"
 DUMP_HEAD = b"\x80\x02X\x09\x00\x00\x00pg_config0"
 
 
@@ -58,6 +60,33 @@ def test_checkpoints_and_code_are_skipped_unread_and_counted(tmp_path):
     assert found(diagnosis) == CRASH
     assert "skipped 4 files" in said(diagnosis)
     assert len(reports) < 20 and reports == sorted(reports) and reports[-1][0] == reports[-1][1]
+
+
+def samples():
+    """One set of files for each reader that takes text."""
+    bars = f" 40%|{'█' * 90}| 4/10\n" * 200
+    histories = {rank: [dumps.call("broadcast" if rank == 2 else "all_reduce", done=False)] for rank in range(3)}
+    attached = (FROZEN / "attached" / "stacks-node-a.json").read_text()
+    return {
+        "log": {"job.log": bars + LOG.decode()},
+        "digests": {path.name: path.read_text() for path in FROZEN.glob("two_nodes/digests/*")},
+        "RAS": {"ras.json": logs.text(logs.ras_json([{0: 5, 1: 5, 2: None}]))},
+        "stacks": {"stacks.json": attached.replace("sleeper.py", "schläfer•.py")},
+        "dumps": {name: data.decode() for name, data in dumps.files(histories, write=dumps.as_json).items()},
+    }
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("kind", samples())
+def test_files_that_windows_saved_with_a_byte_order_mark_read_the_same(tmp_path, kind, encoding):
+    def diagnosis(encode):
+        for name, text in samples()[kind].items():
+            (tmp_path / name).write_bytes(encode(text))
+        return api.analyze(tmp_path)
+
+    plain = diagnosis(str.encode)
+    assert plain.findings
+    assert diagnosis(lambda text: ("\ufeff" + text.replace("\n", "\r\n")).encode(encoding)) == plain
 
 
 def test_an_earlier_report_in_the_folder_is_no_evidence():
