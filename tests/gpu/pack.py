@@ -13,7 +13,6 @@ from tests.support import jobs
 PACK = jobs.ROOT / "build" / "gpu-pack"
 FOLDERS = ["hangdoctor", "tests/gpu", "fixtures/jobs", "fixtures/healthy"]
 FILES = ["tests/support/jobs.py", "tests/support/fork_ranks.py"]
-LACKING = ["py-spy", "zstandard"]
 PLATFORMS = ["manylinux_2_28_x86_64", "manylinux2014_x86_64", "manylinux1_x86_64"]
 RUN = """\
 #!/usr/bin/env bash
@@ -51,10 +50,11 @@ def download_wheels(pack, python, packages):
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.gpu.pack", description=__doc__)
     parser.add_argument("--python", default="3.12", metavar="X.Y", help="that machine's Python; by default 3.12")
-    parser.add_argument("more", nargs="*", metavar="PACKAGE", help=f"what it lacks besides {' and '.join(LACKING)}")
+    parser.add_argument("more", nargs="*", metavar="PACKAGE", help="what it lacks besides py-spy and zstd")
     given = parser.parse_args()
     shutil.rmtree(PACK, ignore_errors=True)
-    download_wheels(PACK, given.python, [*LACKING, *given.more])
+    has_zstd = int(given.python.split(".")[1]) >= 14
+    download_wheels(PACK, given.python, ["py-spy", *([] if has_zstd else ["backports.zstd"]), *given.more])
     copy_sources(PACK)
     size = sum(path.stat().st_size for path in PACK.rglob("*") if path.is_file())
     print(f"{PACK} holds {size / 2**20:.1f} MiB. Copy it over, and run `bash gpu-pack/run`")

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import bz2
 import gzip
-import io
 import lzma
 import re
 import shutil
+import sys
 import tarfile
 import tempfile
 import zipfile
@@ -17,14 +17,17 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import IO, Any, cast
 
-import zstandard
-
 from hangdoctor.sources import limits
 from hangdoctor.sources.limits import Refused
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 HEAD_BYTES = 16 * 1024
 _PIECE_BYTES = 256 * 1024
-# What the standard library's and zstandard's decoders raise on damaged input.
+# What the decompressors and the archive readers raise on damaged input.
 DAMAGE = (
     OSError,
     EOFError,
@@ -35,7 +38,7 @@ DAMAGE = (
     lzma.LZMAError,
     tarfile.TarError,
     zipfile.BadZipFile,
-    zstandard.ZstdError,
+    zstd.ZstdError,
 )
 
 
@@ -138,7 +141,7 @@ def _opener(head: bytes) -> Opener | None:
     if head.startswith(b"\x1f\x8b\x08"):
         return _compressed(lambda stream: gzip.GzipFile(fileobj=stream, mode="rb").read1)
     if re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", head):
-        return _compressed(_zstd)
+        return _compressed(lambda stream: zstd.ZstdFile(stream).read1)
     if re.match(rb"BZh[1-9]1AY&SY", head):
         return _compressed(lambda stream: bz2.BZ2File(stream).read1)
     if head.startswith(b"\xfd7zXZ\0"):
@@ -150,34 +153,6 @@ def _opener(head: bytes) -> Opener | None:
 
 def _compressed(reader: Callable[[Any], Callable[[int], bytes]]) -> Opener:
     return lambda stream, file, damaged: iter([(stream.name, reader(stream))])
-
-
-def _zstd(stream: Stream) -> Callable[[int], bytes]:
-    pieces, held = _zstd_pieces(stream), io.BytesIO()
-
-    def read(size: int) -> bytes:
-        nonlocal held
-        if data := held.read(size):
-            return data
-        held = io.BytesIO(next(pieces, b""))
-        return held.read(size)
-
-    return read
-
-
-def _zstd_pieces(stream: Stream) -> Iterator[bytes]:
-    """zstandard's own reader ends silently where a file is cut. A KiB of input gives at most 32 MiB."""
-    decompressor, frame = zstandard.ZstdDecompressor(), None
-    while block := stream.read(_PIECE_BYTES):
-        for start in range(0, len(block), 1024):
-            data = block[start : start + 1024]
-            while data:
-                frame = frame or decompressor.decompressobj()
-                if piece := frame.decompress(data):
-                    yield piece
-                data, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
-    if frame:
-        raise EOFError("it is cut short")
 
 
 class _Header(tarfile.TarInfo):

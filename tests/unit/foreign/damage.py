@@ -10,7 +10,7 @@ import tarfile
 import textwrap
 import zipfile
 
-import zstandard
+from hangdoctor.sources.files.unpack import zstd
 
 
 def _each(change):
@@ -95,7 +95,7 @@ HARMLESS = {
     "run together": _run_together,
     "hard wrapped": _wrapped,
     "gzip": lambda text, random: gzip.compress(text.encode()),
-    "zstd": lambda text, random: zstandard.compress(text.encode()),
+    "zstd": lambda text, random: zstd.compress(text.encode()),
     "bzip2": lambda text, random: bz2.compress(text.encode()),
     "xz": lambda text, random: lzma.compress(text.encode()),
     "zip": lambda text, random: zipped({"logs/a": text.encode()}),

@@ -7,7 +7,6 @@ import sys
 import tarfile
 
 import pytest
-import zstandard
 
 from hangdoctor import api
 from hangdoctor.cli import progress
@@ -103,7 +102,7 @@ def test_pipes_loops_and_dangling_links_in_a_folder_do_no_harm(tmp_path):
     assert [gap.message.rpartition("/")[2] for gap in diagnosis.gaps] == ["gone: No such file or directory"]
 
 
-@pytest.mark.parametrize("pack", [gzip.compress, zstandard.compress])
+@pytest.mark.parametrize("pack", [gzip.compress, damage.zstd.compress])
 def test_a_cut_archive_gives_what_it_holds_and_a_gap(pack):
     noise = "".join(f"step {step} loss {step * 7919 % 1009}\n" for step in range(9000)).encode()
     diagnosis = analyze_files({"job.log": (pack(LOG[:900]) + pack(LOG[900:] + noise))[:-500]})
