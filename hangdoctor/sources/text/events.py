@@ -44,7 +44,7 @@ class Record:
             "host": prefix.host,
         }
         said = kind(**spoken | fields)
-        self._keep((kind, prefix, said.rank, said.pid, *map(fields.get, ("topic", "group_rank", "type"))), said)
+        self._keep((kind, prefix, said.rank, said.pid, *map(fields.get, ("message_kind", "group_rank", "type"))), said)
         return said
 
     def _keep(self, key: object, said: LogEvent) -> None:

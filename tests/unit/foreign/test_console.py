@@ -104,3 +104,9 @@ def test_a_long_trace_is_compared_at_its_end():
     same = [logs.coll(rank, 3, "AllReduce", 0, count=step % 7 + 1) for step in range(3000) for rank in range(3)]
     last = [logs.coll(rank, 3, "AllReduce", 0, count=9 + (rank == 2)) for rank in range(3)]
     assert found(analyze([logs.communicator(rank, 3) for rank in range(3)], same, last)) == [("argument-mismatch", [2])]
+
+
+def test_a_known_message_is_not_crowded_out_by_others_of_the_same_rank():
+    noise = ["[rank0]: world_size=3"] * 100
+    cause = "[rank0]: Duplicate GPU detected : rank 0 and rank 2 both on CUDA device 1a000"
+    assert [kind for kind, _ in found(analyze(noise, cause, noise))] == ["device-conflict"]
