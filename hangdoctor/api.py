@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from hangdoctor import config, rundir
@@ -22,9 +23,9 @@ from hangdoctor.report import FORMATS
 from hangdoctor.rundir import Run
 from hangdoctor.settings import Judging, Settings
 from hangdoctor.sources.cluster import nodes
-from hangdoctor.sources.cluster.digest import Digests
+from hangdoctor.sources.files.archived_runs import ArchivedRuns
 from hangdoctor.sources.files.paths import expand
-from hangdoctor.sources.foreign import read_foreign
+from hangdoctor.sources.foreign import ForeignReader
 from hangdoctor.sources.recording import reader
 from hangdoctor.supervisor import inject
 from hangdoctor.supervisor.collector import salvage
@@ -70,25 +71,24 @@ def analyze(
 
     `progress` gets the bytes of logs and dumps that have been read, and their total.
     """
-    given = expand([os.fspath(path) for path in ([paths] if isinstance(paths, (str, os.PathLike)) else paths)])
+    given = expand(_as_list(paths))
     replay, foreign = Replay(judging), postmortem.ForeignEvidence(judging.expect_ranks if judging else None)
-    digests = Digests()
-    with _scratch() as unpacked:
-        for evidence in read_foreign(given, skip=rundir.is_run, progress=progress, runs_into=unpacked, digests=digests):
+    with _scratch() as scratch, closing(ForeignReader(scratch, progress)) as files:
+        for evidence in files.read(given):
             foreign.add(evidence)
-        runs, notes = _runs(path for path in (*given, unpacked) if path and rundir.runs_under(Path(path)))
-        excerpts, gaps = digests.newest()
-        foreign.add(Evidence(gaps=tuple(gaps)))
+        runs, notes = _newest_jobs(given, files.archived)
+        excerpts, digest_gaps = files.digests.newest()
         for evidence in _evidence(runs, excerpts):
             replay.advance(evidence)
-    if not runs and not excerpts and not foreign.log_events:
-        why = next(iter(foreign.gaps), Gap(f"no recording, log or dump under {', '.join(given[:3])}"))
-        raise EvidenceError(why.message, help=why.help or "pass a run folder, the job's output, or its dumps")
-    diagnosis = postmortem.diagnose(postmortem.of_recording(replay) if runs or excerpts else None, foreign)
-    if not diagnosis.findings and any(process.lost_before for process in replay.processes.values()):
-        seen = {message: run.path / "report.txt" for run in runs for message in reader.reported(run)[:3]}
-        gone = [Gap(f"the supervisor saw what the logs no longer hold: {m}", f"read {at}") for m, at in seen.items()]
-        diagnosis = replace(diagnosis, gaps=(*gone, *diagnosis.gaps))
+        recorded = postmortem.of_recording(replay) if runs or excerpts else None
+        for evidence in chain(files.finish(), [Evidence(gaps=tuple(digest_gaps))]):
+            foreign.add(evidence)
+        if not recorded and not foreign.log_events:
+            why = next(iter(foreign.gaps), Gap(f"no recording, log or dump under {', '.join(given[:3])}"))
+            raise EvidenceError(why.message, help=why.help or "pass a run folder, the job's output, or its dumps")
+        diagnosis = postmortem.diagnose(recorded, foreign)
+        if not diagnosis.findings and any(process.lost_before for process in replay.processes.values()):
+            diagnosis = replace(diagnosis, gaps=(*_saved_findings(runs, files.archived), *diagnosis.gaps))
     return replace(diagnosis, notes=(*diagnosis.notes, *notes))
 
 
@@ -112,7 +112,13 @@ def load_settings(command: config.Command = "run", folder: PathLike | None = Non
 
 def calls(paths: PathLike | Iterable[PathLike]) -> Iterator[ListedCall]:
     """The recorded calls, each process's in order."""
-    return listing.calls(_evidence(_runs(paths)[0]))
+    given = _as_list(paths)
+    for path in map(Path, given):
+        if not rundir.runs_under(path):
+            problem = f"no recording under {path}" if path.exists() else f"{path} does not exist"
+            raise EvidenceError(problem, help="pass the folder that `hangdoctor run` printed")
+    runs, _ = _newest_jobs(given, ArchivedRuns(None))
+    return listing.calls(_evidence(runs))
 
 
 def recording_variables(folder: Path | None, run_id: str | None = None) -> tuple[Path, dict[str, str]]:
@@ -137,18 +143,27 @@ def _scratch() -> Iterator[Path | None]:
         yield folder
 
 
-def _runs(paths: PathLike | Iterable[PathLike]) -> tuple[list[Run], list[Note]]:
+def _as_list(paths: PathLike | Iterable[PathLike]) -> list[str]:
+    return [os.fspath(path) for path in ([paths] if isinstance(paths, (str, os.PathLike)) else paths)]
+
+
+def _newest_jobs(paths: Sequence[str], archived: ArchivedRuns) -> tuple[list[Run], list[Note]]:
+    """For each path, the run folders of its newest job, and a note if it holds others."""
     runs, notes = [], []
-    for path in map(Path, [paths] if isinstance(paths, (str, os.PathLike)) else paths):
-        if not path.exists():
-            raise EvidenceError(f"{path} does not exist", help="pass the folder that `hangdoctor run` printed")
-        found = rundir.runs_under(path)
-        if not found:
-            raise EvidenceError(f"no recording under {path}", help="pass the folder that `hangdoctor run` printed")
-        runs += (together := nodes.of_one_job(found[-1], found))
-        if not set(found) <= set(together):
-            notes.append(Note(f"{path} holds {len(found)} runs; this is the newest, {found[-1].path.name}"))
+    for path in map(Path, paths):
+        found = sorted((*archived.under(path), *rundir.runs_under(path)), key=lambda run: run.path.name)
+        together = nodes.of_one_job(found[-1], found) if found else []
+        runs += together
+        if not {run.path.name for run in found} <= {run.path.name for run in together}:
+            newest = Path(archived.name_of(found[-1].path)).name
+            notes.append(Note(f"{path} holds {len(found)} runs; this is the newest, {newest}"))
     return list({run.path.resolve(): run for run in runs}.values()), notes
+
+
+def _saved_findings(runs: Sequence[Run], archived: ArchivedRuns) -> list[Gap]:
+    """What the supervisor reported while the job ran, for logs that have since lost their oldest calls."""
+    seen = {message: archived.name_of(run.path / "report.txt") for run in runs for message in reader.reported(run)[:3]}
+    return [Gap(f"the supervisor saw what the logs no longer hold: {m}", f"read {at}") for m, at in seen.items()]
 
 
 def _evidence(runs: Sequence[Run], excerpts: Sequence[NodeExcerpt] = ()) -> Iterator[Evidence]:
