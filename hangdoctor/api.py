@@ -16,7 +16,7 @@ from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.summary import listing
 from hangdoctor.errors import EvidenceError, HangdoctorError, UsageError
 from hangdoctor.model.cluster import NodeExcerpt
-from hangdoctor.model.diagnosis import Diagnosis, Gap, Note
+from hangdoctor.model.diagnosis import Diagnosis, Gap, Note, Verdict
 from hangdoctor.model.evidence import Evidence
 from hangdoctor.model.listing import ListedCall
 from hangdoctor.report import FORMATS
@@ -81,7 +81,10 @@ def analyze(
         for evidence in _evidence(runs, excerpts):
             replay.advance(evidence)
         recorded = postmortem.of_recording(replay) if runs or excerpts else None
-        for evidence in chain(files.finish(), [Evidence(gaps=tuple(digest_gaps))]):
+        # A run that is known to have ended well has overcome whatever NCCL showed at a stall.
+        unwell = runs if recorded and recorded.verdict is not Verdict.CLEAN else []
+        saved = files.read_saved(unwell, _last_call_ns(replay))
+        for evidence in chain(saved, files.finish(), [Evidence(gaps=tuple(digest_gaps))]):
             foreign.add(evidence)
         if not recorded and not foreign.log_events:
             why = next(iter(foreign.gaps), Gap(f"no recording, log or dump under {', '.join(given[:3])}"))
@@ -158,6 +161,16 @@ def _newest_jobs(paths: Sequence[str], archived: ArchivedRuns) -> tuple[list[Run
             newest = Path(archived.name_of(found[-1].path)).name
             notes.append(Note(f"{path} holds {len(found)} runs; this is the newest, {newest}"))
     return list({run.path.resolve(): run for run in runs}.values()), notes
+
+
+def _last_call_ns(replay: Replay) -> dict[int, int]:
+    """When each rank entered its newest call, by its own host's clock."""
+    times: dict[int, int] = {}
+    for process in replay.processes.values():
+        newest = int(process.history["entered_ns"].max(initial=0))
+        for rank in {membership.rank for membership in process.memberships.values()}:
+            times[rank] = max(newest, times.get(rank, 0))
+    return times
 
 
 def _saved_findings(runs: Sequence[Run], archived: ArchivedRuns) -> list[Gap]:

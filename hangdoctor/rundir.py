@@ -40,6 +40,10 @@ class Run:
     def ending(self) -> Path:
         return self.path / "job.json"
 
+    def nccl_files(self) -> list[Path]:
+        """The Flight Recorder dumps and RAS answers that were saved when the job stalled."""
+        return sorted([*self.path.glob("flight-recorder/*"), *self.path.glob("ras-*")])
+
     def save(self, name: str, text: str) -> Path:
         """Write a file whole or not at all."""
         draft = self.path / f"{name}.{os.getpid()}.new"

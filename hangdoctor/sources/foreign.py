@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import IO
@@ -16,6 +16,7 @@ from typing import IO
 from hangdoctor.model.diagnosis import Gap
 from hangdoctor.model.evidence import Evidence
 from hangdoctor.model.log_events import Skipped
+from hangdoctor.rundir import Run
 from hangdoctor.sources import documents, limits, names
 from hangdoctor.sources.cluster.digest import Digests
 from hangdoctor.sources.files.archived_runs import ArchivedRuns
@@ -59,6 +60,16 @@ class ForeignReader:
                 yield from self._file(str(member), counted=False)
             self._done_bytes += size
         self._take_dumps(self._decoder.drain())
+
+    def read_saved(self, runs: Sequence[Run], last_call_ns: Mapping[int, int]) -> Iterator[Evidence]:
+        """The dumps and RAS answers in these run folders. `last_call_ns` has each rank's newest recorded call.
+
+        A dump is saved at a stall. If its rank has made a call since, that stall passed, and the dump is left out.
+        """
+        given = len(self._dumps)
+        yield from self.read([str(path) for run in runs for path in run.nccl_files()])
+        saved = self._dumps[given:]
+        self._dumps[given:] = [dump for dump in saved if (dump.last_ns or 0) >= last_call_ns.get(dump.rank, 0)]
 
     def finish(self) -> Iterator[Evidence]:
         """What the dumps state, now that they can be sorted into jobs, and which files were not read."""
