@@ -244,3 +244,4 @@ def test_a_node_that_missed_the_last_round_proves_nothing(start):
     leader._leader.patience_s, leader.confirmation.due_s = 0.1, 0
 
     assert (leader.tick(), leader.confirmation.doubts) == (None, 1)
+    assert len(leader.view.processes) == 1
