@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from hangdoctor.model.diagnosis import Certainty, Diagnosis, Ending, Finding, Kind, Verdict
     from hangdoctor.report.json import schema
     from hangdoctor.settings import Acceptance, Judging, Settings
-    from hangdoctor.watch.start import Outcome
+    from hangdoctor.watch.outcome import Outcome
 
 _HOMES = {
     "analyze": "api",
@@ -34,7 +34,7 @@ _HOMES = {
     "Acceptance": "settings",
     "Judging": "settings",
     "Settings": "settings",
-    "Outcome": "watch.start",
+    "Outcome": "watch.outcome",
 }
 __all__ = [
     "Acceptance",

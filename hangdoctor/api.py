@@ -31,8 +31,8 @@ from hangdoctor.supervisor import inject
 from hangdoctor.supervisor.collector import salvage
 from hangdoctor.watch.attach import collect
 from hangdoctor.watch.cluster.peers import key_of
-from hangdoctor.watch.start import Outcome, supervise
-from hangdoctor.watch.watcher import Listener
+from hangdoctor.watch.outcome import Listener, Outcome
+from hangdoctor.watch.start import supervise
 
 PathLike = str | os.PathLike[str]
 

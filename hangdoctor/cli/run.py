@@ -14,7 +14,7 @@ from hangdoctor.model.diagnosis import Ending, Verdict
 
 if TYPE_CHECKING:
     from hangdoctor.cli.output import Output
-    from hangdoctor.watch.start import Outcome
+    from hangdoctor.watch.outcome import Outcome
 
 STOPPED_CODES = {Ending.DEADLOCK: 86, Ending.TIMEOUT: 124}
 

@@ -18,10 +18,10 @@ from hangdoctor.supervisor import launch
 from hangdoctor.supervisor.collector import Collector
 from hangdoctor.supervisor.signals import ENDING, Forwarder
 from hangdoctor.watch.cluster.watcher import LAST_WORDS_S, LEAVE_S, JobWatcher
+from hangdoctor.watch.outcome import Listener, Outcome, inconclusive
 from hangdoctor.watch.patience import GaveUp, Patience
 from hangdoctor.watch.reports import ReportWriter
-from hangdoctor.watch.start import Outcome, unknown
-from hangdoctor.watch.watcher import Listener, place_of
+from hangdoctor.watch.watcher import place_of
 
 PATIENCE_S = 10.0  # for work that has ceased to advance
 GATE_PATIENCE_S = 600.0  # a gate is worth nothing without its verdict
@@ -119,7 +119,7 @@ class Supervision:
             self.listener.say(self.failure.message)
             self.watcher.give_up()
             if self.settings.gate:  # a gate must still end
-                self.stopped = unknown(Job(Ending.TIMEOUT), self.failure)
+                self.stopped = inconclusive(Job(Ending.TIMEOUT), self.failure)
         finally:
             self.signals.wake()
 
@@ -161,7 +161,7 @@ class Supervision:
         code = launch.shell_code(child.returncode)
         by_signal = self.signalled is not None and (code != 0 or time.time_ns() - self.signalled[0] < 60e9)
         job = Job(Ending.SIGNAL if by_signal else Ending.EXITED, code, self.signalled[0] if self.signalled else None)
-        outcome: Diagnosis | GaveUp | None = unknown(job, self.failure) if self.failure else held_up
+        outcome: Diagnosis | GaveUp | None = inconclusive(job, self.failure) if self.failure else held_up
         if outcome is None:
             limit_s = GATE_PATIENCE_S if self.settings.gate else PATIENCE_S
             limit_s += 2 * LAST_WORDS_S if self.watcher.node.peers else 0
@@ -172,7 +172,7 @@ class Supervision:
         if isinstance(outcome, Diagnosis):
             return outcome
         advice = f"run `hangdoctor analyze {self.run.path}`"
-        return unknown(job, Gap(f"the recording could not be judged: {outcome.reason}", advice))
+        return inconclusive(job, Gap(f"the recording could not be judged: {outcome.reason}", advice))
 
     def _patience(self, limit_s: float = PATIENCE_S) -> Patience:
         return Patience(limit_s, lambda: self.collector.copied, self._is_told_to_end)

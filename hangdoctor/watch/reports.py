@@ -9,7 +9,7 @@ import subprocess
 from hangdoctor.model.diagnosis import Diagnosis
 from hangdoctor.report import FORMATS
 from hangdoctor.rundir import Run
-from hangdoctor.watch.watcher import Listener
+from hangdoctor.watch.outcome import Listener
 
 
 class ReportWriter:

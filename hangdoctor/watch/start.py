@@ -6,31 +6,17 @@ import contextlib
 import os
 import subprocess
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 import psutil
 
 from hangdoctor import rundir
 from hangdoctor.errors import HangdoctorError
-from hangdoctor.model.diagnosis import Diagnosis, Ending, Gap, Job, Verdict
+from hangdoctor.model.diagnosis import Ending, Gap, Job
 from hangdoctor.settings import Settings
 from hangdoctor.supervisor import inject, launch
 from hangdoctor.supervisor.collector import Collector
 from hangdoctor.supervisor.signals import Forwarder
-
-if TYPE_CHECKING:
-    from hangdoctor.watch.watcher import Listener
-
-
-@dataclass(frozen=True, slots=True)
-class Outcome:
-    diagnosis: Diagnosis
-    folder: Path | None  # of the recording
-    interrupted: bool = False  # by Ctrl-C
-    told: bool = False  # the listener has already had a report with each of the findings
-    reporter: str | None = None  # the other host that has printed this report, for the whole job
+from hangdoctor.watch.outcome import Listener, Outcome, inconclusive
 
 
 def supervise(command: Sequence[str], settings: Settings, listener: Listener, *, own_process: bool) -> Outcome:
@@ -72,12 +58,8 @@ def supervise(command: Sequence[str], settings: Settings, listener: Listener, *,
         return supervision.see_through(child)
 
 
-def unknown(job: Job, gap: Gap) -> Diagnosis:
-    return Diagnosis(verdict=Verdict.INCONCLUSIVE, job=job, gaps=(gap,))
-
-
 def _unwatched(child: subprocess.Popen[bytes], forwarder: Forwarder, gap: Gap) -> Outcome:
     while child.poll() is None:
         if received := forwarder.receive(0.05):
             forwarder.forward(received, child)
-    return Outcome(unknown(Job(Ending.EXITED, launch.shell_code(child.returncode)), gap), None)
+    return Outcome(inconclusive(Job(Ending.EXITED, launch.shell_code(child.returncode)), gap), None)

@@ -23,7 +23,8 @@ from hangdoctor.rundir import Run
 from hangdoctor.settings import Settings
 from hangdoctor.supervisor import launch
 from hangdoctor.supervisor.collector import Collector
-from hangdoctor.watch.watcher import TICK_S, Listener, Watcher
+from hangdoctor.watch.outcome import Listener
+from hangdoctor.watch.watcher import TICK_S, Watcher
 
 LAST_LOOK_S = 5.0
 _DEPARTURES = (Kind.RANK_CRASHED, Kind.RANK_EXITED)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from dataclasses import replace
-from typing import Protocol
 
 from hangdoctor.analysis.diagnose import recordings
 from hangdoctor.analysis.matching.replay import Replay
@@ -23,6 +22,7 @@ from hangdoctor.supervisor.sampler import Sampler
 from hangdoctor.watch import confirmation
 from hangdoctor.watch.clock import Ages, Clock
 from hangdoctor.watch.confirmation import MOST_DOUBTS, Confirmation
+from hangdoctor.watch.outcome import Listener
 from hangdoctor.watch.timeouts import Timeouts
 from hangdoctor.watch.unsupervised import UnsupervisedRanks
 
@@ -33,14 +33,6 @@ BETWEEN_ROUNDS_S = 0.4
 BETWEEN_PROOFS_S = 1.5
 FIRST_LOOK_S = 3.0
 STRAGGLERS_S = 10.0  # a deadlock of some ranks waits this long for the others: with them, the culprit is clearer
-
-
-class Listener(Protocol):
-    def say(self, line: str) -> None:
-        """One line for the user."""
-
-    def report(self, diagnosis: Diagnosis, *, stall: bool) -> None:
-        """A report on a job that is left running: it has stalled, or computes wrong results."""
 
 
 class Watcher:

@@ -21,8 +21,9 @@ from hangdoctor.watch.cluster.leader import OBEY_S, Leader
 from hangdoctor.watch.cluster.node import Node
 from hangdoctor.watch.cluster.peers import ALERT_S, Peers
 from hangdoctor.watch.confirmation import Confirmation
+from hangdoctor.watch.outcome import Listener
 from hangdoctor.watch.stall import Cuts, StallKeeper
-from hangdoctor.watch.watcher import FIRST_LOOK_S, SUSPECT_AFTER_S, Listener, Watcher
+from hangdoctor.watch.watcher import FIRST_LOOK_S, SUSPECT_AFTER_S, Watcher
 
 LOST_AT_THE_END_S = 5.0
 LAST_WORDS_S = 10.0  # `run` waits this long for the verdict on the whole job, and `check` for as long as nodes work

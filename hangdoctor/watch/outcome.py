@@ -1,0 +1,28 @@
+"""What the caller of a watched job gets: messages while it runs, and an outcome. This imports nothing heavy."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from hangdoctor.model.diagnosis import Diagnosis, Gap, Job, Verdict
+
+
+class Listener(Protocol):
+    def say(self, line: str) -> None:
+        """One line for the user."""
+
+    def report(self, diagnosis: Diagnosis, *, stall: bool) -> None:
+        """A report on a job that is left running: it has stalled, or computes wrong results."""
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    diagnosis: Diagnosis
+    folder: Path | None  # of the recording
+    interrupted: bool = False  # by Ctrl-C
+    told: bool = False  # the listener has already had a report with each of the findings
+    reporter: str | None = None  # the other host that has printed this report, for the whole job
+
+
+def inconclusive(job: Job, gap: Gap) -> Diagnosis:
+    return Diagnosis(verdict=Verdict.INCONCLUSIVE, job=job, gaps=(gap,))
