@@ -6,10 +6,10 @@ import os
 import signal
 import struct
 import sys
-from pathlib import Path
 from typing import Any
 
 from hangdoctor.probe import spool
+from hangdoctor.supervisor import procfs
 
 # Linux 6.15 keeps the exit status for whoever holds a pidfd.
 _PIDFD_GET_INFO = 0xC040FF0B
@@ -51,19 +51,13 @@ def ending(pid: int | None, pidfd: int | None) -> dict[str, Any]:
 
 def runs_another_program(pid: int | None, spool_path: str) -> bool:
     """Whether the process lives on without its spool, as it does after `exec`. One that is dying maps nothing."""
-    try:
-        maps = Path(f"/proc/{pid}/maps").read_bytes()
-    except OSError:
-        return False
-    return b"[stack]" in maps and os.fsencode(os.path.basename(spool_path)) not in maps
+    maps = procfs.read(pid, "maps")
+    return "[stack]" in maps and os.path.basename(spool_path) not in maps
 
 
 def _of_zombie(pid: int | None) -> int | None:
-    try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-        return int(fields[49]) if fields[0] == b"Z" else None
-    except (OSError, IndexError, ValueError):
-        return None
+    fields = procfs.read(pid, "stat").rpartition(")")[2].split()
+    return int(fields[49]) if len(fields) > 49 and fields[0] == "Z" else None
 
 
 def _of_pidfd(pidfd: int | None) -> int | None:

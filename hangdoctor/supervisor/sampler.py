@@ -7,13 +7,12 @@ import os
 import time
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import psutil
 
 from hangdoctor.probe import spool
-from hangdoctor.supervisor import pyspy
+from hangdoctor.supervisor import procfs, pyspy
 from hangdoctor.supervisor.collector import Collector, Rank
 
 ANSWER_S = 1.0
@@ -109,12 +108,5 @@ def _vitals(process: psutil.Process) -> dict[str, Any] | None:
 
 
 def _thread(pid: int, thread: Any) -> list[Any] | None:
-    folder = Path(f"/proc/{pid}/task/{thread.id}")
-    try:
-        state = (folder / "stat").read_bytes().rpartition(b")")[2].split()[0].decode()
-    except (OSError, IndexError):
-        return None
-    wait = ""
-    with contextlib.suppress(OSError):
-        wait = (folder / "wchan").read_text().strip().removeprefix("0")
-    return [thread.id, state, round(thread.user_time + thread.system_time, 2), wait]
+    state, wait = procfs.thread_state(pid, thread.id)
+    return [thread.id, state, round(thread.user_time + thread.system_time, 2), wait] if state else None

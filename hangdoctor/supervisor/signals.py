@@ -10,6 +10,8 @@ import subprocess
 import threading
 from typing import Any
 
+from hangdoctor.supervisor import procfs
+
 ENDING = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
 FORWARDED = (*ENDING, "SIGUSR1", "SIGUSR2", "SIGALRM")
 IGNORED_IN_BACKGROUND = ("SIGINT", "SIGQUIT")  # by whatever a shell script starts with `&`
@@ -111,8 +113,5 @@ class Forwarder:
 
 
 def ignores(pid: int, number: int) -> bool:
-    try:
-        with open(f"/proc/{pid}/status", "rb") as status:
-            return any(int(line.split()[1], 16) >> (number - 1) & 1 for line in status if line.startswith(b"SigIgn:"))
-    except OSError:
-        return False
+    masks = [line.split()[1] for line in procfs.read(pid, "status").splitlines() if line.startswith("SigIgn:")]
+    return any(int(mask, 16) >> (number - 1) & 1 for mask in masks)

@@ -18,7 +18,7 @@ from typing import Any
 
 import psutil
 
-from hangdoctor.supervisor import pyspy
+from hangdoctor.supervisor import procfs, pyspy
 from hangdoctor.supervisor.discovery import Found, has_loaded
 
 ROUNDS = 4
@@ -100,9 +100,8 @@ def _spawned_rank(frames: list[dict[str, Any]], found: Found) -> int | None:
 
 def _thread(pid: int, thread: dict[str, Any]) -> dict[str, Any]:
     frames = thread["frames"]
-    state, wait = _thread_state(
-        pid, thread.get("os_thread_id") or (pid if thread.get("thread_name") == "MainThread" else 0)
-    )
+    thread_id = thread.get("os_thread_id") or (pid if thread.get("thread_name") == "MainThread" else 0)
+    state, wait = procfs.thread_state(pid, thread_id)
     return {
         **{key: thread.get(key) for key in ("pid", "thread_name", "os_thread_id")},
         "state": state,
@@ -154,14 +153,6 @@ def _group(local: dict[str, Any], callers: list[dict[str, Any]]) -> str:
     return f"the group in `{names[-1]}`" if names else "a group that its caller passed"
 
 
-def _thread_state(pid: int, thread_id: int) -> tuple[str | None, str]:
-    folder, state, wait = Path(f"/proc/{pid}/task/{thread_id}"), None, ""
-    with suppress(OSError, IndexError):
-        state = (folder / "stat").read_bytes().rpartition(b")")[2].split()[0].decode()
-        wait = (folder / "wchan").read_text().strip().removeprefix("0")
-    return state, wait
-
-
 def _state(process: psutil.Process) -> str:
     try:
         status, threads = process.status(), process.threads()
@@ -171,8 +162,8 @@ def _state(process: psutil.Process) -> str:
         return "its state is hidden too"
     if status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
         return "stopped"
-    letters = Counter(_thread_state(process.pid, thread.id)[0] for thread in threads)
-    wait = _thread_state(process.pid, process.pid)[1]
+    letters = Counter(procfs.thread_state(process.pid, thread.id)[0] for thread in threads)
+    wait = procfs.thread_state(process.pid, process.pid)[1]
     others = f"{letters['R']} of {len(threads)} threads run" + (
         f", {letters['D']} wait for a disk or a driver" if letters["D"] else ""
     )

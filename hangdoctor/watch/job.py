@@ -18,8 +18,8 @@ from hangdoctor.supervisor import launch
 from hangdoctor.supervisor.collector import Collector
 from hangdoctor.supervisor.signals import ENDING, Forwarder
 from hangdoctor.watch.cluster.watcher import LAST_WORDS_S, LEAVE_S, JobWatcher
+from hangdoctor.watch.disk_wait import DiskWait, GaveUp
 from hangdoctor.watch.outcome import Listener, Outcome, inconclusive
-from hangdoctor.watch.patience import GaveUp, Patience
 from hangdoctor.watch.reports import ReportWriter
 from hangdoctor.watch.watcher import place_of
 
@@ -57,7 +57,7 @@ class Supervision:
         watching.start()
         self._wait(child)
         self.done.set()
-        held_up = self._patience().join(watching)
+        held_up = self._disk_wait().join(watching)
         diagnosis = self._after_stop(child, self.stopped) if self.stopped else self._after_exit(child, held_up)
         interrupted = self.signalled is not None and self.signalled[1] == signal.SIGINT
         told, reporter = self._was_told(diagnosis), self.watcher.reporter
@@ -146,14 +146,14 @@ class Supervision:
     def _after_stop(self, child: subprocess.Popen[bytes], diagnosis: Diagnosis) -> Diagnosis:
         if not self.settings.gate and self.watcher.reporter is None:
             self._report_stop(diagnosis)
-        self._patience().call(lambda: self.reports.save(diagnosis))
+        self._disk_wait().call(lambda: self.reports.save(diagnosis))
         if self.watcher.reporter is None:
             self.reports.call_hook(self.watcher.stalls)
         if not self.failure:
-            self._patience(LEAVE_S + PATIENCE_S).call(self.watcher.take_leave)
+            self._disk_wait(LEAVE_S + PATIENCE_S).call(self.watcher.take_leave)
         launch.end(self._processes, self.settings.grace_s)
         child.poll()
-        self._patience().call(self.collector.settle)
+        self._disk_wait().call(self.collector.settle)
         self.reports.await_hooks(max(self.settings.grace_s, PATIENCE_S))
         return diagnosis
 
@@ -165,17 +165,17 @@ class Supervision:
         if outcome is None:
             limit_s = GATE_PATIENCE_S if self.settings.gate else PATIENCE_S
             limit_s += 2 * LAST_WORDS_S if self.watcher.node.peers else 0
-            outcome = self._patience(limit_s).call(lambda: self._conclude(job))
+            outcome = self._disk_wait(limit_s).call(lambda: self._conclude(job))
         if self.settings.gate:
             launch.end(self._processes, self.settings.grace_s)
-            self._patience().call(self.collector.settle)
+            self._disk_wait().call(self.collector.settle)
         if isinstance(outcome, Diagnosis):
             return outcome
         advice = f"run `hangdoctor analyze {self.run.path}`"
         return inconclusive(job, Gap(f"the recording could not be judged: {outcome.reason}", advice))
 
-    def _patience(self, limit_s: float = PATIENCE_S) -> Patience:
-        return Patience(limit_s, lambda: self.collector.copied, self._is_told_to_end)
+    def _disk_wait(self, limit_s: float = PATIENCE_S) -> DiskWait:
+        return DiskWait(limit_s, lambda: self.collector.copied, self._is_told_to_end)
 
     def _is_told_to_end(self) -> bool:
         received = self.signals.receive(0)

@@ -4,11 +4,11 @@ import itertools
 import threading
 import time
 
-from hangdoctor.watch.patience import GaveUp, Patience
+from hangdoctor.watch.disk_wait import DiskWait, GaveUp
 
 
-def patience(others=lambda: 0, interrupted=lambda: False):
-    return Patience(0.5, others, interrupted)
+def disk_wait(others=lambda: 0, interrupted=lambda: False):
+    return DiskWait(0.5, others, interrupted)
 
 
 def computes():
@@ -18,7 +18,7 @@ def computes():
 
 
 def test_work_that_uses_the_cpu_outlasts_the_limit():
-    assert patience().call(computes) == "done"
+    assert disk_wait().call(computes) == "done"
 
 
 def test_so_does_work_that_waits_for_another_thread_that_advances():
@@ -29,12 +29,12 @@ def test_so_does_work_that_waits_for_another_thread_that_advances():
             ready.set()
         return look
 
-    assert patience(others).call(ready.wait) is True
+    assert disk_wait(others).call(ready.wait) is True
 
 
 def test_work_that_stands_still_is_given_up_without_blaming_the_disk():
     never = threading.Event()
-    outcome = patience().call(never.wait)
+    outcome = disk_wait().call(never.wait)
     never.set()
 
     assert outcome.reason.startswith("hangdoctor stood still for 0.5 s at threading.py:")
@@ -42,11 +42,11 @@ def test_work_that_stands_still_is_given_up_without_blaming_the_disk():
 
 def test_a_signal_ends_the_wait_once_the_limit_has_passed():
     never, looks = threading.Event(), itertools.count()
-    outcome = patience(looks.__next__, interrupted=lambda: True).call(never.wait)
+    outcome = disk_wait(looks.__next__, interrupted=lambda: True).call(never.wait)
     never.set()
 
     assert "told to end" in outcome.reason
 
 
 def test_an_error_is_the_reason():
-    assert patience().call(lambda: {}["key"]) == GaveUp("KeyError('key')")
+    assert disk_wait().call(lambda: {}["key"]) == GaveUp("KeyError('key')")

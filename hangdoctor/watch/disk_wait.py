@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TypeVar
 
 import psutil
 
+from hangdoctor.supervisor import procfs
+
 T = TypeVar("T")
 STEP_S = 0.25
-_IN_THE_KERNELS_IO = "D"
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,8 +22,8 @@ class GaveUp:
     reason: str
 
 
-class Patience:
-    """Work advances while its thread uses the CPU, or while a thread that it may be waiting for counts up."""
+class DiskWait:
+    """Gives up after `limit_s` in which the thread has used no CPU and the counter `others` has not changed."""
 
     def __init__(self, limit_s: float, others: Callable[[], int], interrupted: Callable[[], bool]) -> None:
         self.limit_s, self.others, self.interrupted = limit_s, others, interrupted
@@ -49,7 +48,7 @@ class Patience:
             thread.join(STEP_S)
             earlier, seen = seen, (_cpu_used(thread), self.others())
             waited_s += STEP_S
-            still_s = still_s + STEP_S if seen == earlier and _state(thread.native_id) != "R" else 0
+            still_s = still_s + STEP_S if seen == earlier and _state(thread) != "R" else 0
             if thread.is_alive() and still_s >= self.limit_s:
                 return GaveUp(self._why_still(thread))
             if thread.is_alive() and waited_s >= self.limit_s and self.interrupted():
@@ -57,7 +56,7 @@ class Patience:
         return None
 
     def _why_still(self, thread: threading.Thread) -> str:
-        if any(_state(each.native_id) == _IN_THE_KERNELS_IO for each in threading.enumerate()):
+        if any(_state(each) == "D" for each in threading.enumerate()):
             return f"the disk has not answered for {self.limit_s:g} s"
         top = sys._current_frames().get(thread.ident or 0)
         where = f" at {os.path.basename(top.f_code.co_filename)}:{top.f_lineno}" if top else ""
@@ -66,13 +65,9 @@ class Patience:
 
 def _cpu_used(thread: threading.Thread) -> object:
     """The scheduler counts nanoseconds, where psutil has only hundredths of a second."""
-    with contextlib.suppress(OSError):
-        return Path(f"/proc/self/task/{thread.native_id}/schedstat").read_bytes()
-    return [each for each in psutil.Process().threads() if each.id == thread.native_id]
+    counted = procfs.read("self", f"task/{thread.native_id}/schedstat")
+    return counted or [each for each in psutil.Process().threads() if each.id == thread.native_id]
 
 
-def _state(native_id: int | None) -> str | None:
-    try:
-        return Path(f"/proc/self/task/{native_id}/stat").read_bytes().rpartition(b")")[2].split()[0].decode()
-    except (OSError, IndexError):
-        return None
+def _state(thread: threading.Thread) -> str | None:
+    return procfs.thread_state("self", thread.native_id)[0]

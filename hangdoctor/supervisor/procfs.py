@@ -1,0 +1,17 @@
+"""What Linux's /proc says of a process or thread. One that has gone, or that we may not see, is never an error."""
+
+from pathlib import Path
+
+
+def read(pid: int | str | None, name: str) -> str:
+    """One file of the process, or "" if it cannot be read."""
+    try:
+        return Path(f"/proc/{pid}/{name}").read_text(errors="surrogateescape")
+    except OSError:
+        return ""
+
+
+def thread_state(pid: int | str, thread_id: int | None) -> tuple[str | None, str]:
+    """The scheduler's letter (R runs, S sleeps, D waits for a disk or a driver), and the kernel function it is in."""
+    fields = read(pid, f"task/{thread_id}/stat").rpartition(")")[2].split()  # the name before them may hold spaces
+    return fields[0] if fields else None, read(pid, f"task/{thread_id}/wchan").strip().removeprefix("0")
