@@ -121,6 +121,23 @@ def test_records_of_unknown_types_are_skipped(copy):
     assert api.analyze(copy) == before
 
 
+@pytest.mark.parametrize(
+    "fact",
+    [
+        {"type": "thread", "name": ["main"]},
+        {"type": "closed", "group": "first"},
+        {"type": "named", "group": 0, "name": "0", "rank": 2**21},
+        {"type": "sample", "round": 1, "threads": [{"stack": [["a.py", "one", "f"]]}]},
+    ],
+)
+def test_a_fact_with_a_wrong_value_is_a_gap(tmp_path, fact):
+    run = shutil.copytree(FORMAT_1 / "nccl_healthy", tmp_path / "run")
+    with open(min(run.glob("logs/*/head")), "ab") as head:
+        head.write(wire.frame(wire.FACT, wire.encode(fact)))
+
+    assert ["makes no sense" in gap.message for gap in api.analyze(run).gaps] == [True]
+
+
 def test_a_newer_format_is_a_gap_that_says_to_upgrade(copy):
     for file in copy.glob("logs/*/*"):
         file.write_bytes(wire.FILE_HEADER.pack(wire.MAGIC, wire.VERSION + 1) + b"anything")

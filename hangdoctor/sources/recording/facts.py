@@ -1,78 +1,28 @@
-"""Turns the JSON of a log into facts, signatures and stacks. A value of the wrong type raises; none gets through."""
+"""Turns the JSON of a log into facts, signatures and stacks. A value of the wrong type raises; none gets through.
+
+The JSON's keys are the names of the fields in `model/facts.py`. Keys that this release does not know are skipped.
+"""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import msgspec
 
 from hangdoctor.model import facts
 from hangdoctor.model.ops import Signature
 from hangdoctor.model.stacks import PYTHON, TORCH, Frame, Stack, package_of
+from hangdoctor.sources.limits import RANKS
 
-MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
-MOST_RANKS = 1 << 20
+MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError, msgspec.MsgspecError)
 Json = dict[str, Any]
+T = TypeVar("T")
+_NamedFrames = tuple[tuple[str, int | None, str | None], ...]  # file, line, function
 
-
-def _ints(values: Any) -> tuple[int, ...]:
-    return tuple(map(int, values))
-
-
-def _lists(values: Any) -> tuple[tuple[int, ...], ...]:
-    return tuple(map(_ints, values))
-
-
-def _texts(values: Any) -> tuple[str, ...]:
-    return tuple(map(str, values))
-
-
-def _rank(value: Any) -> int:
-    if not -1 <= int(value) <= MOST_RANKS:
-        raise ValueError("no such rank")
-    return int(value)
-
-
-def _run(value: Any) -> tuple[str, int, int]:
-    state, first_ns, last_ns = value
-    return "pending" if state == "pending" else "unknown", int(first_ns), int(last_ns)
-
-
-def _maybe(convert: Callable[[Any], Any], value: Any) -> Any:
-    return None if value is None else convert(value)
-
-
-@lru_cache(maxsize=4096)
-def _shared(ranks: tuple[int, ...]) -> tuple[int, ...]:
-    return ranks
-
-
-FIELDS: dict[str, Callable[[Any], Any]] = {
-    **dict.fromkeys("at time_ns thread pid attempt group world call earlier_call code round".split(), int),
-    **dict.fromkeys("issued enqueued completed root peer tag stream launcher_pid".split(), int),
-    **dict.fromkeys("host cwd torch nccl hip how store backend device_id role name error device uuid".split(), str),
-    **dict.fromkeys("action type message ends cause signal reason op dtype reduce_op label counts_as".split(), str),
-    **dict.fromkeys("local_sync overlapped exact inside debugger stopped terminal partly is_async bound".split(), bool),
-    **dict.fromkeys(("python_store", "replaced", "serves_rpc"), bool),
-    **dict.fromkeys(("timeout_s", "cpu_s"), float),
-    **dict.fromkeys(("rank", "size"), _rank),
-    **dict.fromkeys(("ranks", "parent"), lambda values: _shared(_ints(values))),
-    **dict.fromkeys(("input_splits", "output_splits", "callbacks"), _ints),
-    **dict.fromkeys(("inputs", "outputs", "split"), _lists),
-    **dict.fromkeys(("observes", "keys", "addresses", "handled_signals"), _texts),
-    **dict.fromkeys(("executable", "torch_path", "fingerprint"), str),
-    "timeouts": lambda values: tuple((int(group), str(kind), float(seconds)) for group, kind, seconds in values),
-    "packages": lambda values: tuple((str(name), str(version)) for name, version in values.items()),
-    "env": lambda values: tuple(sorted((str(name), str(value)) for name, value in values.items())),
-    "backends": lambda values: tuple((str(kind), str(name), _maybe(str, cls)) for kind, name, cls in values),
-    "groups": lambda values: tuple((int(group), tuple(map(_run, runs))) for group, runs in values),
-    "positions": lambda values: tuple(
-        (int(group), str(kind), _maybe(str, op), _maybe(int, peer), int(count))
-        for group, kind, op, peer, count in values
-    ),
-}
 TYPES: dict[str, type[facts.Fact]] = {
     "started": facts.Started,
     "opening": facts.GroupOpening,
@@ -98,21 +48,34 @@ TYPES: dict[str, type[facts.Fact]] = {
 }
 
 
-def _plain_fields(cls: Any, raw: Json) -> Json:
-    known = cls.__dataclass_fields__
-    return {name: FIELDS[name](v) for name, v in raw.items() if v is not None and name in known and name in FIELDS}
+@dataclass(frozen=True, slots=True)
+class _StackDefinition:
+    frames: tuple[tuple[int | tuple[str, str], int | None], ...]  # a code's id, or its file and function; the line
+    handling: str | None = None
+
+
+def _typed(raw: object, kind: type[T]) -> T:
+    """Not strict, as the probe writes a numpy integer as text."""
+    return msgspec.convert(raw, kind, strict=False)
+
+
+def _known(raw: Json) -> Json:
+    return {name: value for name, value in raw.items() if value is not None}
+
+
+@lru_cache(maxsize=4096)
+def _shared(ranks: tuple[int, ...]) -> tuple[int, ...]:
+    """One tuple for all the members of a group, who each list its ranks."""
+    return ranks
 
 
 @lru_cache(maxsize=8192)
-def definition(payload: bytes) -> Signature | tuple[tuple[tuple[Any, int | None], ...], str | None] | None:
-    """A signature; or a stack's frames, as code and line, and its exception; or None for something newer."""
+def definition(payload: bytes) -> Signature | _StackDefinition | None:
+    """None for a kind of definition that this release does not know."""
     raw = json.loads(payload)
     if "op" in raw:
-        return Signature(**_plain_fields(Signature, {**raw, "is_async": raw.get("async")}))
-    if "frames" not in raw:
-        return None
-    frames = tuple((code if isinstance(code, int) else _texts(code), _maybe(int, line)) for code, line in raw["frames"])
-    return frames, _maybe(str, raw.get("handling"))
+        return _typed({**raw, "is_async": raw.get("async")}, Signature)
+    return _typed(raw, _StackDefinition) if "frames" in raw else None
 
 
 @lru_cache(maxsize=16384)
@@ -126,11 +89,13 @@ def _frame(file: str, line: int | None, function: str | None, torch_path: str, s
 
 
 @lru_cache(maxsize=8192)
-def _stack(frames: tuple[tuple[str, int | None, str | None], ...], handling: str | None, *paths: str) -> Stack:
+def _stack(frames: _NamedFrames, handling: str | None, *paths: str) -> Stack:
     return Stack(tuple(_frame(file, line, function, *paths) for file, line, function in frames), handling)
 
 
 class _CodeTable(dict[int, tuple[str, ...]]):
+    """File and function by a code's id. Equal tables are one object, so its identity is a cheap key for a cache."""
+
     __hash__ = object.__hash__  # type: ignore[assignment]
     __eq__ = object.__eq__
 
@@ -142,11 +107,11 @@ def _code_table(codes: tuple[tuple[int, tuple[str, ...]], ...]) -> _CodeTable:
 
 @lru_cache(maxsize=8192)
 def _defined_stack(payload: bytes, codes: _CodeTable, paths: tuple[str, str]) -> Stack | None:
-    value = definition(payload)
-    if not isinstance(value, tuple):
+    defined = definition(payload)
+    if not isinstance(defined, _StackDefinition):
         return None
-    named = [(codes.get(code) if isinstance(code, int) else code, line) for code, line in value[0]]
-    return _stack(tuple((code[0], line, code[1]) for code, line in named if code), value[1], *paths)
+    named = [(codes.get(code) if isinstance(code, int) else code, line) for code, line in defined.frames]
+    return _stack(tuple((code[0], line, code[1]) for code, line in named if code), defined.handling, *paths)
 
 
 @lru_cache(maxsize=256)
@@ -158,7 +123,7 @@ def _source_text(path: Path) -> str | None:
 
 
 class FactDecoder:
-    """Knows what one process has said about itself so far."""
+    """Decodes one process's facts, and keeps what later ones need: its code table, and where torch and Python lie."""
 
     def __init__(self, process: str, sources: Path) -> None:
         self.process, self.sources = process, sources
@@ -185,34 +150,34 @@ class FactDecoder:
             self.paths = (str(raw.get("torch_path") or ""), str(raw.get("stdlib") or ""))
         if kind not in TYPES:
             return None
-        fields = _plain_fields(TYPES[kind], {**raw, "type": raw.get("exception")})
-        if raw.get("stack") is not None and "stack" in TYPES[kind].__dataclass_fields__:
-            fields["stack"] = self._plain_stack(raw["stack"], _maybe(str, raw.get("handling")))
-        return TYPES[kind](process=self.process, **fields, **self._nested(kind, raw))
+        fields = _known({**raw, "process": self.process, "type": raw.get("exception")})
+        fact = _typed(fields | self._reshaped(kind, fields), TYPES[kind])
+        if isinstance(fact, (facts.GroupOpening, facts.GroupNamed)):
+            if not all(-1 <= (number or 0) <= RANKS for number in (fact.rank, fact.size)):
+                raise ValueError("no such rank")
+            for name in ("ranks", "parent"):
+                if ranks := getattr(fact, name, None):
+                    object.__setattr__(fact, name, _shared(ranks))
+        return fact
 
-    def _plain_stack(self, frames: Any, handling: str | None = None) -> Stack:
-        plain = tuple((str(file), _maybe(int, line), _maybe(str, function)) for file, line, function in frames)
-        return _stack(plain, handling, *self.paths)
+    def _reshaped(self, kind: str, raw: Json) -> Json:
+        """The fields that have another shape in the log than in the model."""
+        fields: Json = {"stack": self._named_stack(raw["stack"], raw.get("handling"))} if "stack" in raw else {}
+        if kind == "started":
+            fields |= {"env": sorted(raw.get("env", {}).items()), "packages": list(raw.get("packages", {}).items())}
+        elif kind == "sample":
+            fields["threads"] = [
+                {"thread": None, "name": None, **_known(thread), "stack": self._named_stack(thread["stack"])}
+                for thread in raw["threads"]
+            ]
+        elif kind == "vitals":
+            fields["children"] = [(pid, self._named_stack(stack)) for pid, stack in raw.get("children", ())]
+        elif kind == "queues":
+            fields["groups"] = [
+                (group, [("pending" if state == "pending" else "unknown", *times) for state, *times in runs])
+                for group, runs in raw.get("groups", ())
+            ]
+        return fields
 
-    def _nested(self, kind: str, raw: Json) -> Json:
-        if kind == "model":
-            return {"parameters": tuple((str(n), _ints(shape), str(dtype)) for n, shape, dtype in raw["parameters"])}
-        if kind == "unfinished":
-            return {"parameters": _texts(raw["parameters"])}
-        if kind == "sample":
-            return {"threads": tuple(map(self._thread, raw["threads"]))}
-        if kind == "vitals":
-            threads = tuple((int(n), str(s), float(cpu), str(wait)) for n, s, cpu, wait in raw.get("threads", ()))
-            children = tuple((int(pid), self._plain_stack(stack)) for pid, stack in raw.get("children", ()))
-            return {"threads": threads, "children": children}
-        return {}
-
-    def _thread(self, raw: Json) -> facts.ThreadSample:
-        return facts.ThreadSample(
-            thread=_maybe(int, raw.get("thread")),
-            name=_maybe(str, raw.get("name")),
-            stack=self._plain_stack(raw["stack"]),
-            native_id=_maybe(int, raw.get("native_id")),
-            untimed=bool(raw.get("untimed")),
-            method=_maybe(str, raw.get("method")),
-        )
+    def _named_stack(self, frames: object, handling: object = None) -> Stack:
+        return _stack(_typed(frames, _NamedFrames), None if handling is None else str(handling), *self.paths)
