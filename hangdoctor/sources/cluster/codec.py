@@ -1,4 +1,7 @@
-"""Turns the model's frozen data into compressed JSON and back. Nothing of the wrong type or size gets through."""
+"""Turns the model's frozen data into compressed JSON and back. Nothing of the wrong type or size gets through.
+
+msgspec cannot do this: it has no way to rename a dataclass's field, and it would demand `Stack`'s cached hash.
+"""
 
 from __future__ import annotations
 
@@ -38,10 +41,11 @@ def unpack(kind: type[T], data: bytes | None) -> T | None:
 def _fields_of(value: Any) -> Any:
     if isinstance(value, np.generic):
         return value.item()
-    return {_wire_name(field): getattr(value, field.name) for field in fields(value) if field.init}
+    return {wire_name(field): getattr(value, field.name) for field in fields(value) if field.init}
 
 
-def _wire_name(field: Field[Any]) -> str:
+def wire_name(field: Field[Any]) -> str:
+    """Nodes may run different releases, so a field that is renamed keeps its old name here."""
     return str(field.metadata.get("wire", field.name))
 
 
@@ -59,7 +63,7 @@ def _converter(kind: Any) -> Callable[[Any], Any]:
         return lambda raw: tuple(convert(each) for convert, each in zip(items, _exactly(list, raw), strict=True))
     if isinstance(kind, type) and is_dataclass(kind):
         hints = typing.get_type_hints(kind)
-        known = [(each.name, _wire_name(each), _converter(hints[each.name])) for each in fields(kind) if each.init]
+        known = [(each.name, wire_name(each), _converter(hints[each.name])) for each in fields(kind) if each.init]
         return lambda raw: kind(**{name: convert(raw[key]) for name, key, convert in known if key in raw.keys()})
     if issubclass(kind, Enum):
         return typing.cast(Callable[[Any], Any], kind)
