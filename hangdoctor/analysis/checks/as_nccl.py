@@ -8,7 +8,7 @@ from dataclasses import replace
 from hangdoctor.analysis.checks import cycles, devices, exits, group_creation, races, tags
 from hangdoctor.analysis.findings import describe
 from hangdoctor.analysis.findings.context import CheckContext
-from hangdoctor.analysis.knowledge.backends import HOST_WAIT, PROGRAM, Rule, Strength
+from hangdoctor.analysis.knowledge.rule import HOST_WAIT, PROGRAM, Rule, Strength
 from hangdoctor.analysis.matching.replay import PREDICTED_CALLS, Replay
 from hangdoctor.analysis.waits.solver import Step, binds
 from hangdoctor.model.diagnosis import Finding, Kind, Note

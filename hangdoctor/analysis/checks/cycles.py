@@ -10,8 +10,7 @@ from hangdoctor.analysis.divergence import fork
 from hangdoctor.analysis.divergence.fork import RankPosition
 from hangdoctor.analysis.findings import describe, labels
 from hangdoctor.analysis.findings.context import CheckContext
-from hangdoctor.analysis.knowledge import backends as rule
-from hangdoctor.analysis.matching import thread_waits
+from hangdoctor.analysis.knowledge import rule, thread_kinds
 from hangdoctor.analysis.matching.process import token
 from hangdoctor.analysis.matching.worlds import Call
 from hangdoctor.analysis.user_code.branches import find_branch
@@ -57,7 +56,7 @@ def _near_miss(context: CheckContext, cycle: list[Wait]) -> Finding | None:
 
 
 def _first_batch(context: CheckContext, cycle: list[Wait]) -> Finding | None:
-    waits = (wait for wait in cycle if wait.missing.rule.text == rule.COMMUNICATOR.text and wait.call)
+    waits = (wait for wait in cycle if wait.missing.rule.is_a(rule.COMMUNICATOR) and wait.call)
     wait = next((w for w in waits if w.call and w.call.signature.is_p2p and w.call.flags & CallFlag.BATCHED), None)
     if wait is None or wait.call is None:
         return None
@@ -197,8 +196,8 @@ def _live_thread(waits: list[Wait]) -> str | None:
         for thread in sample.threads if sample and sample.inside and None not in waiting else ():
             if (
                 thread.thread not in waiting
-                and not thread_waits.is_service(thread)
-                and not thread_waits.is_passive(thread)
+                and not thread_kinds.is_service(thread)
+                and not thread_kinds.is_passive(thread)
             ):
                 where = f"thread `{thread.name}` of rank {wait.membership.rank}, at {describe.place(thread.stack)}"
                 return f"{where}, is still running and may yet break the circle"

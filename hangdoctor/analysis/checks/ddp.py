@@ -9,6 +9,8 @@ import numpy as np
 
 from hangdoctor.analysis.findings import describe, labels
 from hangdoctor.analysis.findings.context import CheckContext
+from hangdoctor.analysis.knowledge import purposes, stack_patterns
+from hangdoctor.analysis.knowledge.purposes import Purpose
 from hangdoctor.analysis.matching import thread_waits
 from hangdoctor.analysis.matching.worlds import Call, Process
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Label
@@ -36,7 +38,7 @@ def _first_call(process: Process, model: ModelWrapped) -> Call | None:
     """The constructor's check of the model, which tells whom this model is compared with."""
     rows = (process.history["id"] > model.at).nonzero()[0][:1]
     call = next(iter(process.calls(rows)), None)
-    return call if call and call.channel >= 0 and describe.purpose(call) == "DDP's model check" else None
+    return call if call and call.channel >= 0 and purposes.of(call.site) is Purpose.MODEL_CHECK else None
 
 
 def _model_mismatch(
@@ -108,8 +110,8 @@ def _is_unfinished(context: CheckContext, process: Process) -> bool:
 
 
 def _is_bucket(call: Call) -> bool:
-    in_backward = call.stack is not None and call.stack.passes("autograd/__init__.py", "backward")
-    return in_backward or (call.signature.label or "").startswith("gradient bucket")
+    labelled = purposes.of(call.site) in (Purpose.GRADIENT_BUCKET, Purpose.USED_PARAMETERS)
+    return labelled or stack_patterns.in_backward(call.stack)
 
 
 def _reducing(context: CheckContext) -> list[Call]:

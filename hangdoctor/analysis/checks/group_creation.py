@@ -8,7 +8,7 @@ from itertools import zip_longest
 from hangdoctor.analysis.checks.exits import has_left, last_place
 from hangdoctor.analysis.findings import describe, labels
 from hangdoctor.analysis.findings.context import CheckContext
-from hangdoctor.analysis.knowledge import backends as rule
+from hangdoctor.analysis.knowledge import rule
 from hangdoctor.analysis.matching.worlds import Membership, World
 from hangdoctor.analysis.waits.wait_graph import Wait
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Label, Note
@@ -20,7 +20,7 @@ Sides = dict[object, list[tuple[int, Membership | None]]]
 
 def find(context: CheckContext) -> Iterator[Finding]:
     for wait in context.wait_graph.waits:
-        is_split = wait.missing.rule.text == rule.SPLIT.text
+        is_split = wait.missing.rule.is_a(rule.SPLIT)
         group, world = wait.membership.group, wait.world
         strangers = [
             absent.process

@@ -8,14 +8,13 @@ from dataclasses import dataclass
 
 from hangdoctor.analysis.findings import describe, labels
 from hangdoctor.analysis.findings.context import CheckContext
+from hangdoctor.analysis.knowledge import stack_patterns, thread_kinds
 from hangdoctor.analysis.matching import thread_waits
 from hangdoctor.analysis.matching.worlds import Process
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Label
 from hangdoctor.model.ranks import doing
 from hangdoctor.model.stacks import Stack
 
-# Libraries that talk between ranks past the dispatcher.
-UNSEEN = re.compile(r"pynccl|deep_ep|nvshmem|pplx_kernels|custom_all_reduce|mpi4py|horovod|cupy/cuda/nccl|nixl")
 SLOW_HELP = "if it is only slow, let it finish or raise the timeout; otherwise look at the line where it stands"
 
 
@@ -72,15 +71,13 @@ def _is_outside(context: CheckContext, process: Process) -> bool:
     waiting = {*process.waits, *(wait.thread for wait in context.wait_graph.host_waits[process])}
     if main is None or main.thread is None:
         return not waiting and not process.lost_before and process.observes("waits")
-    in_torch = main.stack.passes(describe.C10D) or main.stack.passes("autograd/graph.py")
+    in_torch = main.stack.passes(stack_patterns.C10D) or main.stack.passes("autograd/graph.py")
     return main.thread not in waiting and not (process.lost_before and in_torch)
 
 
 def unseen_library(process: Process) -> str | None:
-    frames = (
-        frame for thread in (process.sample.threads if process.sample else ()) for frame in thread.stack.frames[:4]
-    )
-    return next((found[0] for frame in frames if (found := UNSEEN.search(frame.file))), None)
+    threads = process.sample.threads if process.sample else ()
+    return next(filter(None, (stack_patterns.unrecorded_library(thread.stack) for thread in threads)), None)
 
 
 def activity(context: CheckContext, process: Process) -> Activity:
@@ -101,11 +98,11 @@ def activity(context: CheckContext, process: Process) -> Activity:
         return Activity("silent and gives no stack", advice, stack)
     if thread_waits.in_debugger(process):
         return Activity("paused at a breakpoint", "remove the breakpoint, or run the job on a terminal", stack)
-    if stack.passes("utils/data/dataloader.py", "_try_get_data", "_get_data"):
+    if stack_patterns.waits_for_loader_worker(stack):
         return Activity(
             "waiting for a DataLoader worker", "look at what the worker does, or try `num_workers=0`", stack
         )
-    if process.devices and thread_waits.gpu_wait(main):
+    if process.devices and thread_kinds.gpu_wait(main):
         advice = "no call holds it up, so a kernel is slow or never ends: see `nvidia-smi` and `dmesg` on its host"
         return Activity("waiting for the GPU", advice, stack)
     state, kernel = thread_waits.kernel_wait(process, main.native_id) or ("", "")

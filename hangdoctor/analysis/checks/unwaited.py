@@ -8,6 +8,7 @@ import numpy as np
 
 from hangdoctor.analysis.findings import describe, labels
 from hangdoctor.analysis.findings.context import CheckContext
+from hangdoctor.analysis.knowledge import stack_patterns
 from hangdoctor.analysis.matching.history import State
 from hangdoctor.analysis.matching.worlds import Call, Process
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Note
@@ -109,7 +110,7 @@ def _left_at_exit(context: CheckContext, process: Process) -> list[Call]:
 def _is_torchs(call: Call) -> bool:
     """Torch's own code knows what it does with its handles."""
     frames = call.stack.frames if call.stack else ()
-    caller = next((f for f in frames if not f.file.endswith((describe.C10D, "c10d_logger.py"))), None)
+    caller = next((f for f in frames if not f.file.endswith((stack_patterns.C10D, "c10d_logger.py"))), None)
     return caller is None or caller.package == TORCH or call.signature.is_async is False
 
 

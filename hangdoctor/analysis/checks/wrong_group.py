@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from hangdoctor.analysis.findings import describe, labels
 from hangdoctor.analysis.findings.context import CheckContext
+from hangdoctor.analysis.knowledge import agreement
 from hangdoctor.analysis.matching import signatures
 from hangdoctor.analysis.matching.worlds import Call
 from hangdoctor.analysis.waits.sync_points import reached
@@ -44,7 +45,7 @@ def in_cycle(context: CheckContext, cycle: list[Wait]) -> Finding | None:
 def _is_alike(first: Call, second: Call) -> bool:
     """A root is counted within its group, so it may differ."""
     terms = [signatures.terms_of(call) for call in (first, second)]
-    return all(a == b or term == "root" for term, a, b in zip(signatures.TERMS, *terms, strict=True))
+    return all(a == b or term == "root" for term, a, b in zip(agreement.TERMS, *terms, strict=True))
 
 
 def _lacks(context: CheckContext, wanted: Call, strays: Sequence[Call]) -> bool:

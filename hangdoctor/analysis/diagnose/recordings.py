@@ -23,7 +23,8 @@ from hangdoctor.analysis.checks import (
 )
 from hangdoctor.analysis.findings import describe
 from hangdoctor.analysis.findings.context import CheckContext
-from hangdoctor.analysis.matching import completion, thread_waits
+from hangdoctor.analysis.knowledge import thread_kinds
+from hangdoctor.analysis.matching import completion
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.matching.worlds import Process, World
 from hangdoctor.analysis.summary import coverage, overview
@@ -119,7 +120,7 @@ def anybody_waits(replay: Replay) -> bool:
 
 
 def _waits_for_a_pending_call(process: Process) -> bool:
-    at_gpu = process.sample is not None and any(map(thread_waits.gpu_wait, process.sample.threads))
+    at_gpu = process.sample is not None and any(map(thread_kinds.gpu_wait, process.sample.threads))
     return any(completion.is_pending(call) and (at_gpu or call.holds_up) for call in completion.open_calls(process))
 
 

@@ -7,8 +7,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from hangdoctor.analysis.knowledge import purposes
+from hangdoctor.analysis.knowledge.purposes import Purpose
 from hangdoctor.analysis.matching.collectives import Channel
 from hangdoctor.analysis.matching.process import Token, token
+from hangdoctor.model.stacks import Stack
 
 MOST_SIDES = 4
 MOST_SHIFT = 64
@@ -60,12 +63,17 @@ def _sequences(channel: Channel, position: int) -> dict[Run, list[int]]:
         for site in {id(site): site for site in sites}.values():
             by_site[id(site)] = numbers.setdefault(token(site), len(numbers))
         numbered[rank] = tuple([by_site[id(site)] for site in sites])
-    wild = frozenset(n for (_, _, stack), n in numbers.items() if stack is None or stack.passes("algorithms/join.py"))
+    wild = frozenset(number for (_, _, stack), number in numbers.items() if _matches_any_call(stack))
     sequences: dict[Run, list[int]] = {}
     longest = {calls[: position - start + 1]: calls for calls in sorted(numbered.values(), key=len)}
     for rank, calls in numbered.items():
         sequences.setdefault((start, longest[calls[: position - start + 1]], wild), []).append(rank)
     return sequences
+
+
+def _matches_any_call(stack: Stack | None) -> bool:
+    """Under DDP's `Join`, a rank that has run out of data answers each of the others' calls from one line."""
+    return stack is None or purposes.of_stack(stack) is Purpose.JOIN
 
 
 def _compare(a: tuple[int, ...], b: tuple[int, ...], wild: frozenset[int], last: int) -> tuple[int, int] | None:

@@ -9,7 +9,8 @@ from hangdoctor.analysis.divergence import training_steps
 from hangdoctor.analysis.divergence.align import Shift, find_shift
 from hangdoctor.analysis.findings import arguments, describe, labels
 from hangdoctor.analysis.findings.context import CheckContext
-from hangdoctor.analysis.knowledge import frameworks
+from hangdoctor.analysis.knowledge import frameworks, purposes
+from hangdoctor.analysis.knowledge.purposes import Purpose
 from hangdoctor.analysis.matching import signatures
 from hangdoctor.analysis.matching.collectives import Channel
 from hangdoctor.analysis.matching.process import token
@@ -33,8 +34,8 @@ HELP = {
     "order": "make the same calls in the same order on every rank",
 }
 PURPOSE_HELP = {
-    "buffer broadcast in forward": "call `model.module` for a forward pass on some ranks only, or run it on all",
-    "`full_tensor`": "call `full_tensor` on every rank, and only write the file on one",
+    Purpose.BUFFER_BROADCAST: "call `model.module` for a forward pass on some ranks only, or run it on all",
+    Purpose.FULL_TENSOR: "call `full_tensor` on every rank, and only write the file on one",
 }
 
 
@@ -124,8 +125,9 @@ class Fork:
 
     def finding(self, certainty: Certainty, late: str | None = None) -> Finding:
         calls = [stand.call for side in self.sides for stand in side if stand.call]
-        culprits, purposes = self._culprits(), {describe.purpose(call) for call in calls}
-        if self.all_here and self._same_op() and self.maker is None and not late and len(purposes) == 1:
+        culprits = self._culprits()
+        one_purpose = len({purposes.text(call.site) for call in calls}) == 1
+        if self.all_here and self._same_op() and self.maker is None and not late and one_purpose:
             return arguments.collective(self.context, calls, self.where + self._step(), culprits)
         kind, message, advice = self._different_calls() if self.maker is None else self._extra_call(culprits)
         if self.all_here and not late and all(frameworks.gathers_parameters(call.stack) for call in calls):
@@ -199,10 +201,10 @@ class Fork:
         return Kind.UNEVEN_INPUTS if cause == "loop" else Kind.MISSING_CALL, message, advice
 
     def _advice(self, cause: str, call: Call | None) -> str:
-        purpose = (describe.purpose(call) if call else None) or ""
+        purpose = purposes.of(call.site) if call else None
         if purpose in PURPOSE_HELP:
             return PURPOSE_HELP[purpose]
-        if purpose.startswith(("all-gather of", "gradients of")) and cause in ("order", "if"):
+        if purpose in (Purpose.FSDP_GATHER, Purpose.FSDP_GRADIENTS) and cause in ("order", "if"):
             return HELP["modules"]
         if cause in ("order", "if", "arms") and any(
             stand.call for side in self.sides if not self._is_here(side) for stand in side

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
+from hangdoctor.analysis.knowledge import purposes
 from hangdoctor.analysis.matching.process import Token, token
 from hangdoctor.analysis.matching.worlds import Process
 
@@ -14,7 +15,7 @@ def anchor(process: Process, before: int) -> Token | None:
     """A call that the loop makes once in each step, judged by the calls below that id."""
     history = process.history
     tokens = [token(site) for site in history["site"][history["id"] < before][-WINDOW:].tolist()]
-    first_bucket = next((each for each in reversed(tokens) if each[1] == "gradient bucket 0"), None)
+    first_bucket = next((each for each in reversed(tokens) if each[1] == purposes.FIRST_BUCKET), None)
     if first_bucket is not None:
         return first_bucket
     for end in range(len(tokens), max(len(tokens) - 4, 0), -1):  # the last few calls may lie outside the loop

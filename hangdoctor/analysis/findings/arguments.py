@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 from hangdoctor.analysis.findings import describe, labels
 from hangdoctor.analysis.findings.context import CheckContext
+from hangdoctor.analysis.knowledge import agreement, purposes
+from hangdoctor.analysis.knowledge.purposes import Purpose
 from hangdoctor.analysis.matching import completion, signatures
 from hangdoctor.analysis.matching.worlds import Call
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind
@@ -38,7 +40,7 @@ def collective(context: CheckContext, calls: Sequence[Call], where: str, culprit
             values.setdefault(_value(call, term), []).append(call.rank)
         details = [", ".join(f"{doing(r, 'passes', 'pass')} {v}" for v, r in sorted(values.items(), key=_fewest)[:4])]
     passed = all(map(completion.is_done, calls))
-    sharded = term == "size" and (describe.purpose(calls[0]) or "").startswith("gradients of")
+    sharded = term == "size" and purposes.of(calls[0].site) is Purpose.FSDP_GRADIENTS
     return context.finding(
         Kind.ARGUMENT_MISMATCH,
         Certainty.PROVEN,
@@ -79,7 +81,7 @@ def _value(call: Call, term: str) -> str:
     if term == "root":
         return f"root {call.group.global_rank(signature.root)}"
     if term == "size":
-        size = signatures.terms_of(call)[signatures.TERMS.index("size")]
+        size = signatures.terms_of(call)[agreement.TERMS.index("size")]
         return f"{numel(signature.inputs) if size is None else size} elements"
     return str(signature.dtype) if term == "dtype" else str(signature.reduce_op).upper()
 

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from hangdoctor.analysis.findings import describe, labels
 from hangdoctor.analysis.knowledge import frameworks
-from hangdoctor.analysis.knowledge.backends import Strength
+from hangdoctor.analysis.knowledge.rule import Strength
 from hangdoctor.analysis.matching import rescaling, signatures
 from hangdoctor.analysis.matching.collectives import Channel
 from hangdoctor.analysis.matching.replay import Replay

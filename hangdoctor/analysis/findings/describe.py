@@ -3,56 +3,28 @@
 from __future__ import annotations
 
 import os
-from functools import lru_cache
 
+from hangdoctor.analysis.knowledge import purposes, stack_patterns
 from hangdoctor.analysis.matching.worlds import Call, Group, Membership
 from hangdoctor.model.evidence import CallFlag
 from hangdoctor.model.ops import RECV, SEND, Shape
 from hangdoctor.model.ranks import named, spans
 from hangdoctor.model.stacks import Stack
 
-C10D = "distributed/distributed_c10d.py"
-DDP = "nn/parallel/distributed.py"
-# The first that the stack passes through names the purpose of a call.
-PURPOSES = (
-    ("algorithms/join.py", (), "DDP's Join"),
-    ("distributed/utils.py", ("_verify_param_shape_across_processes",), "DDP's model check"),
-    ("distributed/utils.py", ("_sync_module_states",), "DDP's first parameter broadcast"),
-    (DDP, ("_sync_buffers", "_sync_module_buffers"), "buffer broadcast in forward"),
-    (DDP, ("_pre_forward",), "DDP's bucket rebuild"),
-    ("tensor/_api.py", ("full_tensor",), "`full_tensor`"),
-    ("nn/modules/_functions.py", (), "SyncBatchNorm"),
-    ("distributed/checkpoint/utils.py", (), "distributed checkpoint"),
-)
-
 
 def api(call: Call) -> str:
     """The function of torch.distributed that was called: `all_gather_object`, not its inner `all_gather`."""
     op, frames = call.signature.op, call.stack.frames[:8] if call.stack else ()
-    inner = [frame.function for frame in frames if frame.file.endswith(C10D) and frame.function]
+    inner = [frame.function for frame in frames if frame.file.endswith(stack_patterns.C10D) and frame.function]
     public = [name for name in inner if not name.startswith(("_", "<")) and name != "batch_isend_irecv"]
     if public:
         return public[-1]
     return "i" + op if call.signature.is_p2p and call.signature.is_async else op
 
 
-def purpose(call: Call) -> str | None:
-    """What torch makes the call for, if the user did not make it."""
-    label, stack = call.signature.label, call.stack
-    if label is not None:
-        is_map = label.startswith("gradient bucket") and call.signature.dtype == "int32"
-        return "DDP's map of used parameters" if is_map else label
-    return None if stack is None else _purpose_of(stack)
-
-
-@lru_cache(maxsize=1024)
-def _purpose_of(stack: Stack) -> str | None:
-    return next((text for file, functions, text in PURPOSES if stack.passes(file, *functions)), None)
-
-
 def title(call: Call) -> str:
     """For a sentence: `all_reduce`, or `all_reduce` (gradient bucket 3)."""
-    reason = purpose(call)
+    reason = purposes.text(call.site)
     return f"`{api(call)}` ({reason})" if reason else f"`{api(call)}`"
 
 
@@ -83,7 +55,7 @@ def describe(call: Call, *, with_group: bool = False, with_purpose: bool = True)
         parts.append("in a batch" if call.flags & CallFlag.BATCHED else "")
     if with_group:
         parts.append(f"on {group_text(call.group, brief=True)}")
-    if with_purpose and (reason := purpose(call)):
+    if with_purpose and (reason := purposes.text(call.site)):
         parts.append(f"({reason.replace('`', '')})")
     return " ".join(part for part in parts if part)
 

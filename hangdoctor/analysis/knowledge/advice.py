@@ -7,6 +7,7 @@ CAPTURE = (
 )
 FIND_LINE = "put `hangdoctor run` before the launch command to see each rank's line"
 SAME_CALLS = "make the same calls in the same order on every rank"
+SEND_FIRST = "let one side receive first, or post both calls in one `batch_isend_irecv`"
 SAME_SIZES = "pad or reshape so that every rank passes the same size and dtype"
 WHERE_IT_IS = "find what keeps it from the call: `hangdoctor attach PID` while it hangs, or `hangdoctor run` next time"
 NETWORK = (

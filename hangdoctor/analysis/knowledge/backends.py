@@ -4,48 +4,10 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, replace
-from enum import IntEnum
 
 from hangdoctor.analysis.knowledge import gloo_routes
+from hangdoctor.analysis.knowledge.rule import ONE_KERNEL, Rule
 from hangdoctor.model.facts import Started
-
-
-class Strength(IntEnum):
-    """When a wait that a rule demands really takes place."""
-
-    ALWAYS = 0
-    UNBUFFERED = 1  # once a message outgrows the buffers
-    CHANCE = 2
-
-
-@dataclass(frozen=True, slots=True)
-class Rule:
-    text: str
-    strength: Strength = Strength.ALWAYS
-    inferred: bool = False  # not read in source or documented, so no job is stopped on its word
-
-
-PROGRAM = Rule("a thread makes its calls one after another")
-COLLECTIVE = Rule("a collective needs every member of its group")
-ROOT = Rule("a collective with a root needs the ranks that its data passes through")
-BUFFERED_COLLECTIVE = Rule("a collective that only sends waits once the buffers are full", Strength.UNBUFFERED)
-ANY_MEMBER = Rule("a collective may be held up by any member", Strength.UNBUFFERED, inferred=True)
-RECEIVE = Rule("a receive needs its send")
-SEND = Rule("a send needs its receive")
-BUFFERED_SEND = Rule("a send waits for its receive once the buffers are full", Strength.UNBUFFERED)
-MISMATCH = Rule("different calls at one position never complete")
-UNDEFINED = Rule("calls that disagree may never complete", inferred=True)
-UNCONFIRMED = Rule("a call that cannot have completed is still pending", inferred=True)
-CREATION = Rule("making a group waits for all of its members")
-COMMUNICATOR = Rule("the first use of a communicator blocks the host until all its ranks use it")
-CONNECTION = Rule("the first message in a direction blocks the host until the peer posts its side")
-SPLIT = Rule("splits of the world's communicator need every rank and pair by count alone")
-QUEUE = Rule("calls on one communicator run in the order of issue")
-STREAM = Rule("a synchronous call holds back the later calls on its stream")
-WAITED_STREAM = Rule("a wait holds back the later calls on its stream", inferred=True)  # which stream is not recorded
-HOST_WAIT = Rule("the host waits for this call")
-GPU_WAIT = Rule("a host that synchronises or reads a tensor waits for the calls before it")
-ONE_KERNEL = Rule("collectives of two communicators need not overlap on one GPU", Strength.CHANCE, inferred=True)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -112,12 +74,15 @@ def release(version: str | None) -> tuple[int, int] | None:
     return (int(found[1]), int(found[2])) if found else None
 
 
+def by_name(backend: str | None) -> Rules:
+    """For evidence that gives only the backend's name, which does not tell NCCL's releases apart."""
+    return GLOO if backend == "gloo" else UNKNOWN
+
+
 def recorded(backend: str | None, cls: str | None, started: Started | None, *, bound: bool, world: bool) -> Rules:
     """The rules of a backend as it was recorded. `bound` says that its group has a `device_id`."""
-    if backend == "gloo":
-        return GLOO
     if backend not in ("nccl", "nccl2", "nccl-legacy", "nccl-lazy") or (started and started.hip):
-        return UNKNOWN
+        return by_name(backend)
     env = dict(started.env) if started else {}
     version = release(started.torch if started else None)
     if backend == "nccl-lazy":

@@ -7,6 +7,8 @@ import re
 from hangdoctor.model.ops import COLLECTIVES, RECV, SEND
 from hangdoctor.model.stacks import Stack
 
+C10D = "distributed/distributed_c10d.py"
+DATA_LOADER = "utils/data/dataloader.py"
 SET_UP = ("init_process_group", "new_group", "new_subgroups", "split_group", "destroy_process_group")
 _MESSAGES = (SEND, RECV, "isend", "irecv", "batch_isend_irecv")
 _CALL = re.compile(rf"_?(?:{'|'.join(sorted(COLLECTIVES) + list(_MESSAGES) + list(SET_UP))})(?:_\w+)?")
@@ -20,6 +22,9 @@ _DDP_CALLS = {
 _HIDDEN_WAITS = re.compile(r"backward|synchronize|wait_tensor|^_?wait$|_rebuild_buckets|_pre_forward")
 _WAITING_CODE = re.compile(r"\.(?:wait|result|is_completed|backward|synchronize)\(")
 _GPU_READS = re.compile(r"\.(?:item|cpu|tolist|numpy|cuda|to|nonzero|any|all)\(")
+_DEBUGGERS = ("/bdb.py", "/pdb.py", "/pydevd.py", "/pudb/debugger.py")
+# Libraries that communicate without torch's dispatcher, so that the probe does not see their calls.
+_UNRECORDED = re.compile(r"pynccl|deep_ep|nvshmem|pplx_kernels|custom_all_reduce|mpi4py|horovod|cupy/cuda/nccl|nixl")
 _ACTIVITIES = (
     (("pdb.py", "bdb.py", "pydevd.py"), "is paused in a debugger"),
     (("torch/serialization.py",), "is in `torch.{function}`"),
@@ -58,6 +63,22 @@ def waits_unseen(stack: Stack, source: str | None, uses_gpu: bool | None) -> boo
     if stack.frames and stack.frames[0].package == "python":
         return False
     return source is not None and bool(_WAITING_CODE.search(source) or (uses_gpu and _GPU_READS.search(source)))
+
+
+def in_backward(stack: Stack | None) -> bool:
+    return stack is not None and stack.passes("torch/autograd/__init__.py", "backward")
+
+
+def in_debugger(stack: Stack) -> bool:
+    return any(frame.file.endswith(_DEBUGGERS) for frame in stack.frames[:12])
+
+
+def waits_for_loader_worker(stack: Stack) -> bool:
+    return stack.passes(DATA_LOADER, "_try_get_data", "_get_data")
+
+
+def unrecorded_library(stack: Stack) -> str | None:
+    return next((found[0] for frame in stack.frames[:4] if (found := _UNRECORDED.search(frame.file))), None)
 
 
 def activity(stack: Stack) -> str | None:

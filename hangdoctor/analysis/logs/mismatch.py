@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from hangdoctor.analysis.knowledge import stack_patterns
 from hangdoctor.analysis.knowledge.advice import FIND_LINE, SAME_CALLS, SAME_SIZES
 from hangdoctor.analysis.logs.context import LogContext, minority
 from hangdoctor.model.diagnosis import Citation, Finding, Kind, Label
@@ -39,7 +40,7 @@ def disagreement(
         message = (
             f"{doing(sides[odd.text], 'calls')} `{odd.op}` and {doing(sides[usual.text], 'calls')} `{usual.op}` {where}"
         )
-    if odd.op == "barrier" and usual.stack and usual.stack.passes("torch/autograd/__init__.py", "backward"):
+    if odd.op == "barrier" and stack_patterns.in_backward(usual.stack):
         kind, help = Kind.UNEVEN_INPUTS, "give every rank as many batches (`drop_last=True`), or use DDP's `Join`"
         message = f"{doing(sides[odd.text], 'is')} in a `barrier` while the others reduce gradients {where}"
     return context.finding(

@@ -9,11 +9,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from hangdoctor.analysis.knowledge import agreement, backends
 from hangdoctor.model.diagnosis import GroupRef, Label
 from hangdoctor.model.dumped import Dumped, DumpedCall, DumpedGroup
 from hangdoctor.model.ops import RECV, SEND
 
-ROOTED = ("broadcast", "reduce", "gather", "scatter", "coalesced")  # some ranks can finish these alone
+PARTIAL = (*agreement.ROOTED, "coalesced")  # some ranks can finish these without the others
 MOST_FAILED = 8  # more "finished" calls that a member never entered mean dumps of different moments
 GroupKey = tuple[str, int, int]  # name, first member and size: disjoint groups can share a name
 
@@ -80,13 +81,16 @@ class Pending:
         }
         self.open = {rank: list(self._open(rank, dump)) for rank, dump in self.dumps.items()}
 
+    def on_device(self, rank: int) -> bool:
+        return backends.by_name(self.dumps[rank].backend).queued
+
     def _open(self, rank: int, dump: Dumped) -> Iterator[Open]:
         """A call that a member never entered has not finished, whatever its state says: it failed."""
         groups = {group.name: group for group in dump.groups}
         for call in dump.calls:
             group = groups[call.group]
             filled = self._filled[key(group)]
-            needs_all = call.op not in ROOTED or dump.backend == "gloo"
+            needs_all = call.op not in PARTIAL or not self.on_device(rank)
             lacks_a_member = needs_all and call.seq is not None and filled is not None and call.seq > filled
             if call.finished is False or lacks_a_member:
                 yield Open(rank, call, group)

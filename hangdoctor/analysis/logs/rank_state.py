@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
-from hangdoctor.analysis.knowledge import stack_patterns
+from hangdoctor.analysis.knowledge import backends, stack_patterns
 from hangdoctor.analysis.logs.context import LogContext
 from hangdoctor.model.diagnosis import Label, ThreadStack
 from hangdoctor.model.log_events import DumpedThread, LogEvent, PrintedException, StacksDumped, TimedOut
@@ -28,7 +28,7 @@ class RankState:
         if self.call:
             return self.call + "".join(_argument(name, value) for name, value in self.thread.arguments)
         if self.hidden_wait:
-            in_backward = self.thread.stack.passes("torch/autograd/__init__.py", "backward")
+            in_backward = stack_patterns.in_backward(self.thread.stack)
             return "backward, which may wait for gradients" if in_backward else "in no call, but may wait for one"
         return stack_patterns.activity(self.thread.stack) or self.thread.state or "in no call"
 
@@ -48,7 +48,7 @@ def states(context: LogContext) -> list[RankState]:
         ):  # a DataLoader's
             dumps.setdefault(known, []).append(dump)
     found: dict[Hashable, RankState] = {key: _dumped(history) for key, history in dumps.items()}
-    failures = [event for event in context.symptoms if not isinstance(event, TimedOut) or event.backend == "gloo"]
+    failures = [event for event in context.symptoms if not _is_watchdogs(event)]
     interrupts = [error for error in context.of(PrintedException) if error.type == "KeyboardInterrupt"]
     for event in (*failures, *interrupts):
         if event.stack and event.rank is not None and event.rank not in found:
@@ -59,6 +59,11 @@ def states(context: LogContext) -> list[RankState]:
                 event, DumpedThread(None, event.stack, True, source=source), call, hidden and not call
             )
     return list(found.values())
+
+
+def _is_watchdogs(event: LogEvent) -> bool:
+    """Its stack is where the call was made. The rank's host has run on since."""
+    return isinstance(event, TimedOut) and backends.by_name(event.backend).queued
 
 
 def _dumped(history: list[StacksDumped]) -> RankState:

@@ -10,8 +10,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from hangdoctor.analysis.knowledge import agreement
 from hangdoctor.analysis.knowledge.backends import Rules
-from hangdoctor.analysis.matching import signatures
 from hangdoctor.analysis.matching.collectives import Channel
 from hangdoctor.analysis.matching.history import MESSAGE, UNPAIRED, State
 from hangdoctor.analysis.matching.messages import RECEIVES, SENDS, PeerQueue, Route, pair_runs
@@ -141,9 +141,9 @@ class Replay:
             signature = site.signature
             if membership is not None and membership.group is not None and not signature.is_p2p:
                 size = len(membership.group.members)
-                key = signatures.key(signatures.terms(signature, size))
+                key = agreement.key(agreement.terms(signature, size))
                 balance = (
-                    signatures.balance(signature, membership.group_rank, size) if signature.op == "all_to_all" else 0
+                    agreement.balance(signature, membership.group_rank, size) if signature.op == "all_to_all" else 0
                 )
                 values[number] = key, balance, hash((signature.op, signature.reduce_op, site.stack))
                 by_channel[self.channel(membership.group, signature.sequence).number] = membership
@@ -203,7 +203,7 @@ class Replay:
             membership.process.used.update({communicator, (*communicator, link.ends)})
         side, lane = SENDS if signature.op == SEND else RECEIVES, signature.tag if rules.tags else on_pair
         self._moved(rules.queued and (link is None or link.would_pair(side)))
-        terms = hash(signatures.terms(signature, 0)), signature.tag
+        terms = hash(agreement.terms(signature, 0)), signature.tag
         return Route(link, side, lane, terms, self.predicting or not rules.tags)
 
     def _resolve(self, process: Process, call_id: int, sender: int) -> None:

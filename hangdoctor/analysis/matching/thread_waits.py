@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from enum import Enum
-from itertools import takewhile
 
+from hangdoctor.analysis.knowledge import purposes, stack_patterns, thread_kinds
 from hangdoctor.analysis.matching import completion
 from hangdoctor.analysis.matching.history import State
 from hangdoctor.analysis.matching.worlds import Call, Process
@@ -16,31 +15,7 @@ from hangdoctor.model.stacks import PYTHON, TORCH, Stack
 
 MOST_HIDDEN_CALLS = 512
 BUSY_SHARE = 0.1
-# Threads that begin in these never call torch.distributed, and wake no thread that does.
-SERVICE_PACKAGES = frozenset(
-    """aim clearml codecarbon comet_ml debugpy dvclive execnet mlflow neptune pydevd sentry_sdk swanlab tensorboard
-    tensorboardX tqdm trackio wandb""".split()
-)
-QUEUE_CONSUMERS = (("multiprocessing/queues.py", "_feed"), ("logging/handlers.py", "_monitor"))
-SERVICE_FUNCTIONS = (
-    *QUEUE_CONSUMERS,
-    ("multiprocessing/resource_sharer.py", "_serve"),
-    ("utils/data/_utils/pin_memory.py", "_pin_memory_loop"),
-    ("_inductor/compile_worker/subproc_pool.py", "_read_thread"),
-    ("_inductor/compile_worker/timer.py", "check"),
-    ("rich/live.py", "run"),
-    ("strategies/launchers/subprocess_script.py", "run"),
-    ("testing/_internal/common_distributed.py", "_event_listener"),
-)
-_DEBUGGERS = ("/bdb.py", "/pdb.py", "/pydevd.py", "/pudb/debugger.py")
-_SYNCHRONIZERS = ("torch/cuda/__init__.py", "torch/accelerator/__init__.py")
-_READS_FROM_GPU = ("item", "tolist", "cpu")
 _OTHER_KERNEL_WAITS = re.compile("sleep|pipe|sk_wait|select|unix|tty|do_wait|ep_poll")
-
-
-class GpuWait(Enum):
-    STREAM = "its current stream"
-    DEVICE = "all streams"
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,7 +83,7 @@ def _lies_under(call: Stack, thread: Stack) -> bool:
 
 
 def _last_step(calls: list[Call]) -> list[Call]:
-    starts = [number for number, call in enumerate(calls) if call.signature.label == "gradient bucket 0"]
+    starts = [number for number, call in enumerate(calls) if call.signature.label == purposes.FIRST_BUCKET]
     return calls[starts[-1] :] if starts else calls[-32:]
 
 
@@ -136,52 +111,18 @@ def main_thread(process: Process) -> ThreadSample | None:
     return main if unmoved and process.stopped and not process.lost_before else None
 
 
-def is_service(thread: ThreadSample) -> bool:
-    """A library's own background thread, with none of the job's code on it."""
-    frames = thread.stack.frames
-    if thread.thread is not None or thread.name == "MainThread" or thread.stack.user:
-        return False
-    entry = next((frame for frame in reversed(frames) if frame.package != PYTHON), None)
-    if entry is not None and entry.package in SERVICE_PACKAGES:
-        return True
-    return any(thread.stack.passes(file, function) for file, function in SERVICE_FUNCTIONS)
-
-
-def is_draining_a_queue(thread: ThreadSample) -> bool:
-    """A service thread at work on one of the job's own queues. A `join` on that queue or thread will end."""
-    return is_service(thread) and not thread.untimed and any(thread.stack.passes(*each) for each in QUEUE_CONSUMERS)
-
-
-def is_passive(thread: ThreadSample) -> bool:
-    """Asleep until another thread of its process wakes it."""
-    frames = thread.stack.frames
-    if frames and frames[0].function == "_worker" and frames[0].file.endswith("concurrent/futures/thread.py"):
-        return True
-    inside_library = takewhile(lambda frame: frame.package is not None, frames)
-    by_service = any(frame.package in SERVICE_PACKAGES for frame in inside_library)
-    return thread.untimed and not by_service and not thread.stack.passes("_inductor/async_compile.py")
-
-
 def in_debugger(process: Process) -> ThreadSample | None:
     threads = process.sample.threads if process.sample else ()
     own = (thread for thread in threads if thread.stack.user)
-    return next((t for t in own if any(frame.file.endswith(_DEBUGGERS) for frame in t.stack.frames[:12])), None)
-
-
-def gpu_wait(thread: ThreadSample) -> GpuWait | None:
-    """What the thread waits for, where its stack shows that it waits for the GPU."""
-    top = thread.stack.frames[0] if thread.stack.frames else None
-    if top is not None and top.function == "synchronize" and top.file.endswith(_SYNCHRONIZERS):
-        return GpuWait.DEVICE
-    return GpuWait.STREAM if thread.method in _READS_FROM_GPU else None
+    return next((t for t in own if stack_patterns.in_debugger(t.stack)), None)
 
 
 def may_wait_for_gpu(process: Process, thread: ThreadSample) -> bool:
     """Almost any line can, through a copy or a full launch queue. False where it is seen to do something else."""
-    if gpu_wait(thread) is not None:
+    if thread_kinds.gpu_wait(thread) is not None:
         return True
     top = thread.stack.frames[0] if thread.stack.frames else None
-    if top is None or top.package == PYTHON or thread.stack.passes("utils/data/dataloader.py"):
+    if top is None or top.package == PYTHON or thread.stack.passes(stack_patterns.DATA_LOADER):
         return False
     seen = [each for vitals in process.vitals for each in vitals.threads if each[0] == thread.native_id]
     return not all(state in "DT" or _OTHER_KERNEL_WAITS.search(wait) for _, state, _, wait in seen)

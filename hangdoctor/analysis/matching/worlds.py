@@ -119,7 +119,8 @@ class Membership:
 
     @property
     def stays_gloo(self) -> bool:
-        return self.home is not None and self.opening.backend == "gloo" and not self.judging.as_all_groups
+        asked_for_gloo = backends.by_name(self.opening.backend) is backends.GLOO
+        return self.home is not None and asked_for_gloo and not self.judging.as_all_groups
 
     def rules(self, device_type: str | None) -> Rules:
         if device_type not in self._rules or self.opened is None:

@@ -12,6 +12,7 @@ from enum import Enum, auto
 
 from hangdoctor.analysis.checks.crashes import AFTERMATH_NS, is_of_communication, watchdog_after_s
 from hangdoctor.analysis.findings.context import SIGNAL_SLACK_NS
+from hangdoctor.analysis.knowledge import stack_patterns
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.matching.worlds import Process
 from hangdoctor.analysis.summary.nodes import has_failed, newest_launch
@@ -99,7 +100,7 @@ def need_outside_stacks(replay: Replay) -> set[str]:
         if process.sample is None or not process.sample.inside:
             return True
         stacks = (thread.stack for thread in process.sample.threads)
-        return any(stack.passes("utils/data/dataloader.py", "_try_get_data", "_get_data") for stack in stacks)
+        return any(stack_patterns.waits_for_loader_worker(stack) for stack in stacks)
 
     return {name for name, each in replay.processes.items() if not each.gone and _was_looked_at(each) and hides(each)}
 

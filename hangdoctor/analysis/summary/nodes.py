@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from hangdoctor.analysis.matching import signatures
+from hangdoctor.analysis.knowledge import agreement
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.matching.worlds import Membership, Process, World
 from hangdoctor.analysis.summary import coverage
@@ -47,7 +47,7 @@ def checksums(replay: Replay, world: World) -> tuple[CallChecksum, ...]:
     """One rank speaks for its node, whose ranks have been compared call by call."""
     names = {group: name for name, group in world.groups.items() if len(group.memberships) < len(group.members)}
     found = [
-        CallChecksum(signatures.key((world.size, names[channel.group], channel.device_type)), rank, calls, checksum)
+        CallChecksum(agreement.key((world.size, names[channel.group], channel.device_type)), rank, calls, checksum)
         for channel in replay.channels
         if channel.group in names
         for rank, calls in sorted(channel.reached.items())[:1]

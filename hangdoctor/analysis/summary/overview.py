@@ -5,6 +5,7 @@ from __future__ import annotations
 from hangdoctor.analysis.checks.stuck import activity
 from hangdoctor.analysis.findings import describe
 from hangdoctor.analysis.findings.context import CheckContext
+from hangdoctor.analysis.knowledge import thread_kinds
 from hangdoctor.analysis.matching import completion, thread_waits
 from hangdoctor.analysis.matching.history import State
 from hangdoctor.analysis.matching.worlds import Call, Process, World
@@ -22,7 +23,7 @@ def stacks(context: CheckContext, world: World) -> tuple[ThreadStack, ...]:
     for process, rank in world.ranks.items():
         waiting = {wait.thread for wait in context.wait_graph.host_waits[process]}
         for thread in process.sample.threads if process.sample else ():
-            state = "idle" if thread_waits.is_service(thread) or thread_waits.is_passive(thread) else None
+            state = "idle" if thread_kinds.is_service(thread) or thread_kinds.is_passive(thread) else None
             if thread.thread in waiting:
                 state = "waiting"
             elif state is None and thread is thread_waits.main_thread(process):

@@ -9,11 +9,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from hangdoctor.analysis.knowledge import backends as rule
-from hangdoctor.analysis.knowledge.backends import Rule
-from hangdoctor.analysis.matching import completion, thread_waits
+from hangdoctor.analysis.knowledge import rule, thread_kinds
+from hangdoctor.analysis.knowledge.rule import Rule
+from hangdoctor.analysis.knowledge.thread_kinds import GpuWait
+from hangdoctor.analysis.matching import completion
 from hangdoctor.analysis.matching.replay import on_pair_communicator
-from hangdoctor.analysis.matching.thread_waits import GpuWait, HostWait
+from hangdoctor.analysis.matching.thread_waits import HostWait
 from hangdoctor.analysis.matching.worlds import Call, Membership, Process
 from hangdoctor.analysis.waits.solver import Step
 from hangdoctor.analysis.waits.sync_points import SyncPoints, graded
@@ -168,7 +169,10 @@ class Lowering:
         start = self._step(
             first,
             (self._hosts.get(thread), rule.PROGRAM),
-            (self._queues.get(queue) if not rules.tags or not signature.is_p2p else None, graded(rule.QUEUE, rules)),
+            (
+                self._queues.get(queue) if not rules.tags or not signature.is_p2p else None,
+                graded(rule.QUEUE, rules),
+            ),
             (self._streams.get(stream), rule.PROGRAM),
         )
         if rules.one_kernel and not signature.is_p2p and device in self._queues:
@@ -273,7 +277,7 @@ class Lowering:
 
     def _wait_for_gpu(self, thread: ThreadSample, calls: list[Call]) -> None:
         """Which stream is current is not recorded, so a read is taken to wait only for the default one."""
-        wait, own = thread_waits.gpu_wait(thread), [call for call in calls if call.thread == thread.thread]
+        wait, own = thread_kinds.gpu_wait(thread), [call for call in calls if call.thread == thread.thread]
         if wait is None or not own or any(each.thread == thread.thread for each in self.waits):
             return
         device = own[-1].signature.device

@@ -13,7 +13,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from hangdoctor.analysis.knowledge.backends import Strength
+from hangdoctor.analysis.knowledge import thread_kinds
+from hangdoctor.analysis.knowledge.rule import Strength
 from hangdoctor.analysis.matching import thread_waits
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.matching.worlds import Call, Process
@@ -161,7 +162,7 @@ def _cannot_act(process: Process, steps: list[Step], rounds: list[int], sources:
         return False
     if wakeups.find(process, steps, sources) is not None:
         return False
-    own = [[thread for thread in sample.threads if not thread_waits.is_service(thread)] for sample in process.samples]
+    own = [[thread for thread in sample.threads if not thread_kinds.is_service(thread)] for sample in process.samples]
     if any(set(earlier) != set(own[-1]) for earlier in own):
         return False
     waiting = {step.thread for step in steps}
@@ -173,7 +174,7 @@ def _cannot_act(process: Process, steps: list[Step], rounds: list[int], sources:
             hidden = any(step.hidden and step.thread == thread.thread for step in steps)
             if hidden and not thread_waits.stays_asleep(process, thread):
                 return False
-        elif not thread_waits.is_passive(thread) or not thread_waits.stays_asleep(process, thread):
+        elif not thread_kinds.is_passive(thread) or not thread_waits.stays_asleep(process, thread):
             return False
         else:
             delicate |= bool(thread.stack.user)

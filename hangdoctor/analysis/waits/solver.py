@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from hangdoctor.analysis.knowledge.backends import Rule, Strength
+from hangdoctor.analysis.knowledge.rule import Rule, Strength
 from hangdoctor.analysis.matching.worlds import Call, Membership, Process
 from hangdoctor.model.stacks import Stack
 

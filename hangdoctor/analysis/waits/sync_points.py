@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property
 
-from hangdoctor.analysis.knowledge import backends as rule
-from hangdoctor.analysis.knowledge.backends import Rule, Rules
+from hangdoctor.analysis.knowledge import rule
+from hangdoctor.analysis.knowledge.backends import Rules
+from hangdoctor.analysis.knowledge.rule import Rule
 from hangdoctor.analysis.matching import completion, signatures
 from hangdoctor.analysis.matching.collectives import Channel
 from hangdoctor.analysis.matching.messages import RECEIVES, SENDS, PeerQueue

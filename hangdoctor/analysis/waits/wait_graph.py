@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from hangdoctor.analysis.knowledge.backends import Rule, Strength
+from hangdoctor.analysis.knowledge import thread_kinds
+from hangdoctor.analysis.knowledge.rule import Rule, Strength
 from hangdoctor.analysis.matching import thread_waits
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.matching.worlds import Call, Membership, Process, World
@@ -156,7 +157,7 @@ def _on_its_way(arrival: Step) -> Absent:
 
 def _main_is_elsewhere(process: Process, waits: list[Wait]) -> bool:
     main = thread_waits.main_thread(process)
-    if main is None or not process.samples[-1].inside or thread_waits.is_passive(main):
+    if main is None or not process.samples[-1].inside or thread_kinds.is_passive(main):
         return False
     return all(wait.step.thread not in (None, main.thread) for wait in waits) and main.thread is not None
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 
 from hangdoctor.analysis.findings import describe
+from hangdoctor.analysis.knowledge import thread_kinds
 from hangdoctor.analysis.matching import thread_waits
 from hangdoctor.analysis.matching.worlds import Call, Process
 from hangdoctor.analysis.user_code import handlers
@@ -40,8 +41,8 @@ def _all(process: Process, waits: Sequence[Step], sources: Mapping[str, str]) ->
         elif call.signature.timeout_s and timeouts.own_of_call(call):
             yield f"a callback, which runs when {describe.title(call)} times out after {call.signature.timeout_s:g} s"
     yield from _signals(process, sample, sources)
-    if any(thread_waits.is_passive(thread) and thread.stack.user for thread in sample.threads):
-        for thread in filter(thread_waits.is_draining_a_queue, sample.threads):
+    if any(thread_kinds.is_passive(thread) and thread.stack.user for thread in sample.threads):
+        for thread in filter(thread_kinds.is_draining_a_queue, sample.threads):
             yield f"thread `{thread.name}`, which is still working off a queue"
 
 
@@ -70,7 +71,7 @@ def _raises_at_timeout(step: Step) -> bool:
 def _signals(process: Process, sample: Sampled, sources: Mapping[str, str]) -> Iterator[str]:
     """Handlers run only on the main thread. It leaves a wait of `threading` for them, and no wait of torch's."""
     main = thread_waits.main_thread(process)
-    if main is None or not thread_waits.is_passive(main):
+    if main is None or not thread_kinds.is_passive(main):
         return
     if sample.handled_signals:
         yield f"its handler for {' or '.join(sample.handled_signals)}, which the main thread would run"

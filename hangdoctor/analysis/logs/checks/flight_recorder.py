@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from hangdoctor.analysis.knowledge import agreement, backends
 from hangdoctor.analysis.knowledge.advice import NETWORK, SAME_SIZES, WHERE_IT_IS
 from hangdoctor.analysis.logs.context import LogContext
 from hangdoctor.analysis.logs.mismatch import disagreement
-from hangdoctor.analysis.logs.pending import ROOTED, Open, Pending, labels
+from hangdoctor.analysis.logs.pending import PARTIAL, Open, Pending, labels
 from hangdoctor.analysis.logs.rank_state import states
 from hangdoctor.model.diagnosis import Citation, Edge, Finding, Gap, Kind, Label
 from hangdoctor.model.dumped import Dumped
@@ -61,7 +62,7 @@ def _cited(pending: Pending, calls: list[Open]) -> list[Citation]:
 
 def _terms(each: Open) -> tuple[object, ...]:
     call = each.call
-    sized = call.op in ("all_reduce", "broadcast", "reduce", SEND, RECV)
+    sized = agreement.needs_equal_inputs(call.op, may_be_uneven=True)
     return ("message" if call.op in (SEND, RECV) else call.op, *((call.dtype, numel(call.inputs)) if sized else ()))
 
 
@@ -92,8 +93,8 @@ def _stalled(pending: Pending) -> dict[int, Open]:
     stalled = {}
     for meeting in pending.meetings.values():
         first = meeting[0]
-        on_device = pending.dumps[first.rank].backend != "gloo"
-        if on_device and first.call.op not in ROOTED and len(pending.finishers(first)) >= len(meeting):
+        on_device = pending.on_device(first.rank)
+        if on_device and first.call.op not in PARTIAL and len(pending.finishers(first)) >= len(meeting):
             stalled.update({each.rank: pending.open[each.rank][0] for each in meeting})
     return stalled
 
@@ -175,7 +176,12 @@ def _closed(context: LogContext, pending: Pending) -> Finding | None:
     waiting = {head.rank for head in pending.heads}
     lacks = {name: sorted(set(same[0].needs) - {each.rank for each in same}) for name, same in heads.items()}
     for name, same in heads.items():
-        if len(same) > 1 and same[0].needs and not lacks[name] and pending.dumps[same[0].rank].backend != "gloo":
+        if (
+            len(same) > 1
+            and same[0].needs
+            and not lacks[name]
+            and backends.by_name(pending.dumps[same[0].rank].backend).queued
+        ):
             message = f"all {len(same)} ranks entered the `{same[0].call.op}` {same[0].where}, and none finished it"
             details = ["dumps hold no root, reduce op or split sizes, so a mismatch in those is not ruled out"]
             on = _cited(pending, same[:2])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+from hangdoctor.analysis.knowledge import agreement
 from hangdoctor.analysis.knowledge.advice import WHERE_IT_IS
 from hangdoctor.analysis.logs.communicators import joined, lines_lost, ranks_of
 from hangdoctor.analysis.logs.context import LogContext
@@ -45,7 +46,7 @@ def _aligned(members: list[Communicator], damaged: bool) -> list[Calls] | None:
 
 
 def _comparable(call: NcclCall) -> NcclCall:
-    return replace(call, root=0) if call.root and call.op not in ("broadcast", "reduce", "gather", "scatter") else call
+    return replace(call, root=0) if call.root and call.op not in agreement.ROOTED else call
 
 
 def _text(call: NcclCall) -> str:

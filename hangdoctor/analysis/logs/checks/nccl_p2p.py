@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import zip_longest
 
-from hangdoctor.analysis.knowledge.advice import SAME_SIZES
+from hangdoctor.analysis.knowledge.advice import SAME_SIZES, SEND_FIRST
 from hangdoctor.analysis.logs.communicators import joined, lines_lost, ranks_of
 from hangdoctor.analysis.logs.context import LogContext
 from hangdoctor.model.diagnosis import Citation, Finding, Kind, Label
@@ -14,7 +14,6 @@ from hangdoctor.model.ops import RECV, SEND
 from hangdoctor.model.ranks import named
 
 Message = tuple[Communicator, NcclCall, int]  # with its line
-CYCLE_HELP = "let one side receive first, or post both calls in one `batch_isend_irecv`"
 
 
 def find(context: LogContext) -> Iterator[Finding]:
@@ -75,7 +74,7 @@ def _stuck(context: LogContext, members: list[Communicator]) -> Finding | None:
     first = next(iter(heads.values()))
     ranks = named(ranks_of([comm for comm, _, _ in heads.values()]))
     if all(call.root in heads for _, call, _ in heads.values()):
-        kind, message, help = Kind.WAIT_CYCLE, f"{ranks} wait for each other, first in `{first[1].op}`", CYCLE_HELP
+        kind, message, help = Kind.WAIT_CYCLE, f"{ranks} wait for each other, first in `{first[1].op}`", SEND_FIRST
     else:
         kind, help = Kind.UNMATCHED_P2P, "give every send one receive, on the same group and in the same order"
         message = f"no call of the peer matches the `{first[1].op}` of {ranks}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from hangdoctor.analysis.knowledge import backends
 from hangdoctor.analysis.knowledge.advice import WHERE_IT_IS
 from hangdoctor.analysis.logs.context import LogContext
 from hangdoctor.analysis.logs.coverage import covered, unheard
@@ -85,6 +86,6 @@ def _had_its_chance(context: LogContext, rank: int) -> bool:
     if not whole:
         return had_time and len({event.pid for event in context.of(WorkerSignalled)}) == 1
     # Gloo closes its connections at a timeout, which wakes every rank that waits.
-    return (
-        had_time or context.waits[0].event.backend == "gloo" or (not (timeouts and ends) and len(context.victims) > 1)
-    )
+    woken = not backends.by_name(context.waits[0].event.backend).queued
+    undated = not (timeouts and ends)
+    return had_time or woken or (undated and len(context.victims) > 1)

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+from hangdoctor.analysis.knowledge import agreement
 from hangdoctor.analysis.logs.context import LogContext, TimedOutCall
 from hangdoctor.analysis.logs.mismatch import disagreement
 from hangdoctor.analysis.logs.positions import positions
 from hangdoctor.model.diagnosis import Finding
-
-_EQUAL_SIZES = ("all_reduce", "broadcast", "reduce", "all_gather", "reduce_scatter")
 
 
 def find(context: LogContext) -> Iterator[Finding]:
@@ -24,7 +23,7 @@ def find(context: LogContext) -> Iterator[Finding]:
         yield disagreement(
             context,
             [
-                replace(label, text=label.op or "") if len(ops) > 1 and label.op not in _EQUAL_SIZES else label
+                replace(label, text=label.op or "") if len(ops) > 1 and not _is_sized(label.op) else label
                 for label in labels
             ],
             position.where,
@@ -38,4 +37,8 @@ def find(context: LogContext) -> Iterator[Finding]:
 
 def signature(wait: TimedOutCall) -> tuple[str | None, int | None]:
     """What must agree. NCCL runs a barrier as an all-reduce, so the name in the line counts, not the stack's."""
-    return wait.event.op, wait.event.numel_in if wait.event.op in _EQUAL_SIZES else None
+    return wait.event.op, wait.event.numel_in if _is_sized(wait.event.op) else None
+
+
+def _is_sized(op: str | None) -> bool:
+    return agreement.needs_equal_inputs(op, may_be_uneven=False)

@@ -1,0 +1,77 @@
+"""What the calls of one collective, or a send and its receive, must agree on."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+
+from hangdoctor.model.ops import BARRIERS, COLLECTIVES, RECV, SEND, Shape, Signature, numel
+
+TERMS = ("op", "root", "dtype", "size", "reduce op")
+Terms = tuple[object, ...]
+_MODULUS = 1 << 31
+ROOTED = ("broadcast", "reduce", "gather", "scatter")
+_EQUAL_INPUTS = ("all_reduce", "broadcast", "reduce", SEND, RECV)
+_EQUAL_UNLESS_UNEVEN = ("all_gather", "reduce_scatter")  # a list of tensors may give each rank its own size
+
+
+def needs_equal_inputs(op: str | None, *, may_be_uneven: bool) -> bool:
+    """For evidence that gives only a call's input. `may_be_uneven` is false for what NCCL ran as one operation."""
+    return op in _EQUAL_INPUTS or (op in _EQUAL_UNLESS_UNEVEN and not may_be_uneven)
+
+
+@lru_cache(maxsize=8192)
+def terms(signature: Signature, group_size: int) -> Terms:
+    """The values of TERMS. None where a term is unknown, or does not have to agree."""
+    if signature.is_p2p:
+        return "message", None, signature.dtype, numel(signature.inputs), None
+    if signature.op in BARRIERS or signature.op not in COLLECTIVES:
+        return signature.op, None, None, None, None
+    return signature.op, signature.root, signature.dtype, _size(signature, group_size), signature.reduce_op
+
+
+@lru_cache(maxsize=8192)
+def key(of: Terms) -> int:
+    """Unlike `hash`, it is the same in every supervisor."""
+    return int.from_bytes(hashlib.blake2b(repr(of).encode(), digest_size=8).digest(), "little", signed=True)
+
+
+def _size(signature: Signature, group_size: int) -> object:
+    """Shapes may differ as long as the elements are as many."""
+    op = signature.op
+    if op == "all_to_all":
+        return None
+    own, everyone = signature.inputs, signature.outputs
+    if op in ("reduce_scatter", "scatter"):
+        own, everyone = everyone, own
+    if op in _EQUAL_UNLESS_UNEVEN and everyone and len(everyone) == group_size and len(own or ()) == 1:
+        sizes = tuple(math.prod(shape) for shape in everyone)
+        if len(set(sizes)) > 1:  # an uneven list, on which all ranks must agree
+            return sizes
+    return numel(own)
+
+
+def exchange(signature: Signature, group_size: int) -> tuple[Sequence[int], Sequence[int]] | None:
+    """For an all-to-all: the elements that it sends to each member, and that it expects from each."""
+    sent = _parts(signature.inputs, signature.input_splits, group_size)
+    expected = _parts(signature.outputs, signature.output_splits, group_size)
+    return None if signature.op != "all_to_all" or sent is None or expected is None else (sent, expected)
+
+
+def _parts(shapes: tuple[Shape, ...] | None, splits: tuple[int, ...] | None, count: int) -> Sequence[int] | None:
+    if shapes and len(shapes) == count > 1:
+        return [math.prod(shape) for shape in shapes]
+    if not shapes or len(shapes) != 1 or splits is None:
+        return None
+    if not splits:
+        return [math.prod(shapes[0]) // count] * count
+    return [split * math.prod(shapes[0][1:]) for split in splits] if len(splits) == count else None
+
+
+def balance(signature: Signature, group_rank: int, group_size: int) -> int:
+    """A number that sums to zero over an all-to-all's members if each expects what the other sends."""
+    sent, expected = exchange(signature, group_size) or ((), ())
+    outgoing = sum(hash((group_rank, peer, count)) % _MODULUS for peer, count in enumerate(sent))
+    return outgoing - sum(hash((peer, group_rank, count)) % _MODULUS for peer, count in enumerate(expected))
