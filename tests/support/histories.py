@@ -7,6 +7,7 @@ import numpy as np
 
 from hangdoctor.analysis.diagnose import recordings
 from hangdoctor.analysis.matching.replay import Replay
+from hangdoctor.analysis.waits import lowering
 from hangdoctor.model import facts
 from hangdoctor.model.diagnosis import Ending, Job
 from hangdoctor.model.evidence import CALL, MARK, CallFlag, Evidence, Mark, Site, Track
@@ -204,7 +205,8 @@ def replay_says_it_hangs(program):
     from hangdoctor.analysis.waits.wait_graph import WaitGraph
 
     replay = replayed(History(program, blocking=False).finished().evidence(), predicting=True)
-    return any(step.thread is not None for step in WaitGraph(replay, list(replay.processes.values())).stuck)
+    graph = WaitGraph(lowering.lower(replay, list(replay.processes.values())))
+    return any(step.thread is not None for step in graph.stuck)
 
 
 def kinds(diagnosis):

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from hangdoctor.analysis.checks import cycles, devices, exits, group_creation, races, tags
 from hangdoctor.analysis.findings import describe
-from hangdoctor.analysis.findings.context import CheckContext
+from hangdoctor.analysis.findings.context import Check, CheckContext
 from hangdoctor.analysis.knowledge.rule import HOST_WAIT, PROGRAM, Rule, Strength
-from hangdoctor.analysis.matching.replay import PREDICTED_CALLS, Replay
+from hangdoctor.analysis.matching.first_calls import PREDICTED_CALLS
+from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.waits.solver import Step, binds
 from hangdoctor.model.diagnosis import Finding, Kind, Note
 
@@ -25,22 +25,25 @@ OUTCOMES = {
 }
 
 
-def findings(context: CheckContext) -> Iterator[Finding]:
+def find_forbidden(context: CheckContext, checks: Sequence[Check]) -> Iterator[Finding]:
+    """What NCCL does not allow, whoever waits for whom."""
+    if finding := _first(context, checks):
+        yield replace(finding, details=(*finding.details, f"on NCCL {OUTCOMES[finding.kind]}, in every release"))
+
+
+def find_hang(context: CheckContext, checks: Sequence[Check]) -> Iterator[Finding]:
+    """The surest hang first: under the rules that always hold, then also under those that sometimes do."""
     releases = context.worlds[0].memberships[0].rules("cpu").releases
-    for check in (devices.find, races.find, tags.find):
-        for finding in check(context):
-            yield replace(finding, details=(*finding.details, f"on NCCL {OUTCOMES[finding.kind]}, in every release"))
-            return
-    everything = context.wait_graph
     for strength in Strength:
-        context.wait_graph = everything.at(strength)
-        for check in (group_creation.find, cycles.find, exits.find):
-            for finding in check(context):
-                rules = [
-                    f"rule: {rule.text}{' (inferred)' * rule.inferred}" for rule in _broken_rules(context, strength)
-                ]
-                yield replace(finding, details=(*finding.details, *rules, f"on NCCL {WHEN[strength]}, in {releases}"))
-                return
+        graded = context.at(strength)
+        if finding := _first(graded, checks):
+            rules = [f"rule: {rule.text}{' (inferred)' * rule.inferred}" for rule in _broken_rules(graded, strength)]
+            yield replace(finding, details=(*finding.details, *rules, f"on NCCL {WHEN[strength]}, in {releases}"))
+            return
+
+
+def _first(context: CheckContext, checks: Sequence[Check]) -> Finding | None:
+    return next((finding for check in checks for finding in check(context)), None)
 
 
 def _broken_rules(context: CheckContext, strength: Strength) -> list[Rule]:
@@ -53,16 +56,11 @@ def _broken_rules(context: CheckContext, strength: Strength) -> list[Rule]:
     return sorted((rule for rule in found if rule not in (PROGRAM, HOST_WAIT)), key=lambda rule: -rule.strength)[:2]
 
 
-def notes(replay: Replay) -> Iterator[Note]:
-    groups = {
-        membership.group
-        for p in replay.processes.values()
-        for membership in p.memberships.values()
-        if membership.stays_gloo and membership.group
-    }
-    if groups:
+def notes(replay: Replay, *, truncated: bool) -> Iterator[Note]:
+    memberships = (each for process in replay.processes.values() for each in process.memberships.values())
+    if groups := {each.group for each in memberships if each.stays_gloo and each.group}:
         names = sorted(describe.group_text(group) for group in groups)
         more = f" and {len(names) - 4} more" if len(names) > 4 else ""
         yield Note(f"left on Gloo, as the job asked: {', '.join(names[:4])}{more}; `--as-all-groups` judges them too")
-    if replay.truncated:
+    if truncated:
         yield Note(f"only about the first {PREDICTED_CALLS} calls of each rank were judged by NCCL's rules")

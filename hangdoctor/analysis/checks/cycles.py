@@ -1,11 +1,11 @@
-"""Ranks wait for each other. Where one call explains the circle, the finding is about that call."""
+"""Ranks wait for each other. Where one call explains the cycle, the finding is about that call."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from hangdoctor.analysis.checks import unmatched_p2p, wrong_group
+from hangdoctor.analysis.checks import unmatched_p2p
 from hangdoctor.analysis.divergence import fork
 from hangdoctor.analysis.divergence.fork import RankPosition
 from hangdoctor.analysis.findings import describe, labels
@@ -18,26 +18,20 @@ from hangdoctor.analysis.waits import timeouts, wakeups
 from hangdoctor.analysis.waits.sync_points import reached
 from hangdoctor.analysis.waits.wait_graph import Wait
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind
-from hangdoctor.model.evidence import CallFlag
 from hangdoctor.model.ops import BARRIERS, SEND
 from hangdoctor.model.ranks import doing, named
 
 MOST_CANDIDATES = 16
 
 
-def find(context: CheckContext) -> Iterator[Finding]:
+Explanation = Callable[[CheckContext, list[Wait]], Finding | None]
+
+
+def find(context: CheckContext, explanations: Sequence[Explanation]) -> Iterator[Finding]:
     for cycle in context.wait_graph.cycles:
         if all(wait.process.log_is_complete for wait in cycle) and not timeouts.were_given_up([w.call for w in cycle]):
-            explanations = (
-                _near_miss,
-                wrong_group.in_cycle,
-                _first_batch,
-                _lonely_collective,
-                _posted_ahead,
-                _count,
-                _cycle,
-            )
-            finding = next(finding for explain in explanations if (finding := explain(context, cycle)))
+            specific = next(filter(None, (explain(context, cycle) for explain in explanations)), None)
+            finding = specific or _plain_cycle(context, cycle)
             way_out = None if finding.certainty is not Certainty.LIKELY else _way_out(context, cycle)
             yield replace(finding, details=(*finding.details, way_out)) if way_out else finding
             return
@@ -48,46 +42,41 @@ def _is_unpaired(context: CheckContext, call: Call) -> bool:
     return key in context.wait_graph.sync_points.unpaired or key in context.replay.any_source
 
 
-def _near_miss(context: CheckContext, cycle: list[Wait]) -> Finding | None:
+def near_miss(context: CheckContext, cycle: list[Wait]) -> Finding | None:
     for call in (wait.call for wait in cycle[:MOST_CANDIDATES] if wait.call and wait.call.signature.is_p2p):
         if _is_unpaired(context, call) and next(unmatched_p2p.near_misses(context, call), None):
             return unmatched_p2p.finding(context, call, context.certainty)
     return None
 
 
-def _first_batch(context: CheckContext, cycle: list[Wait]) -> Finding | None:
+def first_batch(context: CheckContext, cycle: list[Wait]) -> Finding | None:
     waits = (wait for wait in cycle if wait.missing.rule.is_a(rule.COMMUNICATOR) and wait.call)
-    wait = next((w for w in waits if w.call and w.call.signature.is_p2p and w.call.flags & CallFlag.BATCHED), None)
+    wait = next((w for w in waits if w.call and w.call.signature.is_p2p and w.call.batched), None)
     if wait is None or wait.call is None:
         return None
-    absent = [absent.rank for absent in wait.missing.on if absent.rank is not None]
+    group, absent = describe.group_text(wait.call.group), doing(wait.missing.ranks, "does", "do")
     return context.finding(
         Kind.MISSING_CALL,
         context.certainty,
         wait.world,
-        f"the first use of {describe.group_text(wait.call.group)} is a batch "
-        f"that {doing(absent, 'does', 'do')} not join",
+        f"the first use of {group} is a batch that {absent} not join",
         "make one collective on the group with all its members, such as a `barrier`, before the first batch",
         calls=[labels.of_subject(each.subject, with_group=True) for each in [wait, *cycle]],
     )
 
 
-def _lonely_collective(context: CheckContext, cycle: list[Wait]) -> Finding | None:
-    """A collective that the source, or the ranks' habits, show some members to have been led past."""
+def skipped_collective(context: CheckContext, cycle: list[Wait]) -> Finding | None:
+    """Some members of a group wait in a collective that the others skipped on the way to their own wait."""
     waits = {wait.missing: wait for wait in reversed(cycle) if wait.call and wait.call.channel >= 0}
     for wait in sorted(waits.values(), key=_share_present)[:MOST_CANDIDATES]:
         call = wait.call
         assert call is not None
         channel = context.replay.channels[call.channel]
-        absent = [
-            a.process for a in wait.missing.on if a.rank is not None and reached(channel, a.rank, call.index) is False
-        ]
-        others = [own[0].call for each in absent if each and (own := context.wait_graph.by_process.get(each))]
-        stands = [
-            RankPosition(c.process, wait.world.ranks[c.process], c, c.stack, c.id) for c in others if c is not None
-        ]
-        if stands and _was_skipped(context, call, stands[0], _share_present(wait) < 0.5):
-            return fork.explain(context, channel, call.index, stands, context.certainty)
+        elsewhere = [own[0].call for own in context.wait_graph.waits_of_missing(wait) if own[0].call]
+        others = [replace(RankPosition.of(each), rank=wait.world.ranks[each.process]) for each in elsewhere]
+        others = [other for other in others if reached(channel, other.rank, call.index) is False]
+        if others and _was_skipped(context, call, others[0], _share_present(wait) < 0.5):
+            return fork.explain(context, channel, call.index, others, context.certainty)
     return None
 
 
@@ -96,6 +85,7 @@ def _share_present(wait: Wait) -> float:
 
 
 def _was_skipped(context: CheckContext, call: Call, other: RankPosition, by_few: bool) -> bool:
+    """The source decides where it can. Otherwise the other rank must never have made that call before."""
     if call.stack is None or other.stack is None or other.call is None or call.stack == other.stack:
         return False
     before = call.process.calls_before(call.id, 1, call.thread)
@@ -110,15 +100,13 @@ def _was_skipped(context: CheckContext, call: Call, other: RankPosition, by_few:
     return (by_few or too_late) and never_made and call.signature.op not in BARRIERS
 
 
-def _posted_ahead(context: CheckContext, cycle: list[Wait]) -> Finding | None:
+def queued_behind_message(context: CheckContext, cycle: list[Wait]) -> Finding | None:
     """A message that nobody waits for yet, but that holds back a collective on the same communicator."""
     for wait in cycle[:MOST_CANDIDATES]:
         call = wait.call
         if call is None or not call.signature.is_p2p or not call.rules.queued or not call.returned or call.holds_up:
             continue
-        theirs = (
-            w.call for a in wait.missing.on if a.process for w in context.wait_graph.by_process.get(a.process, ())
-        )
+        theirs = (each.call for own in context.wait_graph.waits_of_missing(wait) for each in own)
         other = next((each for each in theirs if each and each.channel >= 0 and each.group is call.group), None)
         if other is not None and reached(context.replay.channels[other.channel], call.rank, other.index):
             message, collective = describe.api(call), describe.api(other)
@@ -135,21 +123,19 @@ def _posted_ahead(context: CheckContext, cycle: list[Wait]) -> Finding | None:
     return None
 
 
-def _count(context: CheckContext, cycle: list[Wait]) -> Finding | None:
+def surplus_message(context: CheckContext, cycle: list[Wait]) -> Finding | None:
     """A message whose peer has gone on to a collective, or has answered all the earlier ones."""
     for wait in cycle[:MOST_CANDIDATES]:
         call = wait.call
         if call is None or not call.signature.is_p2p or not _is_unpaired(context, call):
             continue
-        theirs = [
-            w.call for a in wait.missing.on if a.process for w in context.wait_graph.by_process.get(a.process, ())
-        ]
+        theirs = [each.call for own in context.wait_graph.waits_of_missing(wait) for each in own]
         if theirs and all(c and c.channel >= 0 and (c.signature.op in BARRIERS or call.index > 1) for c in theirs):
             return unmatched_p2p.finding(context, call, context.certainty)
     return None
 
 
-def _cycle(context: CheckContext, cycle: list[Wait]) -> Finding:
+def _plain_cycle(context: CheckContext, cycle: list[Wait]) -> Finding:
     world = cycle[0].world
     waits = [wait for wait in cycle if wait.process in world.ranks]
     ranks = {world.ranks[wait.process] for wait in waits}
@@ -160,10 +146,8 @@ def _cycle(context: CheckContext, cycle: list[Wait]) -> Finding:
         message = f"{named(ranks)} wait for each other: each {verb} first"
         advice = "let every other rank send first, or post both directions in one `batch_isend_irecv`"
     elif any(call.signature.is_p2p for call in calls) or len(groups) < 2:
-        message, advice = (
-            f"{named(ranks)} wait for each other in a circle",
-            "make these calls in one order on all ranks",
-        )
+        message = f"{named(ranks)} wait for each other in a circle"
+        advice = "make these calls in one order on all ranks"
     else:
         message = f"{named(ranks)} wait for each other across {describe.counted(len(groups), 'group')}"
         advice = "use the groups in one order on all ranks, such as the order in which they were made"
@@ -178,14 +162,15 @@ def _cycle(context: CheckContext, cycle: list[Wait]) -> Finding:
 
 
 def _way_out(context: CheckContext, cycle: list[Wait]) -> str | None:
-    """Why the circle is not proven to be a deadlock."""
+    """Why the cycle is not proven to be a deadlock."""
     for wait in cycle[:MOST_CANDIDATES]:
         own = [step for step in context.wait_graph.steps if step.process is wait.process]
-        reason = wakeups.find(wait.process, [step for step in own if step.thread is not None], context.sources)
-        if reason is None and any(step.callback for step in own):
-            reason = "a callback on the future of a call that has not completed"
-        if reason is not None and wait.process.sample is not None:
-            return f"rank {wait.membership.rank} may yet break the circle, through {reason}"
+        wakeup = wakeups.find(wait.process, [step for step in own if step.thread is not None], context.sources)
+        if wakeup is None and any(step.callback for step in own):
+            wakeup = wakeups.Wakeup("a callback on the future of a call that has not completed")
+        if wakeup is not None and wait.process.sample is not None:
+            where = f" ({describe.place(wakeup.stack)})" if wakeup.stack else ""
+            return f"rank {wait.rank} may yet break the circle, through {wakeup.reason}{where}"
     return _live_thread(cycle)
 
 
@@ -194,11 +179,8 @@ def _live_thread(waits: list[Wait]) -> str | None:
         waiting = {other.step.thread for other in waits if other.process is wait.process}
         sample = wait.process.sample
         for thread in sample.threads if sample and sample.inside and None not in waiting else ():
-            if (
-                thread.thread not in waiting
-                and not thread_kinds.is_service(thread)
-                and not thread_kinds.is_passive(thread)
-            ):
-                where = f"thread `{thread.name}` of rank {wait.membership.rank}, at {describe.place(thread.stack)}"
+            idle = thread_kinds.is_service(thread) or thread_kinds.is_passive(thread)
+            if thread.thread not in waiting and not idle:
+                where = f"thread `{thread.name}` of rank {wait.rank}, at {describe.place(thread.stack)}"
                 return f"{where}, is still running and may yet break the circle"
     return None

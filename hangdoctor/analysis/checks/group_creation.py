@@ -64,7 +64,7 @@ def notes(context: CheckContext) -> Iterator[Note]:
             continue
         if sides := next((each for each in _differences(world) if _is_harmless(each) and None not in each), None):
             membership = next(membership for side in sides.values() for _, membership in side if membership)
-            where = describe.place(membership.opening.stack)
+            where = describe.place(membership.stack)
             yield Note(
                 f"ranks pass different members to `new_group` at {where}; it works, but torch does not promise it"
             )
@@ -120,7 +120,7 @@ def _different(context: CheckContext, world: World, sides: Sides) -> Finding:
     example = next(membership for side in ordered for _, membership in side if membership)
     number = _creations(world)[example.rank].index(example) + 1
     rest = [rank for side in ordered[:-1] for rank, _ in side]
-    is_mesh = example.opening.stack is not None and example.opening.stack.passes("distributed/device_mesh.py")
+    is_mesh = example.stack is not None and example.stack.passes("distributed/device_mesh.py")
     return context.finding(
         Kind.GROUP_CREATION_MISMATCH,
         Certainty.PROVEN if None not in sides else context.certainty,
@@ -137,15 +137,8 @@ def _skipped(world: World, sides: list[list[tuple[int, Membership | None]]], num
     """One side's call here is the other's next one."""
     for (rank, membership), behind in ((sides[-1][0], sides[0]), (sides[0][0], sides[-1])):
         following, theirs = _creations(world)[rank][number : number + 1], behind[0][1]
-        if (
-            membership
-            and theirs
-            and following
-            and following[0].opening.stack == theirs.opening.stack != membership.opening.stack
-        ):
-            return (
-                f"{doing((each for each, _ in behind), 'skips')} the call at {describe.place(membership.opening.stack)}"
-            )
+        if membership and theirs and following and following[0].stack == theirs.stack != membership.stack:
+            return f"{doing((each for each, _ in behind), 'skips')} the call at {describe.place(membership.stack)}"
     return None
 
 
@@ -189,7 +182,7 @@ def _names(context: CheckContext, wait: Wait) -> Finding | None:
 
 
 def _splits(context: CheckContext, wait: Wait) -> Finding:
-    ahead = [each.membership.rank for each in context.wait_graph.waits if each.missing is wait.missing]
+    ahead = [each.rank for each in context.wait_graph.waits if each.missing is wait.missing]
     behind = [absent.rank for absent in wait.missing.on if absent.rank is not None]
     others = [
         waits[0] for a in wait.missing.on if a.process and (waits := context.wait_graph.by_process.get(a.process))

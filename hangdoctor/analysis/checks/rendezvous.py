@@ -114,7 +114,7 @@ def _died_early(context: CheckContext, world: World) -> Finding | None:
         culprits=errors,
         calls=[
             *(Label((rank,), error.type, stack=error.stack) for rank, error in errors.items()),
-            *(Label((s.rank,), s.opening.how, s.opening.how, stack=s.opening.stack) for s in world.memberships),
+            *(Label((s.rank,), s.opening.how, s.opening.how, stack=s.stack) for s in world.memberships),
         ],
     )
     starts = ((rank, dead[rank].started) for rank in sorted(errors))
@@ -153,7 +153,7 @@ def _finding(
             (membership.rank,),
             f"{membership.opening.how}(world_size={membership.opening.size})",
             membership.opening.how,
-            stack=membership.opening.stack,
+            stack=membership.stack,
         )
         for membership in world.memberships
     ]

@@ -51,7 +51,7 @@ def find(context: CheckContext) -> Iterator[Finding]:
         Kind.RANK_STUCK,
         Certainty.LIKELY,
         wait.world,
-        f"{doing(stuck, 'is')} {state}, while {doing((w.membership.rank for w in waiting), 'waits')} in {what}",
+        f"{doing(stuck, 'is')} {state}, while {doing((w.rank for w in waiting), 'waits')} in {what}",
         first.help,
         culprits=stuck,
         calls=[

@@ -9,7 +9,6 @@ from hangdoctor.analysis.findings.context import CheckContext
 from hangdoctor.analysis.matching.messages import RECEIVES, SENDS
 from hangdoctor.analysis.matching.worlds import Call
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Label
-from hangdoctor.model.evidence import CallFlag
 from hangdoctor.model.ops import SEND
 
 HELP = "give every send one receive: check the peer's rank, and that both sides count their messages alike"
@@ -79,7 +78,7 @@ def _near_miss(context: CheckContext, send: Call, receive: Call, certainty: Cert
         message = f"{sender} tag {send.signature.tag}, while rank {receive.rank} waits for tag {receive.signature.tag}"
     else:
         kind, advice = Kind.UNMATCHED_P2P, "use `batch_isend_irecv` on both sides or on neither"
-        how = ["in a batch" if call.flags & CallFlag.BATCHED else "without a batch" for call in (send, receive)]
+        how = ["in a batch" if call.batched else "without a batch" for call in (send, receive)]
         message = f"{sender} {how[0]} and {receiver} {how[1]}, so the two use different communicators and never meet"
     calls = [labels.of_call(call, with_group=kind == Kind.GROUP_MISMATCH) for call in (send, receive)]
     return context.finding(kind, certainty, send.group.world, message, advice, calls=calls)

@@ -1,13 +1,13 @@
-"""Judges what text states: consoles, NCCL's logs, RAS answers and stack dumps. Pure, like all analysis."""
+"""Diagnoses each job and attempt that consoles, NCCL's logs, RAS answers and stack dumps tell of."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
+from hangdoctor.analysis.diagnose import order
 from hangdoctor.analysis.logs import next_steps
 from hangdoctor.analysis.logs.attempts import Attempt, attempts
-from hangdoctor.analysis.logs.checks import INFERRED, STATED, Check
 from hangdoctor.analysis.logs.context import LogContext
 from hangdoctor.analysis.logs.identity import identified
 from hangdoctor.analysis.logs.rank_state import thread_stacks
@@ -48,10 +48,10 @@ def analyze_logs(events: Iterable[LogEvent], expect_ranks: int | None = None) ->
 
 
 def _judge(context: LogContext, attempt: Attempt, one_of_several: bool, from_logs: LogFindings) -> None:
-    stated = _first(STATED, context)
+    stated = order.first_findings(order.STATED, context)
     world = WorldId(attempt.attempt, attempt.job)
     from_logs.worlds |= {dump.job: world for dump in context.of(Dumped)}
-    findings = stated or _first(INFERRED, context)
+    findings = stated or order.first_findings(order.INFERRED, context)
     for finding in findings:
         details = (*finding.details, f"this is {_name(attempt)}") if one_of_several else finding.details
         placed = replace(finding, world=world, details=details)
@@ -63,10 +63,6 @@ def _judge(context: LogContext, attempt: Attempt, one_of_several: bool, from_log
     named = {rank for finding in findings for rank in (*finding.culprits, *finding.waiting)}
     from_logs.ranks_seen = max(from_logs.ranks_seen, len(context.ranks | named))
     from_logs.ranks_expected = max(from_logs.ranks_expected or 0, context.size or 0) or None
-
-
-def _first(checks: list[Check], context: LogContext) -> list[Finding]:
-    return next((findings for check in checks if (findings := list(check(context)))), [])
 
 
 def _name(attempt: Attempt) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from hangdoctor.analysis.diagnose import recordings
+from hangdoctor.analysis.diagnose import order, recordings
 from hangdoctor.analysis.diagnose.logs import LogFindings, analyze_logs
 from hangdoctor.analysis.logs import next_steps
 from hangdoctor.analysis.matching.replay import Replay
@@ -14,9 +14,6 @@ from hangdoctor.model.dumped import Dumped
 from hangdoctor.model.evidence import Evidence
 from hangdoctor.model.log_events import LogEvent
 from hangdoctor.settings import Judging
-
-# These throw calls out of step. Any other message is more likely to follow from calls that are.
-_BEFORE_A_MISMATCH = (Kind.DDP_UNUSED_PARAMETERS, Kind.DDP_MODEL_MISMATCH, Kind.DEVICE_CONFLICT, Kind.THREAD_UNSAFE)
 
 
 class ForeignEvidence:
@@ -97,7 +94,7 @@ def _with_matcher(from_logs: LogFindings, foreign: ForeignEvidence) -> list[Find
     out_of_step = {
         finding.world for finding in matched if finding.kind is not Kind.ARGUMENT_MISMATCH or finding.waiting
     }
-    earlier = [each for each in from_logs.stated if each.kind in _BEFORE_A_MISMATCH]
+    earlier = [each for each in from_logs.stated if each.kind in order.BEFORE_A_MISMATCH]
     explained = {finding.world for finding in earlier}
     others = [each for each in (*from_logs.stated, *from_logs.inferred) if each.world not in explained | out_of_step]
     findings = [*earlier, *others, *(finding for finding in matched if finding.world not in explained)]

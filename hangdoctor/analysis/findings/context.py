@@ -1,8 +1,8 @@
-"""What a check looks at: worlds that share processes, where their ranks stand, and a way to state a finding."""
+"""What a check of a recording looks at: some worlds that share processes, and who in them waits for whom."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,36 +13,45 @@ from hangdoctor.analysis.matching import rescaling, signatures
 from hangdoctor.analysis.matching.collectives import Channel
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.matching.worlds import Call, Process, World
+from hangdoctor.analysis.waits import lowering
 from hangdoctor.analysis.waits.proof import find_proof
 from hangdoctor.analysis.waits.wait_graph import Wait, WaitGraph
 from hangdoctor.model.diagnosis import Certainty, Edge, Excerpt, Finding, Job, Kind, Label, Place
+from hangdoctor.model.grouping import group_by
 
 MOST_EDGES = 24
 _NOT_ABOUT_WAITS = (Kind.ARGUMENT_MISMATCH, Kind.UNSUPPORTED_CALL, Kind.DEVICE_CONFLICT, Kind.DDP_MODEL_MISMATCH)
-CUT_LATE_NS = 1_000_000_000  # a stall still seems to stand until the error that ended it has been copied
+CUT_LATE_NS = 1_000_000_000  # a log is cut at a stall only once it has been copied, which can be this much later
 SIGNAL_SLACK_NS = 300_000_000  # a signal to a whole process group can reach a rank before it reaches us
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Disagreement:
+    """The calls that ranks made at one position of a group, where they do not fit together."""
+
     channel: Channel
     position: int
     calls: tuple[Call, ...]
-    term: str
 
 
 class CheckContext:
-    def __init__(self, replay: Replay, worlds: Sequence[World], job: Job | None) -> None:
+    def __init__(
+        self, replay: Replay, worlds: Sequence[World], job: Job | None, graph: WaitGraph | None = None
+    ) -> None:
         self.replay, self.worlds, self.job = replay, worlds, job or Job()
         self.processes = list(dict.fromkeys(membership.process for world in worlds for membership in world.memberships))
         self.sources = replay.sources
-        self.explained: dict[Disagreement, Finding] = {}  # two checks need each
+        self.explained: dict[Disagreement, Finding] = {}  # a cache, since two checks need each
+        self._graph = graph
 
     @cached_property
     def wait_graph(self) -> WaitGraph:
-        return WaitGraph(
-            self.replay, self.processes, Strength.ALWAYS if self.replay.predicting else Strength.UNBUFFERED
-        )
+        strength = Strength.ALWAYS if self.replay.predicting else Strength.UNBUFFERED
+        return self._graph or WaitGraph(lowering.lower(self.replay, self.processes), strength)
+
+    def at(self, strength: Strength) -> CheckContext:
+        """The same calls, under the rules of up to that strength."""
+        return CheckContext(self.replay, self.worlds, self.job, WaitGraph(self.wait_graph.lowered, strength))
 
     @cached_property
     def channels(self) -> list[Channel]:
@@ -55,8 +64,8 @@ class CheckContext:
         for channel in self.channels:
             for position in sorted(set(channel.suspects.values())):
                 calls = channel.calls(position)
-                if term := signatures.differing_term(calls):
-                    found.append(Disagreement(channel, position, tuple(calls), term))
+                if signatures.differing_term(calls):
+                    found.append(Disagreement(channel, position, tuple(calls)))
         return found
 
     @cached_property
@@ -80,7 +89,7 @@ class CheckContext:
         return asked or process in self.rescaled or self.ended_after_the_stall(process)
 
     def ended_after_the_stall(self, process: Process) -> bool:
-        """Whether it got SIGTERM, and no more, when a node that it had not met already knew the job to be stalled."""
+        """Whether a plain SIGTERM ended it after another node had found the job stalled: its launcher's doing."""
         ended = process.ended
         if ended is None or ended.signal != "SIGTERM" or process.crash or process.exiting:
             return False
@@ -88,16 +97,11 @@ class CheckContext:
         return any(cut_ns <= ended.time_ns + CUT_LATE_NS for cut_ns in cuts_ns)
 
     def world_of(self, process: Process) -> World:
-        """The world in which it is best known: the one in which somebody waits for it, or else its latest."""
-        waits = (
-            wait for absent, waits in self.wait_graph.outside.items() if absent.process is process for wait in waits
-        )
-        own = [
-            membership.world
-            for membership in process.memberships.values()
-            if membership.home is None and membership.world
-        ]
-        return next((wait.world for wait in waits), own[-1])
+        """The world in which somebody waits for it, or else its latest."""
+        for absent, waits in self.wait_graph.outside.items():
+            if absent.process is process:
+                return waits[0].world
+        return [home.world for home in process.homes if home.world][-1]
 
     def finding(
         self,
@@ -113,11 +117,11 @@ class CheckContext:
         excerpts: tuple[Excerpt, ...] | None = None,
         hangs: bool = True,
     ) -> Finding:
+        """Adds what every finding has: who waits, the culprits' hosts, source lines, and a framework's own remedy."""
         blamed = tuple(sorted(set(culprits)))
         sides = labels.merged(calls, blamed)
-        waits = (
-            [w for ws in self.wait_graph.by_process.values() for w in ws if w.process in world.ranks] if hangs else []
-        )
+        by_process = self.wait_graph.by_process if hangs else {}
+        waits = [wait for process, own in by_process.items() if process in world.ranks for wait in own]
         finding = Finding(
             kind=kind,
             certainty=Certainty.PREDICTED if self.replay.predicting else certainty,
@@ -130,10 +134,13 @@ class CheckContext:
             calls=sides,
             details=tuple(detail for detail in details if detail),
             excerpts=excerpts or labels.excerpts_of(self.sources, sides),
-            edges=_edges([wait for wait in waits if wait.world is world and kind not in _NOT_ABOUT_WAITS]),
+            edges=() if kind in _NOT_ABOUT_WAITS else tuple(_edges([wait for wait in waits if wait.world is world])),
         )
         started = next((process.started for process in world.ranks if process.started), None)
         return frameworks.advised(finding, dict(started.packages) if started else {})
+
+
+Check = Callable[[CheckContext], Iterator[Finding]]
 
 
 def place(world: World, rank: int) -> Place:
@@ -144,19 +151,11 @@ def place(world: World, rank: int) -> Place:
     return Place(rank, process.started.host, process.started.pid, gpus[-1] if gpus else None)
 
 
-def _edges(waits: list[Wait]) -> tuple[Edge, ...]:
-    alike: dict[object, list[Wait]] = {}
-    for wait in waits:
-        alike.setdefault((wait.missing, wait.stack), []).append(wait)
-    edges = []
-    for group in list(alike.values())[:MOST_EDGES]:
-        wait = group[0]
-        ranks = tuple(sorted({each.membership.rank for each in group}))
-        on = {absent.rank for absent in wait.missing.on if absent.rank is not None}
-        if wait.missing.mismatched:
-            on |= {other.membership.rank for other in waits if other.missing is wait.missing} - set(ranks)
-        text = describe.describe(wait.call) if wait.call else describe.creation_text(wait.membership)
-        edges.append(
-            Edge(ranks, tuple(sorted(on)), text, wait.stack, wait.missing.rule.text, wait.missing.rule.inferred)
-        )
-    return tuple(edges)
+def _edges(waits: list[Wait]) -> Iterator[Edge]:
+    for alike in list(group_by(waits, lambda wait: (wait.missing, wait.stack)).values())[:MOST_EDGES]:
+        wait, missing = alike[0], alike[0].missing
+        ranks, on = {each.rank for each in alike}, set(missing.ranks)
+        if missing.mismatched:
+            on |= {other.rank for other in waits if other.missing is missing} - ranks
+        text = describe.call_text(wait.call) if wait.call else describe.creation_text(wait.membership)
+        yield Edge(tuple(sorted(ranks)), tuple(sorted(on)), text, wait.stack, missing.rule.text, missing.rule.inferred)

@@ -6,7 +6,6 @@ import os
 
 from hangdoctor.analysis.knowledge import purposes, stack_patterns
 from hangdoctor.analysis.matching.worlds import Call, Group, Membership
-from hangdoctor.model.evidence import CallFlag
 from hangdoctor.model.ops import RECV, SEND, Shape
 from hangdoctor.model.ranks import named, spans
 from hangdoctor.model.stacks import Stack
@@ -41,7 +40,7 @@ def shape_text(shape: Shape) -> str:
     return "[" + ", ".join(map(str, shape)) + "]"
 
 
-def describe(call: Call, *, with_group: bool = False, with_purpose: bool = True) -> str:
+def call_text(call: Call, *, with_group: bool = False, with_purpose: bool = True) -> str:
     signature, root = call.signature, call.group.global_rank(call.signature.root)
     parts = [api(call), tensors(call)]
     if signature.reduce_op not in (None, "sum"):
@@ -52,7 +51,7 @@ def describe(call: Call, *, with_group: bool = False, with_purpose: bool = True)
         direction = "to" if signature.op == SEND else "from"
         parts.append(f"{direction} {'any rank' if signature.peer is None else call.peer}")
         parts.append(f"tag={signature.tag}" if signature.tag else "")
-        parts.append("in a batch" if call.flags & CallFlag.BATCHED else "")
+        parts.append("in a batch" if call.batched else "")
     if with_group:
         parts.append(f"on {group_text(call.group, brief=True)}")
     if with_purpose and (reason := purposes.text(call.site)):

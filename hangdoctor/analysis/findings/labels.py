@@ -20,7 +20,7 @@ def of_call(call: Call, *, with_group: bool = False, with_thread: bool = False, 
     thread = call.process.thread_names.get(call.thread)
     return Label(
         ranks=(call.rank,),
-        text=describe.describe(call, with_group=with_group),
+        text=describe.call_text(call, with_group=with_group),
         op=describe.api(call),
         group=call.group.ref,
         index=call.index,
@@ -36,7 +36,7 @@ def of_creation(membership: Membership) -> Label:
         describe.creation_text(membership),
         membership.opening.how,
         group,
-        stack=membership.opening.stack,
+        stack=membership.stack,
     )
 
 
@@ -48,7 +48,7 @@ def with_past(label: Label, call: Call) -> Label:
     history = call.process.history
     rows = history.on(call.channel) if call.channel >= 0 else np.zeros(0, int)
     earlier = call.process.calls(rows[history["id"][rows] < call.id][-CALLS_BEFORE:])
-    return replace(label, before=tuple((each.index, describe.describe(each, with_purpose=False)) for each in earlier))
+    return replace(label, before=tuple((each.index, describe.call_text(each, with_purpose=False)) for each in earlier))
 
 
 def merged(labels: Iterable[Label], first: Iterable[int] = ()) -> tuple[Label, ...]:

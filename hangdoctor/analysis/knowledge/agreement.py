@@ -72,6 +72,8 @@ def _parts(shapes: tuple[Shape, ...] | None, splits: tuple[int, ...] | None, cou
 
 def balance(signature: Signature, group_rank: int, group_size: int) -> int:
     """A number that sums to zero over an all-to-all's members if each expects what the other sends."""
+    if signature.op != "all_to_all":
+        return 0
     sent, expected = exchange(signature, group_size) or ((), ())
     outgoing = sum(hash((group_rank, peer, count)) % _MODULUS for peer, count in enumerate(sent))
     return outgoing - sum(hash((peer, group_rank, count)) % _MODULUS for peer, count in enumerate(expected))

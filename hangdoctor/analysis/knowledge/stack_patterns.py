@@ -22,6 +22,7 @@ _DDP_CALLS = {
 _HIDDEN_WAITS = re.compile(r"backward|synchronize|wait_tensor|^_?wait$|_rebuild_buckets|_pre_forward")
 _WAITING_CODE = re.compile(r"\.(?:wait|result|is_completed|backward|synchronize)\(")
 _GPU_READS = re.compile(r"\.(?:item|cpu|tolist|numpy|cuda|to|nonzero|any|all)\(")
+_OBJECT_CALLS = "all_gather_object gather_object scatter_object_list broadcast_object_list recv_object_list".split()
 _DEBUGGERS = ("/bdb.py", "/pdb.py", "/pydevd.py", "/pudb/debugger.py")
 # Libraries that communicate without torch's dispatcher, so that the probe does not see their calls.
 _UNRECORDED = re.compile(r"pynccl|deep_ep|nvshmem|pplx_kernels|custom_all_reduce|mpi4py|horovod|cupy/cuda/nccl|nixl")
@@ -67,6 +68,11 @@ def waits_unseen(stack: Stack, source: str | None, uses_gpu: bool | None) -> boo
 
 def in_backward(stack: Stack | None) -> bool:
     return stack is not None and stack.passes("torch/autograd/__init__.py", "backward")
+
+
+def receives_objects(stack: Stack | None) -> bool:
+    """Such a call reads its result on the host, and so blocks the host on any backend."""
+    return stack is not None and stack.passes(C10D, *_OBJECT_CALLS)
 
 
 def in_debugger(stack: Stack) -> bool:

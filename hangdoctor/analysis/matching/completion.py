@@ -105,7 +105,7 @@ def _from_counters(process: Process, counters: facts.Counters) -> Reading:
     covered = [call for call in own if call.signature.group == counters.group and call.rules.queued]
     covered = [call for call in covered if call.returned and not call.flags & CallFlag.CAPTURED]
     pending = counters.enqueued - max(counters.completed, 0)
-    mixed = any(call.channel == MESSAGE or call.flags & CallFlag.BATCHED for call in covered)
+    mixed = any(call.channel == MESSAGE or call.batched for call in covered)
     if not covered or not counters.exact or mixed or not 0 <= pending <= len(covered):
         return Reading(counters.at, 0)
     runs = ((Completion.PENDING, covered[-pending].id, covered[-1].id),) if pending else ()

@@ -1,6 +1,6 @@
-"""Takes evidence piece by piece, pairs the calls, and retires what agrees.
+"""Takes evidence batch by batch, pairs the calls, and forgets those that agree.
 
-How the evidence is cut into pieces does not change what is concluded from it, and the cost is linear in the calls.
+How the evidence is cut into batches does not change what is concluded from it, and the cost is linear in the calls.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import numpy as np
 from hangdoctor.analysis.knowledge import agreement
 from hangdoctor.analysis.knowledge.backends import Rules
 from hangdoctor.analysis.matching.collectives import Channel
+from hangdoctor.analysis.matching.first_calls import FirstCalls
 from hangdoctor.analysis.matching.history import MESSAGE, UNPAIRED, State
 from hangdoctor.analysis.matching.messages import RECEIVES, SENDS, PeerQueue, Route, pair_runs
 from hangdoctor.analysis.matching.process import MOST_KEPT
@@ -24,14 +25,14 @@ from hangdoctor.model.evidence import CallFlag, Evidence, Mark, Table, Track
 from hangdoctor.model.ops import SEND, Signature
 from hangdoctor.settings import Judging
 
-PREDICTED_CALLS = 30_000  # per rank
-
 
 def on_pair_communicator(rules: Rules, batched: bool) -> bool:
     return rules.pair_communicators and not batched
 
 
 class Replay:
+    """The state of the whole job, as far as its logs have been read. Live and post-mortem analysis both use it."""
+
     def __init__(self, judging: Judging | None = None, *, predicting: bool = False) -> None:
         judging = judging or Judging()
         self.judging, self.predicting = judging, predicting
@@ -48,20 +49,26 @@ class Replay:
         self.mismatches = 0  # rises whenever calls may have disagreed
         self.completions = 0  # rises whenever something has completed, or queued calls have paired off
         self.progress = 0  # rises whenever communication may have moved
-        self.prediction = Replay(judging, predicting=True) if judging.as_nccl and not predicting else None
-        self.truncated = False  # the prediction has all that it will replay
+        self.first_calls = FirstCalls() if judging.as_nccl and not predicting else None
         self._channels: dict[tuple[Group, str | None], Channel] = {}
 
     def advance(self, evidence: Evidence) -> None:
-        if self.prediction is not None:
-            self.prediction.advance(evidence)
-        for fact in () if self.truncated else evidence.facts:
+        if self.first_calls is not None:
+            self.first_calls.add(evidence)
+        for fact in evidence.facts:
             self._take_fact(fact)
         for track in evidence.tracks:
             self._take_track(self._process(track.process), track)
         self.gaps += [gap for gap in evidence.gaps if gap not in self.gaps]
         self.unreadable |= evidence.unreadable
         self.job = evidence.job or self.job
+
+    def prediction(self) -> Replay:
+        """The first calls, paired by NCCL's rules as if none had run yet."""
+        assert self.first_calls is not None
+        replay = Replay(self.judging, predicting=True)
+        replay.advance(self.first_calls.evidence())
+        return replay
 
     def channel(self, group: Group, device_type: str | None) -> Channel:
         if (group, device_type) not in self._channels:
@@ -94,10 +101,6 @@ class Replay:
         self.registry.take(process, fact)
 
     def _take_track(self, process: Process, track: Track) -> None:
-        if self.predicting and process.history.total >= PREDICTED_CALLS:
-            self.truncated = True
-            process.take_fact(facts.Blind(process=process.name, reason="only its first calls are replayed"))
-            return
         kinds = track.marks["kind"].copy()
         for call in track.marks["call"][kinds == Mark.REJECTED.value].tolist():
             self._withdraw(process.call(call))
@@ -113,16 +116,12 @@ class Replay:
     def _pair(self, process: Process, track: Track, rows: slice) -> None:
         history, calls = process.history, track.calls
         memberships = [_membership(process, site.signature) for site in track.sites]
-        pairs = zip(memberships, track.sites, strict=True)
-        channels = np.array([self._channel_of(membership, site.signature) for membership, site in pairs], np.int32)
+        sites = list(zip(memberships, (site.signature for site in track.sites), strict=True))
+        channels = np.array([self._channel_of(*site) for site in sites], np.int32)
         history["channel"][rows] = of_call = channels[calls["site"]]
         process.captures |= bool((calls["flags"] & CallFlag.CAPTURED.value).any())
         accepted = history["state"][rows] & State.REJECTED.value == 0
-        pairs = zip(memberships, track.sites, strict=True)
-        queued = np.array(
-            [bool(membership and membership.rules(site.signature.device_type).queued) for membership, site in pairs],
-            bool,
-        )
+        queued = np.array([bool(each and each.rules(signature.device_type).queued) for each, signature in sites], bool)
         if len(ids := calls["id"][queued[calls["site"]]]):
             process.completions.newest_queued = int(ids[-1])
         self.progress += len(ids) < len(calls)
@@ -142,9 +141,7 @@ class Replay:
             if membership is not None and membership.group is not None and not signature.is_p2p:
                 size = len(membership.group.members)
                 key = agreement.key(agreement.terms(signature, size))
-                balance = (
-                    agreement.balance(signature, membership.group_rank, size) if signature.op == "all_to_all" else 0
-                )
+                balance = agreement.balance(signature, membership.group_rank, size)
                 values[number] = key, balance, hash((signature.op, signature.reduce_op, site.stack))
                 by_channel[self.channel(membership.group, signature.sequence).number] = membership
                 membership.process.used.add((membership.group, signature.sequence))
@@ -209,9 +206,7 @@ class Replay:
     def _resolve(self, process: Process, call_id: int, sender: int) -> None:
         """A receive from any source pairs once its wait has said who sent."""
         if call := self.any_source.pop((process, call_id), None):
-            route = self._route(
-                call.membership, replace(call.signature, peer=sender - 1), bool(call.flags & CallFlag.BATCHED)
-            )
+            route = self._route(call.membership, replace(call.signature, peer=sender - 1), call.batched)
             if route.link is not None:
                 self.mismatches += route.link.add(route.side, route.lane, (0, call_id, route.terms))
 
@@ -248,11 +243,6 @@ class Replay:
 
 
 def _membership(process: Process, signature: Signature) -> Membership | None:
-    membership = process.memberships.get(signature.group)
-    return (
-        membership
-        if membership is not None
-        and membership.group is not None
-        and membership.group.memberships[membership.rank] is membership
-        else None
-    )
+    """None where the group is not known, or another process claimed this rank first."""
+    own = process.memberships.get(signature.group)
+    return own if own and own.group and own.group.memberships[own.rank] is own else None

@@ -23,6 +23,8 @@ from hangdoctor.settings import Judging
 
 @dataclass(eq=False, slots=True)
 class World:
+    """The ranks that met in one `init_process_group`."""
+
     id: WorldId
     size: int
     store: str | None
@@ -40,6 +42,11 @@ class World:
     @property
     def memberships(self) -> list[Membership]:
         return [membership for rank in sorted(self.claims) for membership in self.claims[rank]]
+
+    @property
+    def missing(self) -> list[int]:
+        """The ranks that no recorded process has claimed."""
+        return [rank for rank in range(self.size) if rank not in self.claims]
 
     @property
     def is_unsure(self) -> bool:
@@ -81,7 +88,7 @@ class Membership:
     process: Process
     opening: facts.GroupOpening
     judging: Judging
-    home: Membership | None = None  # its seat in the world, unless it is that one
+    home: Membership | None = None  # its membership of the world; None if it is that one
     world: World | None = None
     rank: int = -1
     ranks: tuple[int, ...] | None = None
@@ -91,7 +98,7 @@ class Membership:
     opened: facts.GroupOpened | None = None
     closing: facts.GroupClosing | None = None
     closed: bool = False
-    names: Counter[tuple[object, ...]] = field(default_factory=Counter)  # on a world's seat: the groups made in it
+    names: Counter[tuple[object, ...]] = field(default_factory=Counter)  # for a world: the groups made in it
     _rules: dict[str | None, Rules] = field(default_factory=dict)
 
     @property
@@ -99,14 +106,20 @@ class Membership:
         return self.ranks if self.ranks is not None else range(self.world.size if self.world else 0)
 
     @property
+    def stack(self) -> Stack | None:
+        return self.opening.stack
+
+    @property
     def ready(self) -> bool:
         return self.opened is not None and self.opened.error is None
 
     @property
+    def failed(self) -> bool:
+        return self.opened is not None and not self.ready
+
+    @property
     def left(self) -> bool:
-        process = self.process
-        failed = self.opened is not None and not self.ready
-        return failed or self.closing is not None or process.gone or process.exiting is not None
+        return self.failed or self.closing is not None or self.process.gone or self.process.exiting is not None
 
     @property
     def bound(self) -> bool:
@@ -192,6 +205,8 @@ class Process(ProcessLog):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Call:
+    """One rank's call. Calls are stored as columns, and one of these is built only to look at a particular call."""
+
     process: Process
     membership: Membership
     id: int
@@ -231,6 +246,10 @@ class Call:
     def peer(self) -> int | None:
         """As a global rank."""
         return self.group.global_rank(self.signature.peer)
+
+    @property
+    def batched(self) -> bool:
+        return bool(self.flags & CallFlag.BATCHED)
 
     @property
     def returned(self) -> bool:

@@ -35,7 +35,7 @@ def _since(replay: Replay, name: str, given: dict[str, int], held_back: int) -> 
                 rank=call.rank,
                 group=call.group.ref,
                 index=call.index,
-                text=describe.describe(call),
+                text=describe.call_text(call),
                 signature=call.signature,
                 peer=call.peer,
                 root=call.group.global_rank(call.signature.root),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from hangdoctor.analysis.checks.stuck import activity
 from hangdoctor.analysis.findings import describe
 from hangdoctor.analysis.findings.context import CheckContext
@@ -9,32 +11,40 @@ from hangdoctor.analysis.knowledge import thread_kinds
 from hangdoctor.analysis.matching import completion, thread_waits
 from hangdoctor.analysis.matching.history import State
 from hangdoctor.analysis.matching.worlds import Call, Process, World
-from hangdoctor.model.diagnosis import Finding, Lane, LaneCall, ThreadStack
+from hangdoctor.model.diagnosis import Diagnosis, Finding, Lane, LaneCall, ThreadStack, Verdict
 from hangdoctor.model.evidence import Site
+from hangdoctor.model.stacks import Stack
 
 BEFORE, AFTER = 24, 8
 MOST_LANES = 24
 MOST_STACKS = 64
+IDLE = "idle"
 
 
-def stacks(context: CheckContext, world: World) -> tuple[ThreadStack, ...]:
-    alike: dict[tuple[str | None, str | None, object], list[int]] = {}
-    examples = {}
+def added_to(diagnosis: Diagnosis, context: CheckContext) -> Diagnosis:
+    """They are those of the first finding's world."""
+    finding = diagnosis.findings[0] if diagnosis.findings else None
+    world = next((each for each in context.worlds if finding and each.id == finding.world), context.worlds[0])
+    stacks = () if diagnosis.verdict is Verdict.CLEAN else _stacks(context, world)
+    return replace(diagnosis, stacks=stacks, lanes=_lanes(context, world, finding))
+
+
+def _stacks(context: CheckContext, world: World) -> tuple[ThreadStack, ...]:
+    alike: dict[tuple[str | None, str | None, Stack], list[int]] = {}
     for process, rank in world.ranks.items():
         waiting = {wait.thread for wait in context.wait_graph.host_waits[process]}
         for thread in process.sample.threads if process.sample else ():
-            state = "idle" if thread_kinds.is_service(thread) or thread_kinds.is_passive(thread) else None
+            state = IDLE if thread_kinds.is_service(thread) or thread_kinds.is_passive(thread) else None
             if thread.thread in waiting:
                 state = "waiting"
             elif state is None and thread is thread_waits.main_thread(process):
                 state = activity(context, process).text
             alike.setdefault((thread.name, state, thread.stack), []).append(rank)
-            examples[thread.name, state, thread.stack] = thread.stack
-    found = [ThreadStack(tuple(sorted(ranks)), key[0], key[1], examples[key]) for key, ranks in alike.items()]  # type: ignore[index]
-    return tuple(sorted(found, key=lambda each: (each.state == "idle", len(each.ranks), each.ranks))[:MOST_STACKS])
+    found = [ThreadStack(tuple(sorted(ranks)), *thread) for thread, ranks in alike.items()]
+    return tuple(sorted(found, key=lambda each: (each.state == IDLE, len(each.ranks), each.ranks))[:MOST_STACKS])
 
 
-def lanes(context: CheckContext, world: World, finding: Finding | None) -> tuple[Lane, ...]:
+def _lanes(context: CheckContext, world: World, finding: Finding | None) -> tuple[Lane, ...]:
     classes: dict[object, tuple[list[int], Process, range, int | None]] = {}
     marked = {
         rank: label for label in reversed(finding.calls if finding else ()) for rank in label.ranks if label.index
@@ -46,11 +56,7 @@ def lanes(context: CheckContext, world: World, finding: Finding | None) -> tuple
         middle = history.size if centre is None else centre
         shown = range(max(0, middle - BEFORE), min(history.size, middle + AFTER))
         sites = history["site"][shown.start : shown.stop].tolist()
-        key = (
-            tuple(map(_look, sites)),
-            centre is None,
-            bool(finding and rank in finding.culprits),
-        )
+        key = tuple(map(_look, sites)), centre is None, bool(finding and rank in finding.culprits)
         classes.setdefault(key, ([], process, shown, centre))[0].append(rank)
     pending = {(wait.process, wait.call.id) for wait in context.wait_graph.waits if wait.call}
     ordered = sorted(classes.values(), key=lambda each: (each[3] is None, len(each[0])))[:MOST_LANES]
@@ -71,7 +77,7 @@ def _lane_call(call: Call, pending: set[tuple[Process, int]], centre: int | None
     state = "pending" if waited_in_vain or completion.is_pending(call) or (call.process, call.id) in pending else "done"
     divergent = centre is not None and call.id == call.process.history["id"][centre]
     failed = call.state & State.WAIT_FAILED
-    text = describe.describe(call)
+    text = describe.call_text(call)
     return LaneCall(
         text, describe.api(call), call.group.name, call.index, call.stack, "failed" if failed else state, divergent
     )

@@ -1,19 +1,19 @@
-"""Lowers one process's unfinished calls to steps, under the rules of each call's backend.
+"""Turns each process's unfinished calls into the solver's steps, under the rules of each call's backend.
 
-In a real run, whatever a host thread has passed is done, and only the place where it stands becomes a step. In a
-prediction nothing has happened yet, so all of them do.
+In a real run, whatever a host thread has passed is done, so only the place where it stands becomes a step. In a
+prediction nothing has happened yet, so every place does.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from hangdoctor.analysis.knowledge import rule, thread_kinds
+from hangdoctor.analysis.knowledge import rule, stack_patterns, thread_kinds
 from hangdoctor.analysis.knowledge.rule import Rule
 from hangdoctor.analysis.knowledge.thread_kinds import GpuWait
-from hangdoctor.analysis.matching import completion
-from hangdoctor.analysis.matching.replay import on_pair_communicator
+from hangdoctor.analysis.matching import completion, thread_waits
+from hangdoctor.analysis.matching.replay import Replay, on_pair_communicator
 from hangdoctor.analysis.matching.thread_waits import HostWait
 from hangdoctor.analysis.matching.worlds import Call, Membership, Process
 from hangdoctor.analysis.waits.solver import Step
@@ -23,16 +23,25 @@ from hangdoctor.model.facts import ThreadSample
 from hangdoctor.model.ops import BARRIERS, SEND
 
 DEFAULT_STREAM = 0
-_READS_ON_HOST = (
-    "all_gather_object",
-    "gather_object",
-    "scatter_object_list",
-    "broadcast_object_list",
-    "recv_object_list",
-)
 
 
-class Lowering:
+@dataclass(frozen=True, slots=True)
+class Lowered:
+    """The steps of some processes."""
+
+    sync_points: SyncPoints
+    host_waits: dict[Process, list[HostWait]]
+    steps: list[Step]
+
+
+def lower(replay: Replay, processes: Sequence[Process]) -> Lowered:
+    sync_points = SyncPoints(replay)
+    waits = {process: thread_waits.host_waits(process) for process in processes}
+    steps = [step for process in processes for step in _ProcessLowering(process, sync_points, waits[process]).lower()]
+    return Lowered(sync_points, waits, steps + sync_points.close())
+
+
+class _ProcessLowering:
     def __init__(self, process: Process, sync_points: SyncPoints, waits: Sequence[HostWait]) -> None:
         self.process, self.sync_points, self.waits = process, sync_points, waits
         self.predicting = sync_points.replay.predicting
@@ -46,9 +55,8 @@ class Lowering:
 
     def lower(self) -> list[Step]:
         calls = self._open_calls()
-        items: list[tuple[int, Membership | Call | list[Call]]] = [
-            (s.opening.at, s) for s in self.process.memberships.values()
-        ]
+        items: list[tuple[int, Membership | Call | list[Call]]] = []  # creations, waits and batches, with their ids
+        items += [(each.opening.at, each) for each in self.process.memberships.values()]
         items += [(batch[0].id, batch) for batch in _batches(calls)]
         items += [(call.wait_id, call) for call in calls if call.wait_id and call.signature.is_async is not False]
         for _, item in sorted(items, key=lambda pair: pair[0]):
@@ -71,12 +79,7 @@ class Lowering:
         process = self.process
         if self.predicting:
             return process.calls(range(process.history.size))
-        if not any(
-            membership.group and membership.opened and _queues(membership)
-            for membership in process.memberships.values()
-        ):
-            return []
-        return completion.open_calls(process)
+        return completion.open_calls(process) if process.has_queued_backend else []
 
     def _step(
         self, subject: Call | Membership, *needs: tuple[Step | None, Rule], sync_point: Step | None = None
@@ -92,6 +95,7 @@ class Lowering:
     def _block(
         self, thread: int, subject: Call | Membership, *needs: tuple[Step | None, Rule], sync_point: Step | None
     ) -> Step:
+        """A step in which a host thread waits, and which all its later steps follow."""
         step = self._step(subject, (self._hosts.get(thread), rule.PROGRAM), *needs, sync_point=sync_point)
         step.thread, self._hosts[thread] = thread, step
         return step
@@ -115,17 +119,9 @@ class Lowering:
         elif standing and (rules.creation_waits or membership.rules("cpu").creation_waits):
             group, why = membership.group, graded(rule.CREATION, membership.rules("cpu"))
             self._arrive(group, membership.rank, thread, membership)
-            sync_point = self.sync_points.shared(
-                group,
-                lambda: self.sync_points.need(
-                    group, group.world, group.members, group.memberships.__contains__, lambda _: why
-                ),
-            )
+            sync_point = self.sync_points.common(group, group.world, group.members, group.memberships.__contains__, why)
             step = self._block(thread, membership, sync_point=sync_point)
-            step.failed, step.timeout_s = (
-                membership.opened is not None and not membership.ready,
-                membership.opening.timeout_s,
-            )
+            step.failed, step.timeout_s = membership.failed, membership.opening.timeout_s
 
     def _split(
         self,
@@ -148,12 +144,10 @@ class Lowering:
             def has(rank: int) -> bool | None:
                 return False if world.process(rank) else None
 
-            sync_point = self.sync_points.shared(
-                key, lambda: self.sync_points.need(key, world, range(world.size), has, lambda _: why)
-            )
-            self._block(thread, subject, sync_point=sync_point)
+            self._block(thread, subject, sync_point=self.sync_points.common(key, world, range(world.size), has, why))
 
     def _issue(self, batch: list[Call]) -> None:
+        """On a backend that queues, a call starts after its host, its communicator and its stream have got to it."""
         first = batch[0]
         rules, signature, thread = first.rules, first.signature, first.thread
         if not rules.queued:
@@ -200,7 +194,7 @@ class Lowering:
         return step
 
     def _communicator(self, call: Call) -> tuple[object, ...]:
-        on_pair = call.signature.is_p2p and on_pair_communicator(call.rules, bool(call.flags & CallFlag.BATCHED))
+        on_pair = call.signature.is_p2p and on_pair_communicator(call.rules, call.batched)
         pair = sorted((call.rank, call.peer)) if on_pair and call.peer is not None else ()
         return call.group, call.signature.sequence, *pair
 
@@ -239,23 +233,22 @@ class Lowering:
                 return True
             return None if process is None or process.lost_before else False
 
-        return self.sync_points.shared(
-            (key, tuple(ranks[:2])), lambda: self.sync_points.need(key, world, ranks, has, lambda _: why)
-        )
+        return self.sync_points.common(key, world, ranks, has, why)
 
     def _wait(self, call: Call, thread: int, why: Rule) -> None:
-        rules, stack = call.rules, call.stack
+        rules = call.rules
         if not rules.queued:
             if self.predicting:
                 self._block(thread, call, sync_point=self.sync_points.of(call))
             return
         end, stream = self._ends.get(call.id), (call.signature.device, call.signature.stream)
         self._streams[stream] = self._step(call, (self._streams.get(stream), rule.PROGRAM), (end, graded(why, rules)))
-        on_host = call.signature.op in BARRIERS or (stack is not None and stack.passes("c10d.py", *_READS_ON_HOST))
+        on_host = call.signature.op in BARRIERS or stack_patterns.receives_objects(call.stack)
         if self.predicting and (on_host or rules.wait_blocks_host):
             self._block(thread, call, (self._streams[stream], rule.HOST_WAIT), sync_point=None)
 
     def _stand(self, wait: HostWait) -> None:
+        """The step of a thread that was seen waiting for a call."""
         call = wait.call
         if call.rules.queued:
             blocks = call.rules.wait_blocks_host or call.signature.op in BARRIERS or wait.timeout_s is not None
@@ -289,27 +282,21 @@ class Lowering:
         step.thread, step.stack, step.on_gpu = thread.thread, thread.stack, True
 
 
-def _queues(membership: Membership) -> bool:
-    return membership.rules("cuda").queued or membership.rules("cpu").queued
-
-
 def _still_there(membership: Membership) -> bool:
-    """Whether its thread is in the creation, or did nothing more after it failed."""
-    return (
-        membership.opened is None or membership.process.newest.get(membership.opening.thread, 0) < membership.opened.at
-    )
+    """Whether its thread is still in the creation, or did nothing more after that failed."""
+    newest = membership.process.newest.get(membership.opening.thread, 0)
+    return membership.opened is None or newest < membership.opened.at
 
 
 def _batches(calls: list[Call]) -> Iterator[list[Call]]:
-    log_is_complete: dict[int, list[Call]] = {}
+    """The calls of each `batch_isend_irecv` together, and every other call alone."""
+    open_batches: dict[int, list[Call]] = {}  # by thread
     for call in calls:
-        joins = (
-            call.flags & CallFlag.BATCHED and not call.flags & CallFlag.OPENS_BATCH and call.thread in log_is_complete
-        )
-        if joins and log_is_complete[call.thread][0].membership is call.membership:
-            log_is_complete[call.thread].append(call)
+        batch = open_batches.get(call.thread)
+        if batch and call.batched and not call.flags & CallFlag.OPENS_BATCH and batch[0].membership is call.membership:
+            batch.append(call)
             continue
-        if call.thread in log_is_complete:
-            yield log_is_complete[call.thread]
-        log_is_complete[call.thread] = [call]
-    yield from log_is_complete.values()
+        if batch:
+            yield batch
+        open_batches[call.thread] = [call]
+    yield from open_batches.values()

@@ -1,4 +1,4 @@
-"""The few things that the live loop asks on every tick. None of them costs more than a look at each thread."""
+"""Whether the job makes progress, and where it may be waiting. The live loop asks on every tick, so this is cheap."""
 
 from __future__ import annotations
 
@@ -24,15 +24,11 @@ class Progress:
 def measure_progress(replay: Replay) -> Progress:
     live = [process for process in replay.processes.values() if not process.gone]
     pending = [(key, certain) for process in live for key, certain in _pending(replay, process)]
-    memberships = (
-        membership for process in live for membership in process.memberships.values() if membership.home is None
-    )
+    homes = (home for process in live for home in process.homes)
     graphs = any(process.captures for process in live) and not any(certain for _, certain in pending)
     return Progress(
         progress=replay.progress,
-        has_world=any(
-            not membership.closed and (membership.opened is None or membership.ready) for membership in memberships
-        ),
+        has_world=any(not home.closed and not home.failed for home in homes),
         sees_progress=not graphs and not any(process.blind for process in live),
         pending=tuple(key for key, _ in pending),
         collectives=tuple(key for key, certain in pending if certain),
@@ -40,6 +36,7 @@ def measure_progress(replay: Replay) -> Progress:
 
 
 def _pending(replay: Replay, process: Process) -> Iterator[tuple[Hashable, bool]]:
+    """A key for each thing that it may wait in, and whether that is a collective which certainly holds it up."""
     if process.blind is not None:
         return
     for thread, newest in process.newest.items():
@@ -49,14 +46,14 @@ def _pending(replay: Replay, process: Process) -> Iterator[tuple[Hashable, bool]
         if call is None:
             continue
         channel = replay.channels[call.channel] if call.channel >= 0 else None
-        lonely = channel is not None and channel.lags(call.index)
+        unanswered = channel is not None and channel.lags(call.index)
         if wait is not None or not call.returned:
             yield (process.name, newest), channel is not None
         elif call.rules.queued:
-            if not completion.is_done(call) and (lonely or channel is None or channel.suspects):
-                yield (process.name, newest), lonely and completion.is_pending(call) and call.holds_up
+            if not completion.is_done(call) and (unanswered or channel is None or channel.suspects):
+                yield (process.name, newest), unanswered and completion.is_pending(call) and call.holds_up
         elif call.id == process.history["id"][-1] and _may_wait_unseen(call):
-            yield (process.name, newest), lonely and bool(call.flags & CallFlag.INTERNAL)
+            yield (process.name, newest), unanswered and bool(call.flags & CallFlag.INTERNAL)
     for call in completion.oldest_pending(process):
         yield (process.name, "pending", call.id), False
     for membership in process.memberships.values():

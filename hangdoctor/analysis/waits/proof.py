@@ -18,7 +18,7 @@ from hangdoctor.analysis.knowledge.rule import Strength
 from hangdoctor.analysis.matching import thread_waits
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.matching.worlds import Call, Process
-from hangdoctor.analysis.waits import timeouts, wakeups
+from hangdoctor.analysis.waits import lowering, timeouts, wakeups
 from hangdoctor.analysis.waits.solver import Absent, Step, unfinished
 from hangdoctor.analysis.waits.wait_graph import WaitGraph
 from hangdoctor.model.facts import ThreadSample
@@ -62,7 +62,8 @@ def find_proof(replay: Replay, wait_graph: WaitGraph | None = None) -> Proof | N
 
 def _wait_graph(replay: Replay) -> WaitGraph:
     unsure = {process for world in replay.registry.worlds if world.is_unsure for process in world.ranks}
-    return WaitGraph(replay, [each for each in replay.processes.values() if not each.gone and each not in unsure])
+    live = [each for each in replay.processes.values() if not each.gone and each not in unsure]
+    return WaitGraph(lowering.lower(replay, live))
 
 
 def _deadlocked(wait_graph: WaitGraph, cannot_act: Callable[[Process, list[Step]], bool]) -> set[Step]:
@@ -78,10 +79,10 @@ def _deadlocked(wait_graph: WaitGraph, cannot_act: Callable[[Process, list[Step]
         if cannot_act(process, steps)
     }
     callbacks = [step for step in wait_graph.steps if step.callback]
-    replay = wait_graph.sync_points.replay
+    replay = wait_graph.replay
     caught = [step for each in held for step in standing[each] if _is_caught_collective(step, replay.sources)]
     everyone = replay.processes.values()
-    anyone_gone = any(process.gone and _is_recent(process, held) for process in everyone)
+    anyone_gone = any(process.gone and _shares_a_world(process, held) for process in everyone)
 
     def may_come(absent: Absent) -> bool:
         # A mismatch never completes, but it ends in an error once a member of it has died.
@@ -112,13 +113,8 @@ def _exposed_to_errors(caught: list[Step], held: set[Process]) -> set[Process]:
     return {call.process for call in calls if call.group in open_groups}
 
 
-def _is_recent(process: Process, held: set[Process]) -> bool:
-    """Whether it shares a world with a process that is held."""
-    worlds = [
-        membership.world
-        for membership in process.memberships.values()
-        if membership.world and membership.home is None and not membership.closed
-    ]
+def _shares_a_world(process: Process, held: set[Process]) -> bool:
+    worlds = [home.world for home in process.homes if home.world and not home.closed]
     return any(other in world.ranks for world in worlds for other in held)
 
 
@@ -140,17 +136,14 @@ def _stands_still(process: Process, wait_graph: WaitGraph, stuck: set[Step], rou
     """For a process whose GPU is stuck whatever its host does: whether the host has come to a halt behind it."""
     own = [step for step in wait_graph.steps if step.process is process]
     calls = [step.subject for step in own if step in stuck and isinstance(step.subject, Call)]
-    if process.sample is None or not any(step.on_gpu for step in own if step in stuck) and not _hold_up(calls):
+    held_up = any(step.on_gpu for step in own if step in stuck) or any(call.holds_up for call in calls)
+    if process.sample is None or not held_up:
         return False
     behind = [each.thread for each in process.sample.threads if thread_waits.may_wait_for_gpu(process, each)]
     callers = {call.thread for call in calls} | {each.thread for each in process.sample.threads if _is_main(each)}
     waiting = [step for step in own if step.thread is not None]
     guessed = [Step(process, thread=thread, on_gpu=True) for thread in behind if thread in callers - {None}]
-    return _cannot_act(process, [*waiting, *guessed], rounds, wait_graph.sync_points.replay.sources)
-
-
-def _hold_up(calls: list[Call]) -> bool:
-    return any(call.holds_up for call in calls)
+    return _cannot_act(process, [*waiting, *guessed], rounds, wait_graph.replay.sources)
 
 
 def _is_main(thread: ThreadSample) -> bool:
@@ -158,6 +151,7 @@ def _is_main(thread: ThreadSample) -> bool:
 
 
 def _cannot_act(process: Process, steps: list[Step], rounds: list[int], sources: Mapping[str, str]) -> bool:
+    """Whether each of its threads stands in one of those steps, or sleeps until another of its threads wakes it."""
     if not steps or not _answered(process, rounds) or thread_waits.in_debugger(process):
         return False
     if wakeups.find(process, steps, sources) is not None:
@@ -168,7 +162,7 @@ def _cannot_act(process: Process, steps: list[Step], rounds: list[int], sources:
     waiting = {step.thread for step in steps}
     # Where a thread can be released without any new call, the backend must be seen to have nothing in hand.
     steps = [step for step in steps if not _is_queued(step)]  # a thread that waits for a GPU spins
-    delicate = any(step.hidden or _is_rooted(step) for step in steps)
+    needs_idle_backend = any(step.hidden or _is_rooted(step) for step in steps)
     for thread in own[-1]:
         if thread.thread in waiting:
             hidden = any(step.hidden and step.thread == thread.thread for step in steps)
@@ -177,8 +171,8 @@ def _cannot_act(process: Process, steps: list[Step], rounds: list[int], sources:
         elif not thread_kinds.is_passive(thread) or not thread_waits.stays_asleep(process, thread):
             return False
         else:
-            delicate |= bool(thread.stack.user)
-    return not delicate or thread_waits.natives_are_idle(process)
+            needs_idle_backend |= bool(thread.stack.user)
+    return not needs_idle_backend or thread_waits.natives_are_idle(process)
 
 
 def _is_rooted(step: Step) -> bool:

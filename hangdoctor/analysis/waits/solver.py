@@ -23,7 +23,9 @@ class Absent:
 
 @dataclass(eq=False, slots=True)
 class Step:
-    process: Process | None = None  # None for a meeting of several ranks
+    """Something that must happen, such as a call's start or its completion, and what has to happen before it."""
+
+    process: Process | None = None  # None for a sync point of several ranks
     subject: Call | Membership | None = None
     needs: list[tuple[Step | Absent, Rule]] = field(default_factory=list)
     any_of: bool = False  # one of its needs is enough
@@ -35,6 +37,11 @@ class Step:
     callback: bool = False  # a future's callback runs once it is taken
     failed: bool = False
     timeout_s: float | None = None
+
+    @property
+    def place(self) -> Stack | None:
+        """Where its thread stands, or else where its call was made."""
+        return self.stack or (self.subject.stack if self.subject else None)
 
 
 def unfinished(

@@ -1,9 +1,11 @@
-"""Says, for each place where ranks must meet, who has come, who is on the way and who has not made the call."""
+"""For each place where ranks must meet, such as a collective: who has come, who is on the way and who has not
+called.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -16,18 +18,18 @@ from hangdoctor.analysis.matching.messages import RECEIVES, SENDS, PeerQueue
 from hangdoctor.analysis.matching.replay import Replay, on_pair_communicator
 from hangdoctor.analysis.matching.worlds import Call, Group, Process, World
 from hangdoctor.analysis.waits.solver import Absent, Step
-from hangdoctor.model.evidence import CallFlag
 from hangdoctor.model.ops import RECV, SEND, numel
 
 Has = Callable[[int], bool | None]  # whether a rank has been there; None if that cannot be told
 
 
 def graded(what: Rule, rules: Rules) -> Rule:
+    """The rule, marked as inferred if all of that backend's rules are."""
     return replace(what, inferred=True) if rules.inferred and not what.inferred else what
 
 
 class SyncPoints:
-    """Steps first announce where they arrive. `close` then fills in what each meeting needs."""
+    """Steps first announce where they arrive. `close` then fills in what each sync point needs."""
 
     def __init__(self, replay: Replay) -> None:
         self.replay = replay
@@ -68,6 +70,10 @@ class SyncPoints:
             self._steps[name] = make()
         return self._steps[name]
 
+    def common(self, key: object, world: World, ranks: Sequence[int], has: Has, why: Rule) -> Step:
+        """As `need`, where all who wait at the key for those ranks need the same."""
+        return self.shared((key, tuple(ranks[:2])), lambda: self.need(key, world, ranks, has, lambda _: why))
+
     def close(self) -> list[Step]:
         for fill in self._open:
             fill()
@@ -76,7 +82,7 @@ class SyncPoints:
     def key(self, call: Call) -> object:
         if call.channel >= 0:
             return call.channel, call.index
-        on_pair = on_pair_communicator(call.rules, bool(call.flags & CallFlag.BATCHED))
+        on_pair = on_pair_communicator(call.rules, call.batched)
         lane = call.signature.tag if call.rules.tags else on_pair
         return (self._link(call), lane, call.turn) if call.turn else (call.process, call.id)
 
@@ -192,12 +198,12 @@ def _has_left(group: Group, rank: int) -> bool:
         return False
     if (exiting := membership.process.exiting) is not None:
         return membership.process.gone and not exiting.code  # until then an `atexit` handler may make the call
-    return any(
-        each and each.closing and not each.closed and not each.closed_in_error for each in (membership, membership.home)
-    )
+    closing = (each for each in (membership, membership.home) if each and each.closing)
+    return any(not each.closed and not each.closed_in_error for each in closing)
 
 
 def reached(channel: Channel, rank: int, position: int) -> bool | None:
+    """Whether the rank has made its call at that position. None where a lost part of its log may hold it."""
     if channel.reached.get(rank, 0) >= position:
         return True
     process = channel.group.world.process(rank)
@@ -221,7 +227,7 @@ def _knows_link(link: PeerQueue, side: int, call: Call) -> bool:
 
 
 def _own_count(process: Process, group: Group, device_type: str | None, op: str | None, peer: int | None) -> int | None:
-    """After a loss, only the process's own word tells how far it is on a channel that it has not used since."""
+    """After a loss in its log, only the counts in its last sample tell how far it is on a channel unused since."""
     sample, membership = process.sample, group.memberships.get(group.world.ranks[process])
     if sample is None or sample.positions is None or membership is None or membership.closing:
         return None

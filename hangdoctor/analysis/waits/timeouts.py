@@ -17,9 +17,10 @@ _TIMED_OUT = re.compile("Timed out waiting|Application timeout caused")
 def of_group(membership: Membership, device_type: str | None) -> float | None:
     """As it was last seen. None where it is not known, and so the backend's default."""
     samples = [sample for sample in membership.process.samples if sample.inside]
-    changed = {(group, kind): seconds for group, kind, seconds in samples[-1].timeouts} if samples else {}
-    made_with = membership.opening.timeout_s or (membership.opened.timeout_s if membership.opened else None)
-    return changed.get((membership.opening.group, device_type or ""), made_with)
+    for group, kind, seconds in samples[-1].timeouts if samples else ():
+        if (group, kind) == (membership.opening.group, device_type or ""):
+            return seconds
+    return membership.opening.timeout_s or (membership.opened.timeout_s if membership.opened else None)
 
 
 def of_call(call: Call) -> float | None:
@@ -71,7 +72,6 @@ def _of_calls_beside(call: Call) -> float | None:
     """On Gloo a timeout closes the group's connections, so that of an open async call ends this wait too."""
     process = call.process
     recent = [] if call.rules.queued else process.last_calls(RECENT_CALLS)
-    beside = [
-        each for each in recent if each.membership is call.membership and each.signature.is_async and not each.waited
-    ]
+    in_group = (each for each in recent if each.membership is call.membership)
+    beside = [each for each in in_group if each.signature.is_async and not each.waited]
     return min(filter(None, map(own_of_call, beside)), default=None)

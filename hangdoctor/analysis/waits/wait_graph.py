@@ -1,31 +1,38 @@
-"""Who waits for whom, and where the waits lead: to a circle, or to ranks that do not wait."""
+"""Who waits for whom, and where the waits lead: to a cycle, or to ranks that do not wait."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 from hangdoctor.analysis.knowledge import thread_kinds
 from hangdoctor.analysis.knowledge.rule import Rule, Strength
 from hangdoctor.analysis.matching import thread_waits
-from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.matching.worlds import Call, Membership, Process, World
-from hangdoctor.analysis.waits.lowering import Lowering
+from hangdoctor.analysis.waits.lowering import Lowered
 from hangdoctor.analysis.waits.solver import Absent, Step, binds, unfinished
-from hangdoctor.analysis.waits.sync_points import SyncPoints
+from hangdoctor.model.grouping import group_by
 from hangdoctor.model.stacks import Stack
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class MissingRanks:
-    """What a meeting lacks. All who wait in the meeting share it."""
+    """The ranks that have not come to a sync point. All who wait at that point share one of these."""
 
-    on: tuple[Absent, ...]  # the ranks that have not come, whether or not their hosts have made the call
+    on: tuple[Absent, ...]  # whether or not their hosts have made the call
     rule: Rule
-    mismatched: bool
-    any_of: bool
+    mismatched: bool  # the calls there differ, so nobody's arrival would help
+    any_of: bool  # one of them would be enough
+
+    @property
+    def ranks(self) -> list[int]:
+        return [absent.rank for absent in self.on if absent.rank is not None]
+
+    @property
+    def processes(self) -> list[Process]:
+        return [absent.process for absent in self.on if absent.process]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -46,30 +53,24 @@ class Wait:
         return self.subject.membership if isinstance(self.subject, Call) else self.subject
 
     @property
+    def rank(self) -> int:
+        return self.membership.rank
+
+    @property
     def world(self) -> World:
         assert self.membership.world is not None
         return self.membership.world
 
     @property
     def stack(self) -> Stack | None:
-        return self.subject.stack if isinstance(self.subject, Call) else self.subject.opening.stack
+        return self.subject.stack
 
 
 class WaitGraph:
-    def __init__(self, replay: Replay, processes: Sequence[Process], strength: Strength = Strength.UNBUFFERED) -> None:
-        self.processes, self.strength = processes, strength
-        self.sync_points = SyncPoints(replay)
-        self.host_waits = {process: thread_waits.host_waits(process) for process in processes}
-        self.steps = [s for p in processes for s in Lowering(p, self.sync_points, self.host_waits[p]).lower()]
-        self.steps += self.sync_points.close()
-        self._predicting = replay.predicting
-
-    def at(self, strength: Strength) -> WaitGraph:
-        """The same steps, with other rules binding."""
-        other = object.__new__(WaitGraph)
-        kept = ("processes", "sync_points", "host_waits", "steps", "_predicting")
-        other.__dict__.update({name: self.__dict__[name] for name in kept}, strength=strength)
-        return other
+    def __init__(self, lowered: Lowered, strength: Strength = Strength.UNBUFFERED) -> None:
+        self.lowered, self.strength = lowered, strength
+        self.sync_points, self.host_waits, self.steps = lowered.sync_points, lowered.host_waits, lowered.steps
+        self.processes, self.replay = list(lowered.host_waits), lowered.sync_points.replay
 
     @cached_property
     def stuck(self) -> set[Step]:
@@ -78,11 +79,11 @@ class WaitGraph:
     def _may_come(self, absent: Absent) -> bool:
         """A prediction rests only on calls that are known never to be made."""
         never = absent.rank is None or bool(absent.certain and absent.process and absent.process.log_is_complete)
-        return self._predicting and not never
+        return self.replay.predicting and not never
 
     @cached_property
     def waits(self) -> list[Wait]:
-        stuck, lacks, waits = self.stuck, {}, []
+        stuck, missing, waits = self.stuck, {}, []
         needed = {need for step in stuck for need, _ in step.needs if isinstance(need, Step)}
         for step in self.steps:
             if step.sync_point not in stuck or step.process is None or step.subject is None:
@@ -91,10 +92,18 @@ class WaitGraph:
                 continue
             if step.thread is not None or step in needed or not isinstance(step.subject, Call) or step.subject.holds_up:
                 assert step.sync_point is not None
-                if step.sync_point not in lacks:
-                    lacks[step.sync_point] = self._missing(step.sync_point)
-                waits.append(Wait(step.process, step.subject, lacks[step.sync_point], step))
+                if step.sync_point not in missing:
+                    missing[step.sync_point] = self._missing(step.sync_point)
+                waits.append(Wait(step.process, step.subject, missing[step.sync_point], step))
         return waits
+
+    def waiting_with(self, wait: Wait) -> list[Wait]:
+        """All the waits at its sync point."""
+        return [other for other in self.waits if other.missing is wait.missing]
+
+    def waits_of_missing(self, wait: Wait) -> list[list[Wait]]:
+        """Of each rank that it lacks and that waits elsewhere, the waits, oldest first."""
+        return [self.by_process[each] for each in wait.missing.processes if each in self.by_process]
 
     @cached_property
     def needed(self) -> set[Process | None]:
@@ -103,14 +112,12 @@ class WaitGraph:
     @cached_property
     def by_process(self) -> dict[Process, list[Wait]]:
         """Oldest first. A process whose main thread is busy outside communication does not count as waiting."""
-        grouped: dict[Process, list[Wait]] = defaultdict(list)
-        for wait in self.waits:
-            grouped[wait.process].append(wait)
+        grouped = group_by(self.waits, lambda wait: wait.process)
         return {process: waits for process, waits in grouped.items() if not _main_is_elsewhere(process, waits)}
 
     @cached_property
     def outside(self) -> dict[Absent, list[Wait]]:
-        """The ranks that are waited for and do not wait, with one wait of each meeting that lacks them."""
+        """The ranks that are waited for and do not wait, with one wait of each sync point that lacks them."""
         found: dict[Absent, list[Wait]] = defaultdict(list)
         for wait in {wait.missing: wait for waits in self.by_process.values() for wait in reversed(waits)}.values():
             for absent in wait.missing.on:
@@ -120,7 +127,7 @@ class WaitGraph:
 
     @cached_property
     def cycles(self) -> list[list[Wait]]:
-        """The waits inside each circle that leads to no other circle. Those that lead to nobody else come first."""
+        """The waits of each cycle that leads to no other cycle, since the other one would be the cause."""
         edges: dict[object, list[object]] = {}
         for process, waits in self.by_process.items():
             edges[process] = [wait.missing for wait in waits]
@@ -163,7 +170,10 @@ def _main_is_elsewhere(process: Process, waits: list[Wait]) -> bool:
 
 
 def _components(edges: dict[object, list[object]]) -> Iterator[set[object]]:
-    """Tarjan's strongly connected components, without recursion. Each comes after those that it leads to."""
+    """Tarjan's strongly connected components, without recursion. Each comes after those that it leads to.
+
+    networkx has this, but importing it would slow the start of every report.
+    """
     order: dict[object, int] = {}
     low: dict[object, int] = {}
     open_nodes: list[object] = []

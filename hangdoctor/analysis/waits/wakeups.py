@@ -6,8 +6,8 @@ Each of these rules out a proof. The assumptions that remain are listed in docs/
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
-from hangdoctor.analysis.findings import describe
 from hangdoctor.analysis.knowledge import thread_kinds
 from hangdoctor.analysis.matching import thread_waits
 from hangdoctor.analysis.matching.worlds import Call, Process
@@ -18,37 +18,43 @@ from hangdoctor.model.facts import Sampled
 from hangdoctor.model.stacks import Stack
 
 
-def find(process: Process, waits: Sequence[Step], sources: Mapping[str, str]) -> str | None:
-    """In words for a report. `waits` are the steps in which its threads stand."""
+@dataclass(frozen=True, slots=True)
+class Wakeup:
+    reason: str  # for a report
+    stack: Stack | None = None  # of the wait or the call that it concerns
+
+
+def find(process: Process, waits: Sequence[Step], sources: Mapping[str, str]) -> Wakeup | None:
+    """`waits` are the steps in which its threads stand."""
     return next(_all(process, waits, sources), None)
 
 
-def _all(process: Process, waits: Sequence[Step], sources: Mapping[str, str]) -> Iterator[str]:
+def _all(process: Process, waits: Sequence[Step], sources: Mapping[str, str]) -> Iterator[Wakeup]:
     for step in waits:
         seconds = timeouts.own_of_step(step) if _raises_at_timeout(step) else None
         if seconds and is_caught(step, sources):
-            yield f"a timeout of {seconds:g} s, which the code around {describe.place(_stack(step))} catches"
+            yield Wakeup(f"a timeout of {seconds:g} s, which its code catches", step.place)
         elif seconds and _is_on_a_helper(process, step):
-            yield f"a timeout of {seconds:g} s at {describe.place(_stack(step))}, which would end only a helper thread"
+            yield Wakeup(f"a timeout of {seconds:g} s, which would end only a helper thread", step.place)
     sample = process.sample
     if sample is None:
         return
     if sample.serves_rpc:
-        yield "its RPC agent, which runs whatever another process asks for"
+        yield Wakeup("its RPC agent, which runs whatever another process asks for")
     for call in map(process.call, sample.callbacks):
         if call is None:
-            yield "a callback on a future that has not completed"
+            yield Wakeup("a callback on a future that has not completed")
         elif call.signature.timeout_s and timeouts.own_of_call(call):
-            yield f"a callback, which runs when {describe.title(call)} times out after {call.signature.timeout_s:g} s"
+            yield Wakeup(f"a callback, which runs at its call's timeout of {call.signature.timeout_s:g} s", call.stack)
     yield from _signals(process, sample, sources)
     if any(thread_kinds.is_passive(thread) and thread.stack.user for thread in sample.threads):
         for thread in filter(thread_kinds.is_draining_a_queue, sample.threads):
-            yield f"thread `{thread.name}`, which is still working off a queue"
+            yield Wakeup(f"thread `{thread.name}`, which is still working off a queue")
 
 
 def is_caught(wait: Step, sources: Mapping[str, str]) -> bool:
     """Whether its thread would go on if the wait failed."""
-    return handlers.catches_failed_call(sources, _stack(wait))
+    return handlers.catches_failed_call(sources, wait.place)
 
 
 def _is_on_a_helper(process: Process, wait: Step) -> bool:
@@ -57,23 +63,18 @@ def _is_on_a_helper(process: Process, wait: Step) -> bool:
     return any(thread.thread == wait.thread and thread.name not in (None, "MainThread") for thread in sampled)
 
 
-def _stack(step: Step) -> Stack | None:
-    subject = step.subject
-    return step.stack or (subject.stack if isinstance(subject, Call) else subject.opening.stack if subject else None)
-
-
 def _raises_at_timeout(step: Step) -> bool:
     """Elsewhere on a backend that queues, a watchdog ends the process instead."""
     call = step.subject
     return not isinstance(call, Call) or call.rules.wait_blocks_host or not call.returned or step.timeout_s is not None
 
 
-def _signals(process: Process, sample: Sampled, sources: Mapping[str, str]) -> Iterator[str]:
+def _signals(process: Process, sample: Sampled, sources: Mapping[str, str]) -> Iterator[Wakeup]:
     """Handlers run only on the main thread. It leaves a wait of `threading` for them, and no wait of torch's."""
     main = thread_waits.main_thread(process)
     if main is None or not thread_kinds.is_passive(main):
         return
     if sample.handled_signals:
-        yield f"its handler for {' or '.join(sample.handled_signals)}, which the main thread would run"
+        yield Wakeup(f"its handler for {' or '.join(sample.handled_signals)}, which the main thread would run")
     if handlers.catches_ctrl_c(sources, main.stack):
-        yield "Ctrl-C, which its main thread catches"
+        yield Wakeup("Ctrl-C, which its main thread catches")

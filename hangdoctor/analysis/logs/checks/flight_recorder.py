@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from hangdoctor.analysis.knowledge import agreement, backends
+from hangdoctor.analysis.knowledge import agreement
 from hangdoctor.analysis.knowledge.advice import NETWORK, SAME_SIZES, WHERE_IT_IS
 from hangdoctor.analysis.logs.context import LogContext
 from hangdoctor.analysis.logs.mismatch import disagreement
@@ -176,12 +176,7 @@ def _closed(context: LogContext, pending: Pending) -> Finding | None:
     waiting = {head.rank for head in pending.heads}
     lacks = {name: sorted(set(same[0].needs) - {each.rank for each in same}) for name, same in heads.items()}
     for name, same in heads.items():
-        if (
-            len(same) > 1
-            and same[0].needs
-            and not lacks[name]
-            and backends.by_name(pending.dumps[same[0].rank].backend).queued
-        ):
+        if len(same) > 1 and same[0].needs and not lacks[name] and pending.on_device(same[0].rank):
             message = f"all {len(same)} ranks entered the `{same[0].call.op}` {same[0].where}, and none finished it"
             details = ["dumps hold no root, reduce op or split sizes, so a mismatch in those is not ruled out"]
             on = _cited(pending, same[:2])

@@ -1,0 +1,137 @@
+"""The order of all checks, with the reason for each one's place.
+
+One fault shows as many symptoms, so in each list the first check that finds something wins, unless the list says
+otherwise. A cause therefore stands before whatever it can bring about.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import TypeVar
+
+from hangdoctor.analysis.checks import (
+    as_nccl,
+    call_mismatch,
+    crashes,
+    cycles,
+    ddp,
+    devices,
+    exits,
+    group_creation,
+    races,
+    rendezvous,
+    stuck,
+    tags,
+    transport,
+    unwaited,
+    wrong_group,
+)
+from hangdoctor.analysis.findings.context import Check, CheckContext
+from hangdoctor.analysis.logs.checks import (
+    absent,
+    all_timed_out,
+    desync,
+    fingerprints,
+    flight_recorder,
+    nccl_collectives,
+    nccl_p2p,
+    network,
+    ras,
+    silence,
+    sizes,
+    splits,
+    stacks,
+    threads,
+    watchdog,
+)
+from hangdoctor.analysis.logs.checks import crashes as log_crashes
+from hangdoctor.analysis.logs.checks import ddp as log_ddp
+from hangdoctor.analysis.logs.checks import devices as log_devices
+from hangdoctor.analysis.logs.checks import exits as log_exits
+from hangdoctor.analysis.logs.checks import rendezvous as log_rendezvous
+from hangdoctor.analysis.logs.context import LogContext
+from hangdoctor.model.diagnosis import Finding, Kind, Note
+
+_Context = TypeVar("_Context")
+LogCheck = Callable[[LogContext], Iterator[Finding]]
+
+# What to say of ranks that wait for each other: the most specific fault that explains the cycle.
+CYCLE_EXPLANATIONS: list[cycles.Explanation] = [
+    cycles.near_miss,  # a send and a receive that differ only in tag, group or batching
+    wrong_group.in_cycle,  # the same collective on two groups
+    cycles.first_batch,  # it waits for a communicator, so it would pass for a skipped collective or message
+    cycles.skipped_collective,  # the source or the history shows the skip
+    cycles.queued_behind_message,  # all calls were made, so before any counting
+    cycles.surplus_message,  # only counts, which any of the above would upset too
+]
+_find_cycle = partial(cycles.find, explanations=CYCLE_EXPLANATIONS)
+
+# In a recording: why the job stopped.
+CAUSES: list[Check] = [
+    rendezvous.find_conflict,  # with two claims to one rank, no later evidence can be trusted
+    devices.find,  # the backend raises for these, which would pass for a crash
+    ddp.find_model_mismatch,  # DDP raises on some ranks, and its own collectives disagree
+    ddp.find_unused,  # DDP raises at the next forward, and leaves the others in a reduction
+    crashes.find,  # a dead rank explains every wait and every missing call
+    rendezvous.find_unfilled,  # after crashes, which also leave a world unfilled
+    races.find_cause,  # a race swaps calls, which shows as a mismatch or a cycle
+    tags.find,  # swapped messages show as a mismatch of sizes
+    wrong_group.find,  # the stray call shows as a mismatch in the group that it went to
+    call_mismatch.find,  # certain from the calls alone; all below rest on who waits for whom
+    unwaited.find_cause,  # a dropped or polled message looks like a rank that has left or is stuck
+    group_creation.find,  # ranks in different groups look like a cycle or a missing call
+    group_creation.find_passed,  # the same, where the creation itself did not block
+    exits.find,  # a rank that has left will never come, whatever else the others wait for
+    rendezvous.find_store_wait,  # a rank that waits on the store looks stuck
+    _find_cycle,  # a cycle stays even if a slow rank outside it arrives
+    stuck.find,  # only likely: the rank may be slow
+    transport.find,  # only once no code is to blame
+]
+# All of these run. They spoil results without stopping anything, so they stand beside a cause ...
+LATENT: list[Check] = [call_mismatch.find_passed, races.find, unwaited.find]
+# ... unless it is one of these, after which any calls may pair and disagree.
+HIDE_LATENT = (Kind.MISSING_CALL, Kind.OP_MISMATCH, Kind.UNEVEN_INPUTS, Kind.THREAD_UNSAFE)
+# All of these run, and need no stalled job.
+WHILE_RUNNING: list[Check] = [call_mismatch.find, call_mismatch.find_passed, tags.find]
+NOTES: list[Callable[[CheckContext], Iterator[Note]]] = [group_creation.notes, races.notes, unwaited.notes]
+
+# In a run that passed on Gloo, under `--as nccl`. The order and its reasons are those of CAUSES.
+AS_NCCL: list[Check] = [
+    partial(as_nccl.find_forbidden, checks=[devices.find, races.find, tags.find]),
+    partial(as_nccl.find_hang, checks=[group_creation.find, _find_cycle, exits.find]),
+]
+
+# In logs: a message names the fault. These also add to what a recording shows.
+STATED: list[LogCheck] = [
+    log_devices.find,  # it ends in an exception, which would pass for a crash
+    threads.find,  # so does this
+    log_crashes.find,  # a dead rank brings about all of the messages below
+    log_ddp.find,  # it throws the calls out of step
+    fingerprints.find,  # it names ranks and calls
+    sizes.find,  # it shows a mismatch too, but names neither
+    network.find,  # any of the above can break a connection
+]
+# In logs: the fault is inferred, which a recording does better. Richer evidence comes first.
+INFERRED: list[LogCheck] = [
+    flight_recorder.find,  # each rank's calls, with groups, stacks and completion
+    nccl_collectives.find,  # each rank's calls, without those
+    nccl_p2p.find,  # the same for messages, which a mismatch of collectives also leaves unpaired
+    watchdog.find,  # one call of each rank that timed out
+    ras.find,  # counts of launches, of every rank
+    absent.find,  # torch names the ranks that did not come, but not why
+    desync.find,  # the same report, where all did come
+    splits.find,  # the stacks of these ranks would only show different calls
+    stacks.find,  # where ranks stand, without positions or groups
+    log_rendezvous.find,  # a stack shows better why a rank never joined
+    silence.find,  # it rests on what a rank did not print
+    all_timed_out.find,  # only once no code is to blame
+    log_exits.find,  # it cannot even say who left
+]
+# A mismatch in Flight Recorder dumps outranks what logs state, apart from these, which throw calls out of step.
+BEFORE_A_MISMATCH = (Kind.DDP_UNUSED_PARAMETERS, Kind.DDP_MODEL_MISMATCH, Kind.DEVICE_CONFLICT, Kind.THREAD_UNSAFE)
+
+
+def first_findings(checks: Sequence[Callable[[_Context], Iterator[Finding]]], context: _Context) -> list[Finding]:
+    """Those of the first check that finds something."""
+    return next((findings for check in checks if (findings := list(check(context)))), [])
