@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 MOST_SPANS = 6
+_IRREGULAR = {"is": "are", "was": "were", "has": "have", "does": "do", "passes": "pass", "reaches": "reach"}
 
 
 def spans(ranks: Iterable[int]) -> str:
@@ -30,11 +31,13 @@ def named(ranks: Iterable[int]) -> str:
 
 
 def doing(ranks: Iterable[int], singular: str, plural: str | None = None) -> str:
-    """`rank 3 waits` or `ranks 0-2 wait`. By default the plural drops the first word's final s."""
+    """`rank 3 waits` or `ranks 0-2 wait`. By default the plural drops the verb's final s."""
     unique = set(ranks)
     if len(unique) <= 1:
         return f"{named(unique)} {singular}"
     if plural is None:
-        verb, space, rest = singular.partition(" ")
-        plural = {"is": "are", "was": "were", "has": "have"}.get(verb, verb.removesuffix("s")) + space + rest
+        words = singular.split(" ")
+        at = int(words[0] == "never")
+        words[at] = _IRREGULAR.get(words[at], words[at].removesuffix("s"))
+        plural = " ".join(words)
     return f"{named(unique)} {plural}"

@@ -8,6 +8,7 @@ import numpy as np
 from hangdoctor.analysis.diagnose import recordings
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.waits import lowering
+from hangdoctor.analysis.waits.wait_graph import WaitGraph
 from hangdoctor.model import facts
 from hangdoctor.model.diagnosis import Ending, Job
 from hangdoctor.model.evidence import CALL, MARK, CallFlag, Evidence, Mark, Site, Track
@@ -202,8 +203,6 @@ def diagnose(program, judging=None, **backend):
 
 def replay_says_it_hangs(program):
     """The replay's own answer under Gloo's rules, from all of a program's calls and with no word of what completed."""
-    from hangdoctor.analysis.waits.wait_graph import WaitGraph
-
     replay = replayed(History(program, blocking=False).finished().evidence(), predicting=True)
     graph = WaitGraph(lowering.lower(replay, list(replay.processes.values())))
     return any(step.thread is not None for step in graph.stuck)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 
 from hangdoctor.analysis.divergence import fork
 from hangdoctor.analysis.findings import arguments, labels
@@ -16,16 +17,17 @@ MOST_EXPLAINED = 64
 
 
 def find(context: CheckContext) -> Iterator[Finding]:
-    """The ones that stopped the job, or threw its calls out of step."""
-    yield from [finding for finding, stopping in _all(context) if stopping][:1]
+    """The first mismatch that stopped the job, or threw its calls out of step."""
+    return islice((finding for finding, stopping in _all(context) if stopping), 1)
 
 
 def find_passed(context: CheckContext) -> Iterator[Finding]:
-    """The ones that the backend let through, with wrong results."""
+    """The mismatches that the backend let through, with wrong results."""
     yield from (finding for finding, stopping in _all(context) if not stopping)
 
 
 def _all(context: CheckContext) -> list[tuple[Finding, bool]]:
+    """Each finding, and whether its mismatch stopped the job."""
     found: dict[object, tuple[Finding, bool]] = {}
     for finding, stopping in [*_collectives(context), *_messages(context)]:
         key = finding.kind, frozenset(label.stack for label in finding.calls)

@@ -54,14 +54,14 @@ def first_batch(context: CheckContext, cycle: list[Wait]) -> Finding | None:
     wait = next((w for w in waits if w.call and w.call.signature.is_p2p and w.call.batched), None)
     if wait is None or wait.call is None:
         return None
-    group, absent = describe.group_text(wait.call.group), doing(wait.missing.ranks, "does", "do")
+    group, absent = describe.group_text(wait.call.group), doing(wait.missing.ranks, "does")
     return context.finding(
         Kind.MISSING_CALL,
         context.certainty,
         wait.world,
         f"the first use of {group} is a batch that {absent} not join",
         "make one collective on the group with all its members, such as a `barrier`, before the first batch",
-        calls=[labels.of_subject(each.subject, with_group=True) for each in [wait, *cycle]],
+        calls=labels.of_waits([wait, *cycle], with_group=True),
     )
 
 
@@ -157,7 +157,7 @@ def _plain_cycle(context: CheckContext, cycle: list[Wait]) -> Finding:
         world,
         message,
         advice,
-        calls=[labels.of_subject(wait.subject, with_group=len(groups) > 1) for wait in waits if wait.world is world],
+        calls=labels.of_waits((wait for wait in waits if wait.world is world), with_group=len(groups) > 1),
     )
 
 

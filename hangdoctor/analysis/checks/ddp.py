@@ -15,19 +15,19 @@ from hangdoctor.analysis.matching import thread_waits
 from hangdoctor.analysis.matching.worlds import Call, Process
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Label
 from hangdoctor.model.facts import ModelWrapped
-from hangdoctor.model.ranks import doing, named
+from hangdoctor.model.ranks import named
 
 LATER_CALLS = 8
 _UNFINISHED = "Expected to have finished reduction"
 
 
 def find_model_mismatch(context: CheckContext) -> Iterator[Finding]:
-    sync_points: dict[tuple[int, int], list[tuple[Call, ModelWrapped]]] = {}
+    by_check: dict[tuple[int, int], list[tuple[Call, ModelWrapped]]] = {}
     for process in context.processes:
         for model in process.models:
             if call := _first_call(process, model):
-                sync_points.setdefault((call.channel, call.index), []).append((call, model))
-    for wrapped in sync_points.values():
+                by_check.setdefault((call.channel, call.index), []).append((call, model))
+    for wrapped in by_check.values():
         for parameters in zip_longest(*(model.parameters for _, model in wrapped)):
             if len({parameter and parameter[1:] for parameter in parameters}) > 1:
                 yield _model_mismatch(context, wrapped, parameters)
@@ -86,14 +86,9 @@ def find_unused(context: CheckContext) -> Iterator[Finding]:
         f"{subject} got no gradient {where}, so DDP's reduction never finishes",
         "make every parameter take part in the loss, freeze it, or pass `find_unused_parameters=True`",
         culprits=names if differ else (),
-        calls=[
-            *(_where(context, each, world.ranks[each]) for each in affected),
-            *(labels.of_call(call) for call in reducing),
-        ],
+        calls=[*(_where(context, each, world.ranks[each]) for each in affected), *map(labels.of_call, reducing)],
         excerpts=labels.excerpts_of(context.sources, [labels.of_call(call) for call in reducing[:1]]),
-        details=[
-            f"{doing([rank], 'lacks')} {describe.listed(own)}" for rank, own in list(names.items())[:4] if own != unused
-        ],
+        details=[f"rank {rank} lacks {describe.listed(own)}" for rank, own in list(names.items())[:4] if own != unused],
     )
 
 

@@ -22,11 +22,8 @@ def find(context: CheckContext) -> Iterator[Finding]:
 
 
 def _first_of_each_kind(process: Process) -> list[Call]:
-    """Rejected calls too: the backend's refusal is the very fault."""
-    if not any(
-        membership.group and (membership.rules("cpu").queued or membership.rules("cuda").queued)
-        for membership in process.memberships.values()
-    ):
+    """Its first call on each group and device. Rejected calls count, since the refusal is the fault."""
+    if not process.has_queued_backend:
         return []
     rows = {id(site): row for row, site in reversed(list(enumerate(process.history["site"].tolist())))}
     firsts: dict[object, Call] = {}
@@ -46,18 +43,17 @@ def _unsupported(context: CheckContext, calls: list[Call]) -> Iterator[Finding]:
     any_source = [call for call in any_source if context.replay.predicting or refused(call)]
     on_cpu = [call for call in calls if call.signature.device == "cpu" and not call.rules.cpu_tensors and refused(call)]
     cases = (
-        (any_source, "receives from any source", "name the sender with `src=`, or use a Gloo group for this"),
-        (on_cpu, "passes a CPU tensor", 'move it to the GPU, or start with `backend="cpu:gloo,cuda:nccl"`'),
+        (any_source, "receives", "from any source", "name the sender with `src=`, or use a Gloo group for this"),
+        (on_cpu, "passes", "a CPU tensor", 'move it to the GPU, or start with `backend="cpu:gloo,cuda:nccl"`'),
     )
-    for found, what, advice in cases:
+    for found, verb, what, advice in cases:
         if found:
             world, ranks = found[0].group.world, {call.rank for call in found}
             yield context.finding(
                 Kind.UNSUPPORTED_CALL,
                 Certainty.PROVEN,
                 world,
-                f"{doing(ranks, what, what.replace('receives', 'receive').replace('passes', 'pass'))}, "
-                f"which {found[0].rules.name} cannot take",
+                f"{doing(ranks, verb)} {what}, which {found[0].rules.name} cannot take",
                 advice,
                 culprits=ranks if len(ranks) < world.size else (),
                 calls=[labels.of_call(call) for call in found],
@@ -70,9 +66,9 @@ def _shared(context: CheckContext, calls: list[Call]) -> Iterator[Finding]:
         started, uuid = call.process.started, call.process.devices.get(call.signature.device or "")
         if started is not None and uuid is not None and "NCCL_HOSTID" not in dict(started.env):
             users.setdefault((call.group, started.host, uuid), {}).setdefault(call.rank, call)
-    for sharing in [list(each.values()) for each in users.values() if len(each) > 1][:1]:
-        call, started = sharing[0], sharing[0].process.started
-        gpu = f"{call.process.devices[call.signature.device or '']} of {started and started.host}"
+    if sharing := next((list(each.values()) for each in users.values() if len(each) > 1), None):
+        call = sharing[0]
+        gpu = f"{call.process.devices[call.signature.device or '']} of {call.process.host}"
         yield context.finding(
             Kind.DEVICE_CONFLICT,
             Certainty.PROVEN,

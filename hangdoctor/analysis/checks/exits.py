@@ -22,12 +22,10 @@ def find(context: CheckContext) -> Iterator[Finding]:
     waits = [(absent, wait) for absent, waits in context.wait_graph.outside.items() for wait in waits if absent.certain]
     waits = [(absent, wait) for absent, wait in waits if not timeouts.were_given_up([wait.call])]
     left = [(a.process, wait) for a, wait in waits if a.process and has_left(context, a.process, wait.world)]
-    if walked_out := [(process, wait) for process, wait in left if _walked_out(process, wait.world)]:
-        wait = walked_out[0][1]
-        sides = [
-            labels.of_subject(other.subject) for other in context.wait_graph.waits if other.missing is wait.missing
-        ]
-        yield _exited(context, wait.world, [process for process, each in walked_out if each.world is wait.world], sides)
+    if early := [(process, wait) for process, wait in left if _exited_early(process, wait.world)]:
+        wait = early[0][1]
+        sides = labels.of_waits(context.wait_graph.waiting_with(wait))
+        yield _exited(context, wait.world, [process for process, each in early if each.world is wait.world], sides)
     elif behind := [pair for channel in context.channels if (pair := _left_behind(context, channel))]:
         yield _unanswered(context, *min(behind, key=lambda pair: min(call.id for call in pair[0].calls(pair[1]))))
     elif messages := [wait.call for _, wait in left if wait.call and wait.call.signature.is_p2p]:
@@ -35,7 +33,7 @@ def find(context: CheckContext) -> Iterator[Finding]:
 
 
 def has_left(context: CheckContext, process: Process, world: World) -> bool:
-    """By its own will, and with its log whole."""
+    """Whether it left the world by choice, without an error, and was recorded to the end."""
     membership = _home(process, world)
     if process.blind or process.crash or context.ended_by_signal(process) or not process.observes("calls"):
         return False
@@ -46,11 +44,7 @@ def has_left(context: CheckContext, process: Process, world: World) -> bool:
 
 
 def _home(process: Process, world: World) -> Membership:
-    return next(
-        membership
-        for membership in process.memberships.values()
-        if membership.world is world and membership.home is None
-    )
+    return next(home for home in process.homes if home.world is world)
 
 
 def last_place(process: Process, world: World) -> Stack | None:
@@ -58,7 +52,7 @@ def last_place(process: Process, world: World) -> Stack | None:
     return closing.stack if closing else process.exiting.stack if process.exiting else None
 
 
-def _walked_out(process: Process, world: World) -> bool:
+def _exited_early(process: Process, world: World) -> bool:
     """Whether it called `exit` on the way, rather than coming to the end of its script."""
     if process.exiting is None:
         return process.gone and _home(process, world).closing is None
@@ -84,10 +78,10 @@ def _left_behind(context: CheckContext, channel: Channel) -> tuple[Channel, int,
 
 def _unanswered(context: CheckContext, channel: Channel, position: int, gone: list[Process]) -> Finding:
     world = channel.group.world
-    if walked_out := [process for process in gone if _walked_out(process, world)]:
-        return _exited(context, world, walked_out, [labels.of_call(call) for call in channel.calls(position)])
-    stands = [RankPosition(each, world.ranks[each], None, last_place(each, world), each.last_id + 1) for each in gone]
-    return fork.explain(context, channel, position, stands, Certainty.PROVEN)
+    if early := [process for process in gone if _exited_early(process, world)]:
+        return _exited(context, world, early, [labels.of_call(call) for call in channel.calls(position)])
+    others = [RankPosition(each, world.ranks[each], None, last_place(each, world), each.last_id + 1) for each in gone]
+    return fork.explain(context, channel, position, others, Certainty.PROVEN)
 
 
 def _exited(context: CheckContext, world: World, processes: list[Process], needing: list[Label]) -> Finding:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import zip_longest
 
 from hangdoctor.analysis.checks.exits import has_left, last_place
@@ -15,30 +15,35 @@ from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Label, Note
 from hangdoctor.model.ranks import doing, named
 
 HELP = "make the same `new_group` calls in the same order on every rank, members or not"
-Sides = dict[object, list[tuple[int, Membership | None]]]
+Side = list[tuple[int, Membership | None]]  # ranks, each with the group that it makes at this point, if any
+Sides = dict[object, Side]  # by the members that they pass
 
 
 def find(context: CheckContext) -> Iterator[Finding]:
     for wait in context.wait_graph.waits:
-        is_split = wait.missing.rule.is_a(rule.SPLIT)
-        group, world = wait.membership.group, wait.world
-        strangers = [
-            absent.process
-            for absent in wait.missing.on
-            if absent.process
-            and absent.process.log_is_complete
-            and (is_split or (group and absent.rank not in group.memberships))
-            if absent.process in context.wait_graph.by_process or has_left(context, absent.process, world)
-        ]
-        if not strangers or not wait.process.log_is_complete or (group and group.is_default):
+        if not _waits_for_non_members(context, wait):
             continue
-        sides = next((sides for sides in _differences(world) if not _is_harmless(sides)), None)
-        finding = (
-            _splits(context, wait) if is_split and sides is None else _names(context, wait) if sides is None else None
-        )
-        if finding := finding or (sides and _different(context, world, sides)) or None:
+        if sides := _first_harmful(wait.world):
+            finding: Finding | None = _different(context, wait.world, sides)
+        else:
+            finding = _splits(context, wait) if wait.missing.rule.is_a(rule.SPLIT) else _names(context, wait)
+        if finding:
             yield finding
             return
+
+
+def _waits_for_non_members(context: CheckContext, wait: Wait) -> bool:
+    """Whether it waits for a rank that never made this group or split, and that has left or waits elsewhere."""
+    group, is_split = wait.membership.group, wait.missing.rule.is_a(rule.SPLIT)
+    if not wait.process.log_is_complete or (group and group.is_default):
+        return False
+    strangers = [each.process for each in wait.missing.on if is_split or (group and each.rank not in group.memberships)]
+    known = (process for process in strangers if process and process.log_is_complete)
+    return any(each in context.wait_graph.by_process or has_left(context, each, wait.world) for each in known)
+
+
+def _first_harmful(world: World) -> Sides | None:
+    return next((sides for sides in _differences(world) if not _is_harmless(sides)), None)
 
 
 def find_passed(context: CheckContext) -> Iterator[Finding]:
@@ -46,51 +51,45 @@ def find_passed(context: CheckContext) -> Iterator[Finding]:
     for world in context.worlds:
         used = [channel.group for channel in context.channels if channel.reached and channel.group.world is world]
         # Where making a group waits for its members, one that came about without some of them did so by luck.
-        made = [(group, next(iter(group.memberships.values()))) for group in world.groups.values()]
-        used += [
-            group
-            for group, membership in made
-            if membership.home and membership.ready and membership.rules("cpu").creation_waits
-        ]
+        made = {group: next(iter(group.memberships.values())) for group in world.groups.values()}
+        used += [group for group, own in made.items() if own.home and own.ready and own.rules("cpu").creation_waits]
         absent = (world.process(rank) for group in used for rank in group.members if rank not in group.memberships)
         if any(process and has_left(context, process, world) for process in absent):
-            if sides := next((sides for sides in _differences(world) if not _is_harmless(sides)), None):
+            if sides := _first_harmful(world):
                 yield _different(context, world, sides)
 
 
 def notes(context: CheckContext) -> Iterator[Note]:
     for world in context.worlds:
-        if not all(_is_harmless(sides) for sides in _differences(world) if None not in sides):
-            continue
-        if sides := next((each for each in _differences(world) if _is_harmless(each) and None not in each), None):
-            membership = next(membership for side in sides.values() for _, membership in side if membership)
-            where = describe.place(membership.stack)
+        made_by_all = [sides for sides in _differences(world) if None not in sides]
+        if made_by_all and all(map(_is_harmless, made_by_all)):
+            where = describe.place(_example(made_by_all[0].values()).stack)
             yield Note(
                 f"ranks pass different members to `new_group` at {where}; it works, but torch does not promise it"
             )
 
 
+def _example(sides: Iterable[Side]) -> Membership:
+    return next(membership for side in sides for _, membership in side if membership)
+
+
 def _creations(world: World) -> dict[int, list[Membership]]:
-    """Those that all ranks must make. A locally synchronised one concerns its members alone."""
-    return {
-        rank: [
-            membership
-            for membership in process.memberships.values()
-            if membership.world is world and membership.home and not membership.opening.local_sync
-        ]
-        for process, rank in world.ranks.items()
-        if process.log_is_complete and not process.lost_before
-    }
+    """By rank, the groups that all ranks must make. A locally synchronised one concerns its members alone."""
+    creations = {}
+    for process, rank in world.ranks.items():
+        if process.log_is_complete and not process.lost_before:
+            in_world = (each for each in process.memberships.values() if each.world is world and each.home)
+            creations[rank] = [each for each in in_world if not each.opening.local_sync]
+    return creations
 
 
 def _differences(world: World) -> Iterator[Sides]:
+    """Compares the ranks' first creations, then their second ones, and so on."""
     creations, whole = _creations(world), tuple(range(world.size))
     for memberships in zip_longest(*creations.values()):
         sides: Sides = {}
         for rank, membership in zip(creations, memberships, strict=True):
-            key = membership and (
-                membership.opening.split or (membership.ranks if membership.ranks != whole else None) or "all"
-            )
+            key = membership and (membership.opening.split or membership.ranks or whole)
             sides.setdefault(key, []).append((rank, membership))
         if len(sides) > 1:
             yield sides
@@ -99,10 +98,8 @@ def _differences(world: World) -> Iterator[Sides]:
 def _is_harmless(sides: Sides) -> bool:
     """Whether every group that was asked for came about, and no rank's count of groups fell behind."""
     memberships = [membership for side in sides.values() for _, membership in side]
-    return all(
-        s is not None and s.ready and (s.group is None or len(s.group.memberships) == len(s.members))
-        for s in memberships
-    )
+    groups = [each.group for each in memberships if each and each.group]
+    return all(each and each.ready for each in memberships) and all(group.is_filled for group in groups)
 
 
 def _different(context: CheckContext, world: World, sides: Sides) -> Finding:
@@ -111,13 +108,10 @@ def _different(context: CheckContext, world: World, sides: Sides) -> Finding:
     for side in ordered:
         membership = side[0][1]
         ranks = [rank for rank, _ in side]
-        texts.append(
-            f"{doing(ranks, 'calls')} `{describe.creation_text(membership)}`"
-            if membership
-            else f"{doing(ranks, 'makes')} none"
-        )
+        made = membership and f"{doing(ranks, 'calls')} `{describe.creation_text(membership)}`"
+        texts.append(made or f"{doing(ranks, 'makes')} none")
         shown += [labels.of_creation(each) if each else _elsewhere(context, world, rank) for rank, each in side]
-    example = next(membership for side in ordered for _, membership in side if membership)
+    example = _example(ordered)
     number = _creations(world)[example.rank].index(example) + 1
     rest = [rank for side in ordered[:-1] for rank, _ in side]
     is_mesh = example.stack is not None and example.stack.passes("distributed/device_mesh.py")
@@ -133,8 +127,8 @@ def _different(context: CheckContext, world: World, sides: Sides) -> Finding:
     )
 
 
-def _skipped(world: World, sides: list[list[tuple[int, Membership | None]]], number: int) -> str | None:
-    """One side's call here is the other's next one."""
+def _skipped(world: World, sides: list[Side], number: int) -> str | None:
+    """Says so if one side's call here is the other's next one."""
     for (rank, membership), behind in ((sides[-1][0], sides[0]), (sides[0][0], sides[-1])):
         following, theirs = _creations(world)[rank][number : number + 1], behind[0][1]
         if membership and theirs and following and following[0].stack == theirs.stack != membership.stack:
@@ -146,9 +140,9 @@ def _elsewhere(context: CheckContext, world: World, rank: int) -> Label:
     process = world.process(rank)
     assert process is not None
     waits = context.wait_graph.by_process.get(process)
-    return (
-        labels.of_subject(waits[0].subject) if waits else Label((rank,), "elsewhere", stack=last_place(process, world))
-    )
+    if waits:
+        return labels.of_subject(waits[0].subject)
+    return Label((rank,), "elsewhere", stack=last_place(process, world))
 
 
 def _names(context: CheckContext, wait: Wait) -> Finding | None:
@@ -159,15 +153,14 @@ def _names(context: CheckContext, wait: Wait) -> Finding | None:
         for process in world.ranks
         for other in process.memberships.values()
         if other.world is world and other.group and other.home and tuple(other.members) == tuple(membership.members)
-        if len(other.group.memberships) < len(other.members)
+        if not other.group.is_filled
     ]
-    if len({other.name for other in twins}) < 2 and not membership.opening.local_sync:
-        return None
+    creation = describe.creation_text(membership)
     if len({other.name for other in twins}) < 2:
-        absent = [absent.rank for absent in wait.missing.on if absent.rank is not None]
-        message, advice = f"{doing(absent, 'does', 'do')} not call `{describe.creation_text(membership)}`", HELP
+        if not membership.opening.local_sync:
+            return None
+        message, advice = f"{doing(wait.missing.ranks, 'does')} not call `{creation}`", HELP
     else:
-        creation = describe.creation_text(membership)
         message = f"{named(other.rank for other in twins)} all call `{creation}`, under different names"
         advice = "drop `use_local_synchronization=True`, and make every group on every rank"
     return context.finding(
@@ -182,11 +175,8 @@ def _names(context: CheckContext, wait: Wait) -> Finding | None:
 
 
 def _splits(context: CheckContext, wait: Wait) -> Finding:
-    ahead = [each.rank for each in context.wait_graph.waits if each.missing is wait.missing]
-    behind = [absent.rank for absent in wait.missing.on if absent.rank is not None]
-    others = [
-        waits[0] for a in wait.missing.on if a.process and (waits := context.wait_graph.by_process.get(a.process))
-    ]
+    ahead, behind = [each.rank for each in context.wait_graph.waiting_with(wait)], wait.missing.ranks
+    others = [own[0] for own in context.wait_graph.waits_of_missing(wait)]
     if (wait.membership.home or wait.membership).rules("cuda").always_bound:
         advice = "make every NCCL group on every rank, without `use_local_synchronization=True`"
         detail = "from torch 2.15 every NCCL group is a split of the world's communicator, which needs all ranks"
@@ -199,6 +189,6 @@ def _splits(context: CheckContext, wait: Wait) -> Finding:
         wait.world,
         f"{doing(ahead, 'splits')} the world's communicator more often than {named(behind)}, despite equal calls",
         advice,
-        calls=[labels.of_subject(each.subject) for each in (wait, *others)],
+        calls=labels.of_waits([wait, *others]),
         details=[detail],
     )

@@ -19,6 +19,10 @@ class Race:
     overlapped: bool
 
     @property
+    def is_fault(self) -> bool:
+        return self.overlapped or self.first.rules.queued
+
+    @property
     def in_one_group(self) -> bool:
         return self.first.group is self.second.group
 
@@ -33,16 +37,15 @@ def find_cause(context: CheckContext) -> Iterator[Finding]:
 
 
 def find(context: CheckContext) -> Iterator[Finding]:
-    if races := [race for race in _races(context) if race.overlapped or race.first.rules.queued]:
+    if races := [race for race in _races(context) if race.is_fault]:
         yield _finding(context, races)
 
 
 def notes(context: CheckContext) -> Iterator[Note]:
-    for race in [race for race in _races(context) if not race.overlapped and not race.first.rules.queued][:1]:
+    if race := next((race for race in _races(context) if not race.is_fault), None):
+        group = describe.group_text(race.first.group)
         places = f"{describe.place(race.first.stack)} and {describe.place(race.second.stack)}"
-        yield Note(
-            f"two threads use {describe.group_text(race.first.group)} at {places}, and nothing seen fixes their order"
-        )
+        yield Note(f"two threads use {group} at {places}, and nothing seen fixes their order")
 
 
 def _races(context: CheckContext) -> list[Race]:
@@ -68,11 +71,8 @@ def _finding(context: CheckContext, races: list[Race]) -> Finding:
     calls = (race.first, race.second)
     world = race.first.group.world
     names = " and ".join(f"`{call.process.thread_names.get(call.thread, call.thread)}`" for call in calls)
-    what = (
-        describe.group_text(race.first.group)
-        if race.in_one_group
-        else f"{race.first.rules.name} communicators of one GPU"
-    )
+    communicators = f"{race.first.rules.name} communicators of one GPU"
+    what = describe.group_text(race.first.group) if race.in_one_group else communicators
     way_out = "a Gloo group" if race.first.rules.queued else "a group"
     ranks = {each.first.rank for each in races if each.first.group.world is world}
     return context.finding(

@@ -17,25 +17,16 @@ from hangdoctor.model.stacks import Stack
 
 
 def find_conflict(context: CheckContext) -> Iterator[Finding]:
-    """Claims that cannot all be true."""
+    """Two processes claim one rank, or the ranks give different sizes of the world."""
     for world in context.worlds:
         twice = [rank for rank, memberships in world.claims.items() if len(memberships) > 1]
-        sizes = sorted(
-            {membership.opening.size for membership in world.memberships if membership.opening.size is not None}
-        )
-        missing = _missing(world)
+        sizes = sorted({each.opening.size for each in world.memberships if each.opening.size is not None})
         if twice:
             message = f"{doing(twice, 'is')} claimed by more than one process"
-            message += f", and {named(missing)} by none" if missing else ""
+            message += f", and {named(world.missing)} by none" if world.missing else ""
             advice = "pass the global rank (`RANK`), not the rank within the node"
-            pids = [
-                str(membership.process.started.pid)
-                for membership in world.claims[twice[0]]
-                if membership.process.started
-            ]
-            yield _finding(
-                context, world, Certainty.PROVEN, message, advice, f"rank {twice[0]}: pids {', '.join(pids)}"
-            )
+            pids = ", ".join(str(each.process.started.pid) for each in world.claims[twice[0]] if each.process.started)
+            yield _finding(context, world, Certainty.PROVEN, message, advice, f"rank {twice[0]}: pids {pids}")
         elif len(sizes) > 1:
             message = f"ranks disagree on the size of the world: {' against '.join(map(str, sizes))}"
             yield _finding(context, world, Certainty.PROVEN, message, "give every process the same `world_size`")
@@ -48,20 +39,16 @@ def find_unfilled(context: CheckContext) -> Iterator[Finding]:
             continue
         if early := _died_early(context, world):
             yield early
-        elif missing := _missing(world):
+        elif missing := world.missing:
             message = f"the world of {world.size} never filled: {doing(missing, 'was')} not seen to join"
             advice = "start as many processes as `world_size` says, all with the same address and port"
             detail = "ranks on other nodes are seen only if they record into the same folder"
             yield _finding(context, world, Certainty.LIKELY, message, advice, detail)
         else:
-            errors = [
-                membership.opened.error for membership in waiting if membership.opened and membership.opened.error
-            ]
+            errors = (describe.first_line(each.opened.error) for each in waiting if each.opened and each.opened.error)
             message = f"all {world.size} ranks entered `init_process_group`, and it did not complete"
             advice = "check that every host reaches `MASTER_ADDR`, and the interface in `GLOO_SOCKET_IFNAME`"
-            yield _finding(
-                context, world, Certainty.LIKELY, message, advice, describe.first_line(errors[0]) if errors else None
-            )
+            yield _finding(context, world, Certainty.LIKELY, message, advice, next(errors, None))
 
 
 def find_store_wait(context: CheckContext) -> Iterator[Finding]:
@@ -85,7 +72,7 @@ def find_store_wait(context: CheckContext) -> Iterator[Finding]:
         "derive the key from something that all ranks share, and check that the rank that sets it gets there",
         calls=[
             *(Label((world.ranks[p],), "store wait", stack=stack) for p, _, stack in waits if p in world.ranks),
-            *(labels.of_subject(wait.subject) for wait in context.wait_graph.waits if wait.world is world),
+            *labels.of_waits(wait for wait in context.wait_graph.waits if wait.world is world),
         ],
         details=[f"rank {everyone[close[0]]} has set `{close[0]}`" if close else None],
     )
@@ -98,10 +85,10 @@ def _died_early(context: CheckContext, world: World) -> Finding | None:
         started = process.started
         if process.crash is None or process.memberships or started is None or started.attempt != world.id.attempt:
             continue
-        env = dict(started.env)
-        if env.get("RANK", "").isdigit() and (world.store or "").endswith(f":{env.get('MASTER_PORT')}"):
-            dead[int(env["RANK"])] = process
-    errors = {rank: each.crash for rank, each in dead.items() if each.crash and rank in _missing(world)}
+        rank = process.variable("RANK")
+        if rank is not None and (world.store or "").endswith(f":{process.variable('MASTER_PORT')}"):
+            dead[rank] = process
+    errors = {rank: each.crash for rank, each in dead.items() if each.crash and rank in world.missing}
     if not errors:
         return None
     first = next(iter(errors.values()))
@@ -131,31 +118,18 @@ def _store_waits(process: Process) -> Iterator[tuple[Process, StoreUsed, Stack |
             yield process, began, failure.stack
 
 
-def _missing(world: World) -> list[int]:
-    return [rank for rank in range(world.size) if rank not in world.claims]
-
-
 def _never_started(context: CheckContext, membership: Membership) -> bool:
-    if membership.opened is None:
-        return membership.process.log_is_complete and not context.ended_by_signal(membership.process)
-    return (
-        not membership.ready
-        and membership.process.crash is not None
-        and not context.ended_by_signal(membership.process)
-    )
+    process = membership.process
+    stayed = process.log_is_complete if membership.opened is None else membership.failed and process.crash is not None
+    return stayed and not context.ended_by_signal(process)
 
 
 def _finding(
     context: CheckContext, world: World, certainty: Certainty, message: str, advice: str, detail: str | None = None
 ) -> Finding:
     sides = [
-        Label(
-            (membership.rank,),
-            f"{membership.opening.how}(world_size={membership.opening.size})",
-            membership.opening.how,
-            stack=membership.stack,
-        )
-        for membership in world.memberships
+        Label((each.rank,), f"{each.opening.how}(world_size={each.opening.size})", each.opening.how, stack=each.stack)
+        for each in world.memberships
     ]
     details = [detail, f"the store is {world.store}" if world.store else None]
     return context.finding(Kind.RENDEZVOUS, certainty, world, message, advice, calls=sides, details=details)

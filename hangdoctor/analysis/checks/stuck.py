@@ -38,7 +38,7 @@ def find(context: CheckContext) -> Iterator[Finding]:
     stuck = {wait.world.ranks[each]: activity(context, each) for each in outside if each in wait.world.ranks}
     first = next(iter(stuck.values()))
     state = first.text if len({each.text for each in stuck.values()}) == 1 else "outside communication"
-    waiting = [other for other in context.wait_graph.waits if other.missing is wait.missing]
+    waiting = context.wait_graph.waiting_with(wait)
     what = describe.title(wait.call) if wait.call else f"`{wait.membership.opening.how}`"
     workers = [
         Label((wait.world.ranks[process],), f"DataLoader worker, pid {pid}", stack=stack)
@@ -57,7 +57,7 @@ def find(context: CheckContext) -> Iterator[Finding]:
         calls=[
             *(Label((rank,), each.text, stack=each.stack) for rank, each in stuck.items()),
             *workers[:2],
-            *(labels.of_subject(other.subject) for other in waiting),
+            *labels.of_waits(waiting),
         ],
     )
 

@@ -9,16 +9,15 @@ from hangdoctor.analysis.findings.context import CheckContext, place
 from hangdoctor.analysis.matching import completion
 from hangdoctor.analysis.matching.worlds import Call
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind
+from hangdoctor.model.grouping import group_by
 from hangdoctor.model.ranks import named
 
 
 def find(context: CheckContext) -> Iterator[Finding]:
     if context.wait_graph.waits or context.disagreements or any(map(context.ended_by_signal, context.processes)):
         return
-    sync_points: dict[object, list[Call]] = {}
-    for call in _oldest_unfinished(context):
-        sync_points.setdefault((call.channel, call.index) if call.channel >= 0 else call.group, []).append(call)
-    for calls in sync_points.values():
+    oldest = group_by(_oldest_unfinished(context), lambda c: (c.channel, c.index) if c.channel >= 0 else c.group)
+    for calls in oldest.values():
         first, ranks = calls[0], {call.rank for call in calls}
         if ranks >= (set(first.group.members) if first.channel >= 0 else {first.rank, first.peer}):
             places = [place(first.group.world, rank) for rank in sorted(ranks)]

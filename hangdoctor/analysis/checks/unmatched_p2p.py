@@ -31,18 +31,14 @@ def finding(context: CheckContext, call: Call, certainty: Certainty) -> Finding:
     world, sends = call.group.world, call.signature.op == SEND
     peers = [call.peer] if call.peer is not None else [rank for rank in call.group.members if rank != call.rank]
     if call.peer is None:
-        links = [
-            link for link in context.replay.links.values() if link.group is call.group and link.ends[1] == call.rank
-        ]
-        total = describe.counted(sum(link.reached[SENDS] for link in links), "message")
+        in_group = (link for link in context.replay.links.values() if link.group is call.group)
+        total = describe.counted(sum(link.reached[SENDS] for link in in_group if link.ends[1] == call.rank), "message")
         message = f"rank {call.rank} waits for a message from any rank, and has had all {total} that were sent to it"
     else:
         answered = context.replay.link(call.membership, call.signature, call.peer).reached[RECEIVES if sends else SENDS]
-        verb, theirs = ("send message", "received") if sends else ("receive message", "sent")
-        direction = "to" if sends else "from"
-        message = (
-            f"rank {call.rank} waits to {verb} {call.index} {direction} rank {call.peer}, which has {theirs} {answered}"
-        )
+        verb, direction, theirs = ("send", "to", "received") if sends else ("receive", "from", "sent")
+        message = f"rank {call.rank} waits to {verb} message {call.index} {direction} rank {call.peer}"
+        message += f", which has {theirs} {answered}"
     elsewhere: list[Label] = []
     for rank in peers:
         process = world.process(rank)
@@ -50,11 +46,7 @@ def finding(context: CheckContext, call: Call, certainty: Certainty) -> Finding:
         if waits:
             elsewhere.append(labels.of_subject(waits[0].subject))
         elif process is not None:
-            closings = [
-                membership.closing.stack
-                for membership in process.memberships.values()
-                if membership.closing and membership.world is world
-            ]
+            closings = [own.closing.stack for own in process.memberships.values() if own.closing and own.world is world]
             elsewhere.append(Label((rank,), "has finished", stack=closings[-1] if closings else None))
     return context.finding(
         Kind.UNMATCHED_P2P,
@@ -70,9 +62,8 @@ def _near_miss(context: CheckContext, send: Call, receive: Call, certainty: Cert
     sender, receiver = f"rank {send.rank} sends", f"rank {receive.rank} receives"
     if send.group is not receive.group:
         kind, advice = Kind.GROUP_MISMATCH, "pass the same `group=` on both sides"
-        message = (
-            f"{sender} on {describe.group_text(send.group)}, and {receiver} on {describe.group_text(receive.group)}"
-        )
+        groups = [describe.group_text(call.group) for call in (send, receive)]
+        message = f"{sender} on {groups[0]}, and {receiver} on {groups[1]}"
     elif send.rules.tags:
         kind, advice = Kind.TAG_MISMATCH, "use the same tags, and receive in the order of the sends"
         message = f"{sender} tag {send.signature.tag}, while rank {receive.rank} waits for tag {receive.signature.tag}"

@@ -22,34 +22,35 @@ _SETTLED = State.WAITING | State.FUTURE_TAKEN | State.POLLED | State.REJECTED | 
 
 def find_cause(context: CheckContext) -> Iterator[Finding]:
     """On Gloo a message goes nowhere without its wait, and its peer hangs."""
-    needed = {absent.process for absent in context.wait_graph.outside}
-    for process in context.processes:
-        for call_id, (count, stack) in process.polls.items():
-            call = process.call(call_id)
-            stalled = (
-                process.log_is_complete and not process.gone and (process in needed or not context.wait_graph.waits)
-            )
-            if call and count >= POLLS_NOTED and stalled and _is_gloo_message(call) and not call.wait_id:
-                if process.last_calls(1, call.thread)[0].wait_id == 0:
-                    title = describe.title(call)
-                    message = f"rank {call.rank} polls `is_completed` on {title}, which never turns true on Gloo"
-                    advice = "call `wait()`, in a helper thread if this one must go on"
-                    sides = [labels.of_call(call, stack=stack), labels.of_call(call)]
-                    yield context.finding(
-                        Kind.UNWAITED_WORK,
-                        Certainty.LIKELY,
-                        call.group.world,
-                        message,
-                        advice,
-                        culprits=[call.rank],
-                        calls=sides,
-                    )
-                    return
+    if finding := next(_polled_for_ever(context), None):
+        yield finding
+        return
     hung = {process for process, waits in context.wait_graph.host_waits.items() if waits and process.log_is_complete}
     for calls in _by_place(context):
         if any(_is_gloo_message(call) and _peer_waits(context, call, hung) for call in calls):
             yield _finding(context, calls, "Gloo drops a message whose handle is freed, so its peer waits for ever")
             return
+
+
+def _polled_for_ever(context: CheckContext) -> Iterator[Finding]:
+    needed = {absent.process for absent in context.wait_graph.outside}
+    for process in context.processes:
+        if process.gone or not process.log_is_complete or (context.wait_graph.waits and process not in needed):
+            continue
+        for call_id, (count, stack) in process.polls.items():
+            call = process.call(call_id)
+            if not call or count < POLLS_NOTED or not _is_gloo_message(call):
+                continue
+            if not call.wait_id and not process.last_calls(1, call.thread)[0].wait_id:
+                yield context.finding(
+                    Kind.UNWAITED_WORK,
+                    Certainty.LIKELY,
+                    call.group.world,
+                    f"rank {call.rank} polls `is_completed` on {describe.title(call)}, which never turns true on Gloo",
+                    "call `wait()`, in a helper thread if this one must go on",
+                    culprits=[call.rank],
+                    calls=[labels.of_call(call, stack=stack), labels.of_call(call)],
+                )
 
 
 def find(context: CheckContext) -> Iterator[Finding]:
@@ -75,6 +76,7 @@ def _peer_waits(context: CheckContext, call: Call, hung: set[Process]) -> bool:
 
 
 def _by_place(context: CheckContext) -> list[list[Call]]:
+    """The calls whose handles were dropped or never waited for, one for each rank, by their line."""
     places: dict[object, dict[int, Call]] = {}
     dropped = [call for (process, _), call in context.replay.dropped.items() if call.group.world in context.worlds]
     # Unwinding frees handles too, and so does the end of a process that was asked to stop.
@@ -93,13 +95,8 @@ def _was_unwound(context: CheckContext, call: Call) -> bool:
 
 def _left_at_exit(context: CheckContext, process: Process) -> list[Call]:
     ended_well = process.exiting is not None and not process.exiting.code and not context.ended_by_signal(process)
-    if (
-        not ended_well
-        or not process.observes("handles")
-        or process.lost_before
-        or process.blind
-        or process.failed_waits
-    ):
+    seen_whole = process.observes("handles") and not process.lost_before and not process.blind
+    if not ended_well or not seen_whole or process.failed_waits:
         return []
     history = process.history
     ours = history["flags"] & (CallFlag.INTERNAL | CallFlag.CAPTURED | CallFlag.BATCHED).value == 0
@@ -115,7 +112,7 @@ def _is_torchs(call: Call) -> bool:
 
 
 def _is_harmless(call: Call) -> bool:
-    """A framework's habit, or a call that a later wait on the same queue covers."""
+    """Whether a framework made it, or a later wait on the same queue covers it."""
     if call.stack is None or call.stack.outside_torch[0].package is not None:
         return True
     history = call.process.history
@@ -126,7 +123,7 @@ def _is_harmless(call: Call) -> bool:
 def _finding(context: CheckContext, calls: list[Call], consequence: str) -> Finding:
     world, ranks = calls[0].group.world, [call.rank for call in calls]
     dropped = (calls[0].process, calls[0].stack) in context.replay.dropped
-    verb = doing(ranks, "drops") + " the handle of" if dropped else doing(ranks, "never waits", "never wait") + " for"
+    verb = doing(ranks, "drops") + " the handle of" if dropped else doing(ranks, "never waits") + " for"
     return context.finding(
         Kind.UNWAITED_WORK,
         Certainty.PROVEN,

@@ -16,22 +16,22 @@ from hangdoctor.model.ranks import doing
 
 
 def find(context: CheckContext) -> Iterator[Finding]:
-    """A call that clashes with bystanders' calls in one group is the very call that another group lacks."""
+    """A call that does not fit the other calls in its group is just the call for which another group waits."""
     for disagreement in context.disagreements[:1]:
         for wait in {wait.missing: wait for wait in context.wait_graph.waits if wait.call}.values():
             wanted, absent = wait.call, {each.process for each in wait.missing.on}
             assert wanted is not None
             strays = [call for call in disagreement.calls if call.process in absent and _is_alike(call, wanted)]
-            others = [each.call for each in context.wait_graph.waits if each.missing is wait.missing and each.call]
+            others = [each.call for each in context.wait_graph.waiting_with(wait) if each.call]
             bystanders = [call for call in disagreement.calls if call not in strays]
             alone = not any(_is_alike(call, wanted) or call.rank in wanted.group.members for call in bystanders)
-            if strays and alone and len(strays) <= len(others) and _lacks(context, wanted, strays):
+            if strays and alone and len(strays) <= len(others) and _is_missed_in(context, wanted, strays):
                 yield _finding(context, strays, others)
                 return
 
 
 def in_cycle(context: CheckContext, cycle: list[Wait]) -> Finding | None:
-    """The same call on two groups, where opposite orders are the less likely story."""
+    """A cycle of one call on two groups. Equal sides on two subgroups more likely used them in opposite orders."""
     calls = [wait.call for wait in cycle if wait.call and wait.call.channel >= 0]
     groups = list(dict.fromkeys(call.group for call in calls))
     if len(calls) < len(cycle) or len(groups) != 2:
@@ -39,7 +39,7 @@ def in_cycle(context: CheckContext, cycle: list[Wait]) -> Finding | None:
     few, many = sorted(([call for call in calls if call.group is group] for group in groups), key=len)
     if len(few) == len(many) and not any(group.is_default for group in groups):
         return None
-    return _finding(context, few, many) if _is_alike(few[0], many[0]) and _lacks(context, many[0], few) else None
+    return _finding(context, few, many) if _is_alike(few[0], many[0]) and _is_missed_in(context, many[0], few) else None
 
 
 def _is_alike(first: Call, second: Call) -> bool:
@@ -48,7 +48,7 @@ def _is_alike(first: Call, second: Call) -> bool:
     return all(a == b or term == "root" for term, a, b in zip(agreement.TERMS, *terms, strict=True))
 
 
-def _lacks(context: CheckContext, wanted: Call, strays: Sequence[Call]) -> bool:
+def _is_missed_in(context: CheckContext, wanted: Call, strays: Sequence[Call]) -> bool:
     if wanted.channel < 0 or wanted.group is strays[0].group or wanted.group.world is not strays[0].group.world:
         return False
     channel = context.replay.channels[wanted.channel]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from hangdoctor.analysis.diagnose import order
@@ -32,14 +32,14 @@ class LogFindings:
     worlds: dict[str, WorldId] = field(default_factory=dict)  # by `Dumped.job`
 
 
-def analyze_logs(events: Iterable[LogEvent], expect_ranks: int | None = None) -> LogFindings:
+def analyze_logs(events: Sequence[LogEvent], expect_ranks: int | None = None) -> LogFindings:
     from_logs = LogFindings()
     found = attempts(events)
     if len(found) > _MOST_JUDGED:
         from_logs.notes.append(Note(f"only the last {_MOST_JUDGED} of {len(found)} jobs or attempts were judged"))
         del found[:-_MOST_JUDGED]
     for attempt in found:
-        _judge(LogContext(identified(attempt.facts), expect_ranks), attempt, len(found) > 1, from_logs)
+        _judge(LogContext(identified(attempt.events), expect_ranks), attempt, len(found) > 1, from_logs)
     from_logs.attempts = len(found)
     if len(found) > 1:
         told = "; ".join(f"{_name(attempt)} is in {_files(attempt)}" for attempt in found[:_MOST_NAMED])
@@ -70,7 +70,6 @@ def _name(attempt: Attempt) -> str:
 
 
 def _files(attempt: Attempt) -> str:
-    files = list(dict.fromkeys(event.file for event in attempt.facts if not isinstance(event, TextRead))) or [
-        attempt.facts[0].file
-    ]
+    telling = [event for event in attempt.events if not isinstance(event, TextRead)] or attempt.events[:1]
+    files = list(dict.fromkeys(event.file for event in telling))
     return files[0] + (f" and {len(files) - 1} more" if len(files) > 1 else "")

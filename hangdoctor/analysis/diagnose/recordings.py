@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from hangdoctor.analysis.checks import (
-    as_nccl,
-)
+from hangdoctor.analysis.checks import as_nccl
 from hangdoctor.analysis.diagnose import order
 from hangdoctor.analysis.findings import describe
 from hangdoctor.analysis.findings.context import CheckContext

@@ -77,7 +77,7 @@ def _matches_any_call(stack: Stack | None) -> bool:
 
 
 def _compare(a: tuple[int, ...], b: tuple[int, ...], wild: frozenset[int], last: int) -> tuple[int, int] | None:
-    """The offset of the first shift, and how many calls `a` has more there."""
+    """The offset of the first shift, and how many calls `a` has more there. `last` is the offset of the fault."""
     in_a, in_b = set(a), set(b)
     # Two sites that have met, and that neither side shares with the other, are two roles in one collective.
     met = set(zip(a[:last], b[:last], strict=False))

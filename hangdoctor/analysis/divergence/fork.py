@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from hangdoctor.analysis.divergence import training_steps
@@ -17,6 +17,7 @@ from hangdoctor.analysis.matching.process import token
 from hangdoctor.analysis.matching.worlds import Call, Process
 from hangdoctor.analysis.user_code.branches import Branch, find_branch
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Label
+from hangdoctor.model.grouping import group_by
 from hangdoctor.model.ranks import doing, named
 from hangdoctor.model.stacks import Stack
 
@@ -63,26 +64,28 @@ def explain(
     """The finding for a position at which calls disagree, or to which `others` never came."""
     shift = find_shift(channel, position)
     if shift is not None and shift.position < position:
-        stands = [RankPosition.of(call) for call in channel.calls(shift.position)]
-        fork = Fork(context, channel, shift.position, _sides(stands, channel, by_site=True), shift)
+        positions = [RankPosition.of(call) for call in channel.calls(shift.position)]
+        fork = Fork(context, channel, shift.position, _sides(positions, channel, by_site=True), shift)
         late = f"from here on the calls pair off by {shift.calls}, unnoticed until call {position}"
         return fork.finding(certainty, late)
-    stands = [*(RankPosition.of(call) for call in channel.calls(position)), *others]
-    return Fork(context, channel, position, _sides(stands, channel, by_site=False), shift).finding(certainty)
+    positions = [*(RankPosition.of(call) for call in channel.calls(position)), *others]
+    return Fork(context, channel, position, _sides(positions, channel, by_site=False), shift).finding(certainty)
 
 
-def _sides(stands: Sequence[RankPosition], channel: Channel, *, by_site: bool) -> list[Side]:
+def _sides(positions: Sequence[RankPosition], channel: Channel, *, by_site: bool) -> list[Side]:
     """Largest first."""
-    sides: dict[object, Side] = {}
-    for stand in stands:
-        call = stand.call
-        here = call is not None and call.channel == channel.number
-        key = None if call is None or not here else token(call.site) if by_site else signatures.terms_of(call)
-        sides.setdefault(key, []).append(stand)
-    return sorted(sides.values(), key=lambda side: (-len(side), side[0].rank))
+
+    def side_of(position: RankPosition) -> Hashable:
+        if position.call is None or position.call.channel != channel.number:
+            return None
+        return token(position.call.site) if by_site else signatures.terms_of(position.call)
+
+    return sorted(group_by(positions, side_of).values(), key=lambda side: (-len(side), side[0].rank))
 
 
 class Fork:
+    """The sides at one position of a group. Of the two largest, `maker` is the one that made an extra call, if any."""
+
     def __init__(
         self, context: CheckContext, channel: Channel, position: int, sides: list[Side], shift: Shift | None
     ) -> None:
@@ -100,31 +103,34 @@ class Fork:
             self.branch = find_branch(context.sources, (first, second), self._common_past(), maker)
         if self.branch is not None and self.branch.kind != "arms":
             maker = self.branch.maker
-        self.maker = maker if maker is not None or self.one_place else self._maker_by_habit()
+        self.maker = maker if maker is not None or self.one_place else self._maker_by_history()
 
     def _is_here(self, side: Side) -> bool:
         return side[0].call is not None and side[0].call.channel == self.channel.number
 
+    def _calls_elsewhere(self) -> list[Call]:
+        return [each.call for side in self.sides if not self._is_here(side) for each in side if each.call]
+
     def _common_past(self) -> Stack | None:
-        stand = self.pair[0][0]
-        earlier = stand.process.calls_before(stand.at, 1, stand.call.thread if stand.call else None)
+        first = self.pair[0][0]
+        earlier = first.process.calls_before(first.at, 1, first.call.thread if first.call else None)
         return earlier[0].stack if earlier else None
 
-    def _maker_by_habit(self) -> int | None:
+    def _maker_by_history(self) -> int | None:
         """A call that only one side has ever made is the extra one, if the other side's call is one that both make."""
-        calls = [side[0].call for side in self.pair]
-        if not (calls[0] and calls[1]) or (self.branch and self.branch.kind == "arms"):
+        first, second = (side[0].call for side in self.pair)
+        if not (first and second) or (self.branch and self.branch.kind == "arms"):
             return None
-        if self._same_op() and token(calls[0].site)[1] == token(calls[1].site)[1]:
+        if self._same_op() and first.signature.label == second.signature.label:
             return None
-        known = [token(calls[n].site) in self.pair[1 - n][0].process.counts for n in (0, 1)]  # type: ignore[union-attr]
+        known = [token(first.site) in second.process.counts, token(second.site) in first.process.counts]
         return known.index(False) if known[0] != known[1] else None
 
     def _same_op(self) -> bool:
-        return len({stand.call and stand.call.signature.op for side in self.sides for stand in side}) == 1
+        return len({each.call and each.call.signature.op for side in self.sides for each in side}) == 1
 
     def finding(self, certainty: Certainty, late: str | None = None) -> Finding:
-        calls = [stand.call for side in self.sides for stand in side if stand.call]
+        calls = [each.call for side in self.sides for each in side if each.call]
         culprits = self._culprits()
         one_purpose = len({purposes.text(call.site) for call in calls}) == 1
         if self.all_here and self._same_op() and self.maker is None and not late and one_purpose:
@@ -146,12 +152,12 @@ class Fork:
         )
 
     def _culprits(self) -> list[int]:
-        ranks = [[stand.rank for stand in side] for side in self.sides]
+        ranks = [[each.rank for each in side] for side in self.sides]
         rest = [rank for side in ranks[1:] for rank in side]
         absent = len(self.channel.group.members) - len(ranks[0]) - len(rest)
         made_elsewhere = self._made_by_most()
-        away = [stand.call for side in self.sides if not self._is_here(side) for stand in side if stand.call]
-        # In a circle of waits, those who are in the collective may be the only ones who did right.
+        away = self._calls_elsewhere()
+        # In a cycle of waits, those who are in the collective may be the only ones who did right.
         in_doubt = self.branch is None or (not self.branch.singles_out and any(c.signature.is_p2p for c in away))
         if away and in_doubt and not made_elsewhere:
             return []
@@ -167,6 +173,7 @@ class Fork:
         return ranks[self.maker] if self.branch and self.branch.kind == "if" and self.branch.singles_out else []
 
     def _made_by_most(self) -> bool:
+        """Whether most ranks of the world make the extra call too, in their own groups."""
         call = None if self.maker is None else self.pair[self.maker][0].call
         if call is None:
             return False
@@ -183,7 +190,7 @@ class Fork:
     def _extra_call(self, culprits: list[int]) -> tuple[Kind, str, str]:
         assert self.maker is not None
         makers, skippers = self.pair[self.maker], self.pair[1 - self.maker]
-        making, skipping = [stand.rank for stand in makers], [stand.rank for stand in skippers]
+        making, skipping = [each.rank for each in makers], [each.rank for each in skippers]
         branch, call = self.branch, makers[0].call
         cause = "order" if branch is None else "rank" if branch.about_rank and branch.kind == "if" else branch.kind
         advice = self._advice(cause, call)
@@ -192,9 +199,8 @@ class Fork:
             others = f"{doing(making, 'is')} in step {counts[0]}"
             message = f"{named(skipping)} {verb} {describe.counted(counts[1], 'step')}, while {others}"
             return Kind.UNEVEN_INPUTS if cause == "loop" else Kind.MISSING_CALL, message, advice
-        if set(culprits) & set(skipping) or (
-            not culprits and cause in ("except", "continue", "return", "loop", "break")
-        ):
+        jumped = cause in ("except", "continue", "return", "loop", "break")
+        if set(culprits) & set(skipping) or (jumped and not culprits):
             message = f"{doing(skipping, 'skips')} {_title(makers)} at {self.where}{self._step()}"
         else:
             message = f"only {doing(making, 'calls')} {_title(makers)} at {self.where}{self._step()}"
@@ -206,9 +212,7 @@ class Fork:
             return PURPOSE_HELP[purpose]
         if purpose in (Purpose.FSDP_GATHER, Purpose.FSDP_GRADIENTS) and cause in ("order", "if"):
             return HELP["modules"]
-        if cause in ("order", "if", "arms") and any(
-            stand.call for side in self.sides if not self._is_here(side) for stand in side
-        ):
+        if cause in ("order", "if", "arms") and self._calls_elsewhere():
             return HELP["members"]
         return HELP["rank" if cause == "order" else cause]
 
@@ -218,20 +222,20 @@ class Fork:
         return (theirs + 1, theirs) if theirs else None
 
     def _step(self) -> str:
-        stand = self.pair[self.maker or 0][0]
-        mark = training_steps.anchor(stand.process, stand.at + 1)
-        count = mark and training_steps.made(stand.process, mark, stand.at + 1)
+        first = self.pair[self.maker or 0][0]
+        mark = training_steps.anchor(first.process, first.at + 1)
+        count = mark and training_steps.made(first.process, mark, first.at + 1)
         return f", in step {count}" if count else ""
 
     def _labels(self) -> list[Label]:
         found, seen = [], set()
         several = any(s.call and s.call.group is not self.channel.group for side in self.sides for s in side)
-        for stand in (stand for side in sorted(self.sides, key=len) for stand in side):
-            if stand.call is None:
-                found.append(Label((stand.rank,), "has finished", stack=stand.stack))
+        for each in (each for side in sorted(self.sides, key=len) for each in side):
+            if each.call is None:
+                found.append(Label((each.rank,), "has finished", stack=each.stack))
                 continue
-            label = labels.of_call(stand.call, with_group=several)
-            found.append(labels.with_past(label, stand.call) if self.all_here and label.stack not in seen else label)
+            label = labels.of_call(each.call, with_group=several)
+            found.append(labels.with_past(label, each.call) if self.all_here and label.stack not in seen else label)
             seen.add(label.stack)
         return found
 

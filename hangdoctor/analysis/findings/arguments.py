@@ -11,6 +11,7 @@ from hangdoctor.analysis.knowledge.purposes import Purpose
 from hangdoctor.analysis.matching import completion, signatures
 from hangdoctor.analysis.matching.worlds import Call
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind
+from hangdoctor.model.grouping import group_by
 from hangdoctor.model.ops import numel
 from hangdoctor.model.ranks import doing
 
@@ -35,10 +36,8 @@ def collective(context: CheckContext, calls: Sequence[Call], where: str, culprit
         ]
         culprits = _in_every_pair([(a.rank, b.rank) for a, b, _, _ in wrong])
     else:
-        values: dict[str, list[int]] = {}
-        for call in calls:
-            values.setdefault(_value(call, term), []).append(call.rank)
-        details = [", ".join(f"{doing(r, 'passes', 'pass')} {v}" for v, r in sorted(values.items(), key=_fewest)[:4])]
+        sides = sorted(group_by(calls, lambda call: _value(call, term)).items(), key=lambda side: len(side[1]))
+        details = [", ".join(f"{doing((call.rank for call in same), 'passes')} {value}" for value, same in sides[:4])]
     passed = all(map(completion.is_done, calls))
     sharded = term == "size" and purposes.of(calls[0].site) is Purpose.FSDP_GRADIENTS
     return context.finding(
@@ -84,10 +83,6 @@ def _value(call: Call, term: str) -> str:
         size = signatures.terms_of(call)[agreement.TERMS.index("size")]
         return f"{numel(signature.inputs) if size is None else size} elements"
     return str(signature.dtype) if term == "dtype" else str(signature.reduce_op).upper()
-
-
-def _fewest(pair: tuple[str, list[int]]) -> int:
-    return len(pair[1])
 
 
 def _in_every_pair(pairs: list[tuple[int, int]]) -> list[int]:

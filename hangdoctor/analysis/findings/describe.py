@@ -1,4 +1,4 @@
-"""The user's words for calls, groups and places."""
+"""Words calls, groups and places for a report, by the names that the user wrote."""
 
 from __future__ import annotations
 

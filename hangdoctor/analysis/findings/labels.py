@@ -1,4 +1,4 @@
-"""Builds the sides of a finding, with equal ranks merged."""
+"""Builds a finding's labels, each of which shows some ranks at one place, and its lines of source."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from hangdoctor.analysis.findings import describe
 from hangdoctor.analysis.matching.worlds import Call, Membership, listed
+from hangdoctor.analysis.waits.wait_graph import Wait
 from hangdoctor.model.diagnosis import MOST_CALLS, Excerpt, GroupRef, Label
 from hangdoctor.model.stacks import Frame, Stack
 
@@ -31,20 +32,20 @@ def of_call(call: Call, *, with_group: bool = False, with_thread: bool = False, 
 
 def of_creation(membership: Membership) -> Label:
     group = GroupRef(membership.name, listed(membership.members))
-    return Label(
-        (membership.rank,),
-        describe.creation_text(membership),
-        membership.opening.how,
-        group,
-        stack=membership.stack,
-    )
+    text = describe.creation_text(membership)
+    return Label((membership.rank,), text, membership.opening.how, group, stack=membership.stack)
 
 
 def of_subject(subject: Call | Membership, *, with_group: bool = False) -> Label:
     return of_call(subject, with_group=with_group) if isinstance(subject, Call) else of_creation(subject)
 
 
+def of_waits(waits: Iterable[Wait], *, with_group: bool = False) -> list[Label]:
+    return [of_subject(wait.subject, with_group=with_group) for wait in waits]
+
+
 def with_past(label: Label, call: Call) -> Label:
+    """Adds the rank's previous call on that group."""
     history = call.process.history
     rows = history.on(call.channel) if call.channel >= 0 else np.zeros(0, int)
     earlier = call.process.calls(rows[history["id"][rows] < call.id][-CALLS_BEFORE:])
@@ -63,10 +64,9 @@ def merged(labels: Iterable[Label], first: Iterable[int] = ()) -> tuple[Label, .
     whole = [replace(examples[key], ranks=tuple(sorted(set(ranks[key])))) for key in examples]
     whole.sort(key=lambda label: leading.isdisjoint(label.ranks))
     if len(whole) > MOST_CALLS:
-        places = {label.stack: label for label in reversed(whole)}
-        whole.sort(
-            key=lambda label: (leading.isdisjoint(label.ranks) or len(leading) > 4, places[label.stack] is not label)
-        )
+        first_at = {label.stack: label for label in reversed(whole)}
+        few = leading if len(leading) <= 4 else set()  # more would crowd out every other side
+        whole.sort(key=lambda label: (few.isdisjoint(label.ranks), first_at[label.stack] is not label))
     return tuple(whole[:MOST_CALLS])
 
 

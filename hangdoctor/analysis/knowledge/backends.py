@@ -9,6 +9,8 @@ from hangdoctor.analysis.knowledge import gloo_routes
 from hangdoctor.analysis.knowledge.rule import ONE_KERNEL, Rule
 from hangdoctor.model.facts import Started
 
+ABOUT_THE_TIMEOUT = 0.8  # by default, torch aborts a rank whose watchdog is itself stuck after 480 s of the 600
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Rules:
@@ -30,6 +32,10 @@ class Rules:
     shares_gpus: bool = True
     default_timeout_s: float = 1800
     inferred: bool = False  # true of every rule here
+
+    def watchdog_after_s(self, timeout_s: float | None) -> float | None:
+        """How long a wait with that timeout lasts before a watchdog may abort the rank. None if it raises instead."""
+        return ABOUT_THE_TIMEOUT * (timeout_s or self.default_timeout_s) if self.queued else None
 
     def needs(self, op: str, member: int, root: int | None, size: int, elements: int | None) -> set[int] | None:
         """The group ranks without which one member's collective cannot complete; None for all of them."""

@@ -6,10 +6,11 @@ contradict: one rank cannot fail first in two ways, and one node cannot have two
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from hangdoctor.model.dumped import Dumped
+from hangdoctor.model.grouping import group_by
 from hangdoctor.model.log_events import (
     KnownMessage,
     LogEvent,
@@ -28,7 +29,7 @@ _MOST_TRIED = 64  # jobs that a piece is compared with
 
 @dataclass
 class Attempt:
-    facts: list[LogEvent] = field(default_factory=list)
+    events: list[LogEvent] = field(default_factory=list)
     claims: dict[Hashable, Hashable] = field(default_factory=dict)
     clock_s: int | None = None
     job: int = 0
@@ -40,38 +41,34 @@ class Attempt:
         return all(self.claims.get(key, value) == value for key, value in other.claims.items())
 
     def absorb(self, other: Attempt) -> None:
-        self.facts += other.facts
+        self.events += other.events
         self.claims |= other.claims
         self.clock_s = other.clock_s if self.clock_s is None else self.clock_s
 
 
-def attempts(facts: Iterable[LogEvent]) -> list[Attempt]:
-    files: dict[str, list[LogEvent]] = {}
-    dumps: dict[str, list[LogEvent]] = {}
-    for event in facts:
-        (dumps.setdefault(event.job, []) if isinstance(event, Dumped) else files.setdefault(event.file, [])).append(
-            event
-        )
-    return _with_dumps(_of_text(files), list(dumps.values()))
+def attempts(events: Sequence[LogEvent]) -> list[Attempt]:
+    files = group_by((event for event in events if not isinstance(event, Dumped)), lambda event: event.file)
+    dumps = group_by((event for event in events if isinstance(event, Dumped)), lambda dump: dump.job)
+    return _with_dumps(_of_text(files), [[*same] for same in dumps.values()])
 
 
 def _with_dumps(found: list[Attempt], dumps: list[list[LogEvent]]) -> list[Attempt]:
     """Each attempt overwrites the dumps of the one before, so one job's dumps are those of its last."""
     jobs = len({attempt.job for attempt in found})
     if jobs == len(dumps) == 1:
-        found[-1].facts += dumps[0]
+        found[-1].events += dumps[0]
         return found
-    return found + [Attempt(facts, job=jobs + number) for number, facts in enumerate(dumps)]
+    return found + [Attempt(events, job=jobs + number) for number, events in enumerate(dumps)]
 
 
 def _of_text(files: dict[str, list[LogEvent]]) -> list[Attempt]:
     found: list[Attempt] = []
     latest: dict[int, int] = {}  # by job, its last attempt
     unclaimed: list[Attempt] = []
-    for statements in files.values():
-        read = [event for event in statements if isinstance(event, TextRead)]
+    for events in files.values():
+        read = [event for event in events if isinstance(event, TextRead)]
         previous = None
-        for piece in _pieces(statements):
+        for piece in _pieces(events):
             _claim(piece, read[0] if read else None)
             if previous is None and not piece.claims and piece.clock_s is None:
                 unclaimed.append(piece)
@@ -99,56 +96,54 @@ def _number(piece: Attempt, earlier: Attempt | None, latest: dict[int, int]) -> 
 
 def _with_unclaimed(found: list[Attempt], unclaimed: list[Attempt]) -> list[Attempt]:
     """A piece that nothing dates, such as a stack dump, belongs to the only job. Among several it stands alone."""
-    rest = Attempt([event for piece in unclaimed for event in piece.facts], job=len({each.job for each in found}))
+    rest = Attempt([event for piece in unclaimed for event in piece.events], job=len({each.job for each in found}))
     if len(found) == 1:
         found[0].absorb(rest)
-    elif any(not isinstance(event, TextRead) for event in rest.facts) or (rest.facts and not found):
+    elif any(not isinstance(event, TextRead) for event in rest.events) or (rest.events and not found):
         found.append(rest)
     return found
 
 
-def _pieces(statements: list[LogEvent]) -> Iterator[Attempt]:
+def _pieces(events: list[LogEvent]) -> Iterator[Attempt]:
     piece, ended, quoting = Attempt(), False, False
-    for event in statements:
+    for event in events:
         if ended and _begins_anew(event, quoting):
             yield piece
             piece, ended = Attempt(), False
-        piece.facts.append(event)
-        ended |= isinstance(event, WorkerEnded) or (
-            isinstance(event, KnownMessage) and event.message_kind is MessageKind.CANCELLED
-        )
+        piece.events.append(event)
+        ended |= isinstance(event, WorkerEnded) or _is_message(event, MessageKind.CANCELLED)
         quoting = isinstance(event, WorkerEnded) and event.rank is not None
     yield piece
 
 
 def _begins_anew(event: LogEvent, quoting: bool) -> bool:
-    """Whether this is more than the launcher's last words."""
+    """Whether it belongs to a new attempt, and not to the launcher's summary of the last."""
     if isinstance(event, WorkerEnded):
         return event.agent is not None
     if isinstance(event, PrintedException):
         return not quoting and not event.type.endswith(("ChildFailedError", "CalledProcessError"))
-    if isinstance(event, KnownMessage) and event.message_kind in (
-        MessageKind.CANCELLED,
-        MessageKind.RESTARTING,
-        MessageKind.HOST_OUT_OF_MEMORY,
-    ):
+    if _is_message(event, MessageKind.CANCELLED, MessageKind.RESTARTING, MessageKind.HOST_OUT_OF_MEMORY):
         return False
     return not isinstance(event, TextRead)
 
 
+def _is_message(event: LogEvent, *kinds: MessageKind) -> bool:
+    return isinstance(event, KnownMessage) and event.message_kind in kinds
+
+
 def _claim(piece: Attempt, read: TextRead | None) -> None:
+    """Notes what can have only one value in an attempt, such as each rank's first timeout."""
     claims = piece.claims
     if read and read.named_job:
         claims["job"] = read.named_job
     if read and read.named_attempt is not None:
         claims["attempt"] = read.named_attempt
-    for event in piece.facts:
+    for event in piece.events:
         if isinstance(event, TimedOut | WorkerEnded | WorkerSignalled) and piece.clock_s is None:
             piece.clock_s = event.clock_s
         if isinstance(event, TimedOut) and event.rank is not None and event.clock_s is not None and event.group is None:
-            claims.setdefault(
-                ("timeout", event.rank), (event.seq, event.clock_s)
-            )  # an echo, which names its group, is later
+            # A repeat of the message names its group, and has a later time.
+            claims.setdefault(("timeout", event.rank), (event.seq, event.clock_s))
         elif isinstance(event, WorkerEnded) and event.first and event.launcher == "torchrun":
             if event.agent is not None:
                 claims.setdefault(("agent", event.file, event.process, event.agent), event.pid)

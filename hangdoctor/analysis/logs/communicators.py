@@ -33,11 +33,5 @@ def _fit(members: list[Communicator]) -> bool:
 
 def lines_lost(context: LogContext) -> bool:
     """Whether counting COLL lines can mislead."""
-    return any(
-        event.message_kind is MessageKind.FOLDED or event.values == ("call",)
-        for event in context.known_messages(MessageKind.FOLDED, MessageKind.DAMAGED)
-    )
-
-
-def ranks_of(members: list[Communicator]) -> tuple[int, ...]:
-    return tuple(sorted(comm.rank for comm in members if comm.rank is not None))
+    damaged = any(each.values == ("call",) for each in context.known(MessageKind.DAMAGED))
+    return damaged or bool(context.known(MessageKind.FOLDED))

@@ -1,4 +1,4 @@
-"""All that the text of one attempt states, indexed for the checks."""
+"""What a check of logs looks at: all the events of one attempt of one job, indexed by their kind."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from hangdoctor.analysis.knowledge import stack_patterns
 from hangdoctor.model.diagnosis import MOST_CALLS, Certainty, Citation, Finding, GroupRef, Kind, Label, Place
 from hangdoctor.model.dumped import Dumped
+from hangdoctor.model.grouping import group_by
 from hangdoctor.model.log_events import (
     CallTraced,
     Communicator,
@@ -51,58 +52,45 @@ class TimedOutCall:
     role: str | None = None
 
     @property
-    def ranks(self) -> tuple[int, ...]:
-        return () if self.event.rank is None else (self.event.rank,)
-
-    @property
     def text(self) -> str:
         numel = self.event.numel_in if self.op in COLLECTIVES - {"barrier"} else None
         return f"{self.op or 'a call'}{'' if numel is None else f' of {numel} elements'}"
 
-    @property
-    def group_text(self) -> str:
-        if self.event.group in (None, DEFAULT_GROUP):
-            return "the default group" if self.event.group else "its group"
-        return f"group {self.event.group}" + (f" ({self.role})" if self.role else "")
+    def group_text(self, unnamed: str = "its group") -> str:
+        return unnamed if self.event.group is None else group_name(self.event.group, self.role)
 
 
 class LogContext:
-    def __init__(self, facts: Sequence[LogEvent], expect_ranks: int | None = None) -> None:
-        self.facts = facts
+    def __init__(self, events: Sequence[LogEvent], expect_ranks: int | None = None) -> None:
+        self.events = events
         self._expect_ranks = expect_ranks
-        self._kinds: dict[object, list[Any]] = {}
-        for event in facts:
-            self._kinds.setdefault(event.message_kind if isinstance(event, KnownMessage) else type(event), []).append(
-                event
-            )
+        self._kinds: dict[object, list[Any]] = group_by(events, _kind_of)
 
     def of(self, kind: type[_S]) -> list[_S]:
         return self._kinds.get(kind, [])
 
-    def known_messages(self, *message_kinds: MessageKind) -> list[KnownMessage]:
-        return [known for message_kind in message_kinds for known in self._kinds.get(message_kind, [])]
+    def known(self, *message_kinds: MessageKind) -> list[KnownMessage]:
+        return [each for message_kind in message_kinds for each in self._kinds.get(message_kind, [])]
 
     @cached_property
     def ranks(self) -> frozenset[int]:
-        return frozenset(event.rank for event in self.facts if event.rank is not None)
+        return frozenset(ranks_in(self.events))
 
     @cached_property
     def symptoms(self) -> list[LogEvent]:
         failures = [event for event in self.of(GroupProgress) if event.seq is not None]
-        return [*self.of(TimedOut), *failures, *self.known_messages(*SYMPTOMS)]
+        return [*self.of(TimedOut), *failures, *self.known(*SYMPTOMS)]
 
     @cached_property
     def victims(self) -> frozenset[int]:
-        return frozenset(event.rank for event in self.symptoms if event.rank is not None)
+        return frozenset(ranks_in(self.symptoms))
 
     @cached_property
     def size(self) -> int | None:
         """The world's size, if the evidence states one that holds every rank in it."""
-        sizes = [self._expect_ranks, *(int(known.values[0]) for known in self.known_messages(MessageKind.WORLD_SIZE))]
-        sizes += [
-            int(r.values[2])
-            for r in self.known_messages(MessageKind.STORE_BARRIER_WAITING, MessageKind.STORE_BARRIER_FAILED)
-        ]
+        sizes = [self._expect_ranks, *(int(each.values[0]) for each in self.known(MessageKind.WORLD_SIZE))]
+        barriers = self.known(MessageKind.STORE_BARRIER_WAITING, MessageKind.STORE_BARRIER_FAILED)
+        sizes += [int(each.values[2]) for each in barriers]
         sizes += [comm.size for comm in self.of(Communicator)] + [report.size for report in self.of(RasReport)]
         sizes += [dump.world_size for dump in self.of(StacksDumped)] + [
             group_size(event) for event in self.of(TimedOut)
@@ -114,30 +102,24 @@ class LogContext:
     @cached_property
     def waits(self) -> list[TimedOutCall]:
         """Each call that timed out once, however often it was echoed."""
-        failures = {(_speaker(event), event.seq): event for event in self.of(GroupProgress) if event.group}
-        traces = {_speaker(event): event.stack for event in reversed(self.of(CallTraced)) if event.rank is not None}
+        failures = {(_printer(event), event.seq): event for event in self.of(GroupProgress) if event.group}
+        traces = {_printer(event): event.stack for event in reversed(self.of(CallTraced)) if event.rank is not None}
         merged: dict[Hashable, TimedOut] = {}
         for event in self.of(TimedOut):
-            key = (
-                _speaker(event) if event.rank is not None or event.group_rank is not None else event.at,
-                event.seq,
-                event.op,
-            )
+            anonymous = event.rank is None and event.group_rank is None
+            key = event.at if anonymous else _printer(event), event.seq, event.op
             first = merged.setdefault(key, event)
             if (event.group and not first.group) or (event.stack and not first.stack):
                 merged[key] = replace(first, group=first.group or event.group, stack=first.stack or event.stack)
         waits = []
         for event in merged.values():
-            failure = failures.get((_speaker(event), event.seq))
+            failure = failures.get((_printer(event), event.seq))
             if failure and event.seq is not None:
                 event = replace(event, group=failure.group, group_rank=failure.group_rank)
-            stack = traces.pop(_speaker(event), None) or event.stack
+            stack = traces.pop(_printer(event), None) or event.stack
             call = stack_patterns.call_in(stack)
-            op = (
-                stack_patterns.family(call)
-                if call and (event.op is None or (call, event.numel_in) == ("barrier", 1))
-                else event.op
-            )
+            unnamed = event.op is None or (call, event.numel_in) == ("barrier", 1)  # NCCL prints it as an all-reduce
+            op = stack_patterns.family(call) if call and unnamed else event.op
             waits.append(TimedOutCall(replace(event, stack=stack), op, failure.role if failure else None))
         return waits
 
@@ -151,7 +133,7 @@ class LogContext:
         proven: bool = False,
         **fields: Any,
     ) -> Finding:
-        """Fills in what every finding takes from the hearing: places, who waits, and the lines that it rests on."""
+        """Fills in what every finding takes from the logs: places, who waits, and the lines that it rests on."""
         culprits = tuple(sorted(set(fields.pop("culprits", ()))))
         waiting = set(fields.pop("waiting", self.victims)) - set(culprits)
         cited = dict.fromkeys(event.citation if isinstance(event, LogEvent) else event for event in on)
@@ -171,7 +153,7 @@ class LogContext:
 
     def _places(self, ranks: Sequence[int]) -> tuple[Place, ...]:
         places = {rank: Place(rank) for rank in ranks}
-        for event in self.facts:
+        for event in self.events:
             if event.rank is not None and (place := places.get(event.rank)):
                 gpu = event.bus_id if isinstance(event, Communicator) else None
                 places[event.rank] = Place(
@@ -181,12 +163,11 @@ class LogContext:
 
     def wait_labels(self, waits: Iterable[TimedOutCall] | None = None) -> list[Label]:
         """Waits, with equal ones merged and the rarest first."""
-        alike: dict[Hashable, list[TimedOutCall]] = {}
-        for wait in self.waits if waits is None else waits:
-            alike.setdefault((wait.text, wait.event.group, wait.event.seq, wait.event.stack), []).append(wait)
+        waits = self.waits if waits is None else waits
+        alike = group_by(waits, lambda wait: (wait.text, wait.event.group, wait.event.seq, wait.event.stack))
         labels = [
             Label(
-                ranks=tuple(sorted({rank for wait in same for rank in wait.ranks})),
+                ranks=ranks_in(wait.event for wait in same),
                 text=same[0].text,
                 op=same[0].op,
                 group=GroupRef(same[0].event.group, None, same[0].role) if same[0].event.group else None,
@@ -198,7 +179,17 @@ class LogContext:
         return sorted(labels, key=lambda label: len(label.ranks))
 
 
-def _speaker(event: LogEvent) -> Hashable:
+def _kind_of(event: LogEvent) -> object:
+    return event.message_kind if isinstance(event, KnownMessage) else type(event)
+
+
+def ranks_in(events: Iterable[LogEvent]) -> tuple[int, ...]:
+    """Those that are known, in order."""
+    return tuple(sorted({event.rank for event in events if event.rank is not None}))
+
+
+def _printer(event: LogEvent) -> Hashable:
+    """Tells the process that printed it from the others."""
     return event.rank if event.rank is not None else (event.file, event.process, getattr(event, "group_rank", None))
 
 
@@ -222,3 +213,12 @@ def minority(sides: Mapping[Any, Iterable[int]], size: int | None) -> tuple[int,
 
 def numbers(text: str) -> tuple[int, ...]:
     return tuple(int(part) for part in text.split(","))
+
+
+def first_in_each_file(events: Iterable[LogEvent]) -> dict[str, int]:
+    """By file, the `at` of the earliest of those events."""
+    return {event.file: event.at for event in sorted(events, key=lambda event: -event.at)}
+
+
+def group_name(name: str, role: str | None) -> str:
+    return "the default group" if name == DEFAULT_GROUP else f"group {name}" + (f" ({role})" if role else "")

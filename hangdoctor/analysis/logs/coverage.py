@@ -25,11 +25,11 @@ def covered(context: LogContext) -> set[int]:
     for launcher, bases in nodes.items():
         if len(bases) == 1:
             ranks.update(range(min(bases), min(bases) + len(pids[launcher] - {None})))
-    if context.size and (context.of(WorkerEnded) or context.known_messages(MessageKind.CANCELLED)):
-        ranks |= context.ranks  # they spoke earlier, and the log goes on to the job's end
+    if context.size and (context.of(WorkerEnded) or context.known(MessageKind.CANCELLED)):
+        ranks |= context.ranks  # they printed something earlier, and the log goes on to the job's end
     return ranks
 
 
-def unheard(context: LogContext) -> set[int]:
+def without_symptoms(context: LogContext) -> set[int]:
     """Ranks that exist, and of which no wait is known."""
     return set(range(context.size or max(context.ranks | covered(context), default=-1) + 1)) - context.victims

@@ -1,4 +1,4 @@
-"""Gives statements their global rank, where something else in the evidence settles it."""
+"""Gives events their global rank, where something else in the evidence settles it."""
 
 from __future__ import annotations
 
@@ -19,14 +19,14 @@ from hangdoctor.model.log_events import (
 )
 
 
-def identified(facts: list[LogEvent]) -> list[LogEvent]:
+def identified(events: list[LogEvent]) -> list[LogEvent]:
     for source in (_by_communicator, _by_pid, _by_file_name, _by_task, _by_local_rank, _by_spawn_index):
-        rank_of = source(facts)
-        facts = [
+        rank_of = source(events)
+        events = [
             replace(event, rank=rank) if event.rank is None and (rank := rank_of(event)) is not None else event
-            for event in facts
+            for event in events
         ]
-    return facts
+    return events
 
 
 RankOf = Callable[[LogEvent], int | None]
@@ -38,24 +38,23 @@ def _unambiguous(pairs: Iterable[tuple[Hashable, int]]) -> dict[Hashable, int]:
     return {key: rank for key, rank in distinct if times[key] == 1}
 
 
-def _by_communicator(facts: list[LogEvent]) -> RankOf:
+def _by_communicator(events: list[LogEvent]) -> RankOf:
     """The world's communicator is the one that holds every process."""
-    comms = [event for event in facts if isinstance(event, Communicator) and event.size]
+    comms = [event for event in events if isinstance(event, Communicator) and event.size]
     size = max((comm.size or 0 for comm in comms), default=0)
     ranks = _unambiguous(
         ((comm.host, comm.pid), comm.group_rank) for comm in comms if comm.size == size and comm.group_rank is not None
     )
-    too_small = size < len({(comm.host, comm.pid) for comm in comms}) or any(
-        (event.rank or 0) >= size for event in facts
-    )
+    processes = {(comm.host, comm.pid) for comm in comms}
+    too_small = size < len(processes) or any((event.rank or 0) >= size for event in events)
     if too_small or len(set(ranks.values())) < len(ranks):
         ranks = {}
     return lambda event: ranks.get((event.host, event.pid)) if isinstance(event, Communicator | Splits) else None
 
 
-def _by_pid(facts: list[LogEvent]) -> RankOf:
+def _by_pid(events: list[LogEvent]) -> RankOf:
     """Within one launcher's lines a pid is unique. Elsewhere it must be so among all hosts."""
-    known = [(event, event.rank) for event in facts if event.rank is not None and event.pid is not None]
+    known = [(event, event.rank) for event in events if event.rank is not None and event.pid is not None]
     near = _unambiguous(((event.file, event.process, event.pid), rank) for event, rank in known)
     anywhere = _unambiguous((event.pid, rank) for event, rank in known)
 
@@ -67,42 +66,39 @@ def _by_pid(facts: list[LogEvent]) -> RankOf:
     return rank_of
 
 
-def _by_file_name(facts: list[LogEvent]) -> RankOf:
+def _by_file_name(events: list[LogEvent]) -> RankOf:
     """`rank1.log` can also be the log of the second node, which shows in a launcher or in other ranks."""
-    named = {event.file: event.named_rank for event in facts if isinstance(event, TextRead)}
-    pids = _unambiguous((event.file, event.pid) for event in facts if event.pid is not None)
-    for event in facts:
+    named = {event.file: event.named_rank for event in events if isinstance(event, TextRead)}
+    pids = _unambiguous((event.file, event.pid) for event in events if event.pid is not None)
+    for event in events:
         several = event.pid is not None and event.file not in pids
-        if (
-            several
-            or isinstance(event, WorkerEnded | WorkerSignalled)
-            or event.rank not in (None, named.get(event.file))
-        ):
+        by_launcher = isinstance(event, WorkerEnded | WorkerSignalled)
+        if several or by_launcher or event.rank not in (None, named.get(event.file)):
             named.pop(event.file, None)
     return lambda event: named.get(event.file)
 
 
-def _by_task(facts: list[LogEvent]) -> RankOf:
-    """A task is a rank if two of them say so, or if mpirun started them with no launcher below it."""
+def _by_task(events: list[LogEvent]) -> RankOf:
+    """srun's or mpirun's label is the rank if it equals it in two tasks, or if mpirun started the ranks itself."""
     pairs = {
         (event.task, event.group_rank if isinstance(event, TimedOut) and event.rank is None else event.rank)
-        for event in facts
+        for event in events
         if event.task is not None
         and (event.rank is not None or isinstance(event, TimedOut) and event.group_rank is not None)
     }
-    launchers = {event.launcher for event in facts if isinstance(event, WorkerEnded)}
-    by_mpirun = "mpirun" in launchers or len({event.task for event in facts if event.process.startswith("mpi ")}) > 1
+    launchers = {event.launcher for event in events if isinstance(event, WorkerEnded)}
+    by_mpirun = "mpirun" in launchers or len({event.task for event in events if event.process.startswith("mpi ")}) > 1
     confirmed = len(pairs) > 1 or by_mpirun
-    nested = launchers - {"mpirun", "srun"} or any(event.local_rank is not None for event in facts)
+    nested = launchers - {"mpirun", "srun"} or any(event.local_rank is not None for event in events)
     if confirmed and not nested and all(task == rank for task, rank in pairs):
         return lambda event: event.task
     return lambda event: None
 
 
-def _by_local_rank(facts: list[LogEvent]) -> RankOf:
+def _by_local_rank(events: list[LogEvent]) -> RankOf:
     bases = _unambiguous(
         ((event.file, event.task), event.rank - event.local_rank)
-        for event in facts
+        for event in events
         if event.rank is not None and event.local_rank is not None and event.rank >= event.local_rank
     )
 
@@ -113,7 +109,7 @@ def _by_local_rank(facts: list[LogEvent]) -> RankOf:
     return rank_of
 
 
-def _by_spawn_index(facts: list[LogEvent]) -> RankOf:
+def _by_spawn_index(events: list[LogEvent]) -> RankOf:
     """`mp.spawn` numbers the processes of one node, so this needs a job that shows no second one."""
 
     def index(event: LogEvent) -> int | None:
@@ -121,7 +117,7 @@ def _by_spawn_index(facts: list[LogEvent]) -> RankOf:
             return event.local_rank if event.launcher == "spawn" else None
         return event.spawn_index if isinstance(event, PrintedException) else None
 
-    indexes = {(event.file, event.line): found for event in facts if (found := index(event)) is not None}
-    if len(indexes) != 1 or len({(event.file, event.task) for event in facts if not isinstance(event, TextRead)}) > 1:
+    indexes = {(event.file, event.line): found for event in events if (found := index(event)) is not None}
+    if len(indexes) != 1 or len({(event.file, event.task) for event in events if not isinstance(event, TextRead)}) > 1:
         indexes = {}
     return lambda event: indexes.get((event.file, event.line))

@@ -22,7 +22,7 @@ def disagreement(
     proven: bool,
     details: Sequence[str] = (),
 ) -> Finding:
-    """Labels with equal text are one side. The minority is at fault only where a majority of `size` is heard."""
+    """Labels with equal text are one side. The minority is at fault only where the logs show a majority of `size`."""
     sides: dict[str, set[int]] = {}
     for label in labels:
         sides.setdefault(label.text, set()).update(label.ranks)
@@ -30,16 +30,12 @@ def disagreement(
     odd = ordered[0]
     usual = next((label for label in reversed(ordered) if label.op != odd.op), ordered[-1])
     if odd.op == usual.op:
-        kind, message, help = (
-            Kind.ARGUMENT_MISMATCH,
-            f"ranks pass different arguments to `{odd.op}` {where}",
-            SAME_SIZES,
-        )
+        kind, help = Kind.ARGUMENT_MISMATCH, SAME_SIZES
+        message = f"ranks pass different arguments to `{odd.op}` {where}"
     else:
         kind, help = Kind.OP_MISMATCH, SAME_CALLS
-        message = (
-            f"{doing(sides[odd.text], 'calls')} `{odd.op}` and {doing(sides[usual.text], 'calls')} `{usual.op}` {where}"
-        )
+        calls = [f"{doing(sides[side.text], 'calls')} `{side.op}`" for side in (odd, usual)]
+        message = f"{' and '.join(calls)} {where}"
     if odd.op == "barrier" and stack_patterns.in_backward(usual.stack):
         kind, help = Kind.UNEVEN_INPUTS, "give every rank as many batches (`drop_last=True`), or use DDP's `Join`"
         message = f"{doing(sides[odd.text], 'is')} in a `barrier` while the others reduce gradients {where}"

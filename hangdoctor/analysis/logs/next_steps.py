@@ -6,10 +6,11 @@ from collections.abc import Iterator
 
 from hangdoctor.analysis.knowledge.advice import CAPTURE
 from hangdoctor.analysis.logs.checks import flight_recorder, ras
-from hangdoctor.analysis.logs.context import LogContext, TimedOutCall
-from hangdoctor.analysis.logs.coverage import unheard
+from hangdoctor.analysis.logs.context import LogContext, ranks_in
+from hangdoctor.analysis.logs.coverage import without_symptoms
 from hangdoctor.analysis.logs.rank_state import RankState, states, who
 from hangdoctor.model.diagnosis import Gap
+from hangdoctor.model.grouping import group_by
 from hangdoctor.model.log_events import (
     Communicator,
     GroupProgress,
@@ -27,7 +28,7 @@ _PTRACE = (
     "or give the container SYS_PTRACE (`--cap-add SYS_PTRACE`)"
 )
 _CANCELLED = {"TIMELIMIT": " at its time limit", "PREEMPTION": " for another", "NODEFAILURE": " as a node failed"}
-_REMARKS = {
+_KNOWN = {
     MessageKind.HEARTBEAT_LOST: (
         "the NCCL watchdog itself got stuck, so it names no collective",
         "look for a hung CUDA call or a thread that holds the GIL: run `hangdoctor attach PID` while it hangs",
@@ -63,16 +64,16 @@ def gaps(context: LogContext) -> list[Gap]:
         *flight_recorder.gaps(context),
         *_waits(context),
         *_signals(context),
-        *_stands(context),
+        *_rank_states(context),
         *ras.gaps(context),
         *_starts(context),
     ]
-    known += _remarks(context)
+    known += _known_messages(context)
     return known or list(_failures(context))
 
 
-def capture(heard_trouble: bool) -> Gap:
-    if heard_trouble:
+def capture(shows_trouble: bool) -> Gap:
+    if shows_trouble:
         return Gap("this evidence does not name a cause", CAPTURE)
     return Gap("the text shows no timeout, crash or failed start, but text cannot show that a run was clean", CAPTURE)
 
@@ -82,16 +83,14 @@ def _at(event: LogEvent) -> str:
 
 
 def _waits(context: LogContext) -> Iterator[Gap]:
-    alike: dict[tuple[str, int | None, str], list[TimedOutCall]] = {}
-    for wait in context.waits:
-        alike.setdefault((wait.op or "", wait.event.seq, wait.group_text), []).append(wait)
+    alike = group_by(context.waits, lambda wait: (wait.op or "", wait.event.seq, wait.group_text()))
     for (op, seq, group), same in sorted(alike.items(), key=lambda item: len(item[1]))[:_MOST_ALIKE]:
-        ranks = [rank for wait in same for rank in wait.ranks]
+        ranks = ranks_in(wait.event for wait in same)
         group_ranks = [wait.event.group_rank for wait in same if wait.event.group_rank is not None]
         subject = named(ranks) if ranks or not group_ranks else f"group rank {spans(group_ranks)}"
         position = f" at call {seq} of {group}" if seq is not None else ""
         yield Gap(f"{subject} timed out in {f'`{op}`' if op else 'an unnamed call'}{position} {_at(same[0].event)}")
-    if context.waits and context.victims and (silent := unheard(context)):
+    if context.waits and context.victims and (silent := without_symptoms(context)):
         yield Gap(
             f"{doing(silent, 'reports')} no wait: the cause may be there, or only their lines are missing",
             "pass the whole logs of every node",
@@ -99,16 +98,15 @@ def _waits(context: LogContext) -> Iterator[Gap]:
 
 
 def _signals(context: LogContext) -> Iterator[Gap]:
-    for event in [event for event in context.of(GroupProgress) if event.signalled_by not in (None, *context.victims)][
-        :1
-    ]:
+    unexplained = (event for event in context.of(GroupProgress) if event.signalled_by not in (None, *context.victims))
+    if event := next(unexplained, None):
         yield Gap(
             f"rank {event.signalled_by} timed out and had the others dump {_at(event)}, but its lines are missing",
             "add its log, and the dumps (`~/.cache/torch/comm_lib_trace_rank_*` or `/tmp/nccl_trace_rank_*`)",
         )
 
 
-def _stands(context: LogContext) -> Iterator[Gap]:
+def _rank_states(context: LogContext) -> Iterator[Gap]:
     everyone = [state for state in states(context) if isinstance(state.event, StacksDumped | PrintedException)]
     if moving := [state for state in everyone if state.moving]:
         message = f"{who(moving)} moved between the samples, so the job is not shown to hang"
@@ -117,10 +115,7 @@ def _stands(context: LogContext) -> Iterator[Gap]:
     if reasons:
         denied = "permission" in reasons[0].lower() or "not permitted" in reasons[0].lower()
         yield Gap(f"py-spy could not read {len(reasons)} of the processes: {reasons[0]}", _PTRACE if denied else None)
-    alike: dict[str, list[RankState]] = {}
-    for state in everyone:
-        alike.setdefault(_standing(state), []).append(state)
-    for text, same in sorted(alike.items(), key=lambda item: len(item[1]))[:_MOST_ALIKE]:
+    for text, same in sorted(group_by(everyone, _standing).items(), key=lambda item: len(item[1]))[:_MOST_ALIKE]:
         yield Gap(f"{who(same)}: {text}")
     if everyone and len(everyone) < (context.size or 2):
         yield Gap(
@@ -139,9 +134,8 @@ def _standing(state: RankState) -> str:
 
 
 def _starts(context: LogContext) -> Iterator[Gap]:
-    for comm in [
-        comm for comm in context.of(Communicator) if comm.group_rank is not None and not comm.ready and not comm.closed
-    ][:1]:
+    begun = (comm for comm in context.of(Communicator) if comm.group_rank is not None)
+    if comm := next((comm for comm in begun if not comm.ready and not comm.closed), None):
         started = {other.group_rank for other in context.of(Communicator) if other.comm_id == comm.comm_id}
         yield Gap(
             f"a communicator of {comm.size} ranks is never completed; {len(started)} are seen to start it {_at(comm)}",
@@ -149,13 +143,12 @@ def _starts(context: LogContext) -> Iterator[Gap]:
         )
 
 
-def _remarks(context: LogContext) -> Iterator[Gap]:
-    for message_kind, (message, help) in _REMARKS.items():
-        if (known_messages := context.known_messages(message_kind)) and not (
-            message_kind is MessageKind.ABORTING and context.waits
-        ):
-            yield Gap(f"{message} {_at(known_messages[0])}", help)
-    for event in context.known_messages(MessageKind.CANCELLED)[:1]:
+def _known_messages(context: LogContext) -> Iterator[Gap]:
+    for message_kind, (message, help) in _KNOWN.items():
+        messages = context.known(message_kind)
+        if messages and not (message_kind is MessageKind.ABORTING and context.waits):
+            yield Gap(f"{message} {_at(messages[0])}", help)
+    if event := next(iter(context.known(MessageKind.CANCELLED)), None):
         why = next((words for reason, words in _CANCELLED.items() if event.values[1].startswith(reason)), "")
         yield Gap(
             f"Slurm ended the job{why} {_at(event)}",
@@ -164,8 +157,9 @@ def _remarks(context: LogContext) -> Iterator[Gap]:
 
 
 def _failures(context: LogContext) -> Iterator[Gap]:
-    for event in context.of(WorkerEnded)[:1]:
+    if event := next(iter(context.of(WorkerEnded)), None):
         how = f"died of {event.signal}" if event.signal else f"exited with code {event.code}"
         yield Gap(f"the launcher saw a worker that {how} {_at(event)}, but not why", "pass the workers' own output too")
-    for error in [error for error in context.of(PrintedException) if not error.type.endswith("ChildFailedError")][-1:]:
+    errors = (error for error in reversed(context.of(PrintedException)) if not error.type.endswith("ChildFailedError"))
+    if error := next(errors, None):
         yield Gap(f"`{error.text[:120]}` was printed {_at(error)}, but nothing shows that it ended a rank by itself")

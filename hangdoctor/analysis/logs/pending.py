@@ -10,8 +10,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from hangdoctor.analysis.knowledge import agreement, backends
+from hangdoctor.analysis.logs.context import group_name
 from hangdoctor.model.diagnosis import GroupRef, Label
 from hangdoctor.model.dumped import Dumped, DumpedCall, DumpedGroup
+from hangdoctor.model.grouping import group_by
 from hangdoctor.model.ops import RECV, SEND
 
 PARTIAL = (*agreement.ROOTED, "coalesced")  # some ranks can finish these without the others
@@ -20,7 +22,7 @@ GroupKey = tuple[str, int, int]  # name, first member and size: disjoint groups 
 
 
 @dataclass(frozen=True, slots=True)
-class Open:
+class PendingCall:
     """One rank's unfinished call."""
 
     rank: int
@@ -33,7 +35,7 @@ class Open:
         return self.group.ranks[peer] if peer is not None and peer < len(self.group.ranks) else None
 
     @property
-    def meeting(self) -> tuple[object, ...]:
+    def sync_point(self) -> tuple[object, ...]:
         """Equal for the calls that complete each other."""
         if self.call.op in (SEND, RECV):
             return (key(self.group), *((self.rank, self.peer) if self.call.op == SEND else (self.peer, self.rank)))
@@ -55,12 +57,7 @@ class Open:
 
     @property
     def where(self) -> str:
-        group = self.group
-        name = (
-            "the default group"
-            if group.name == "0"
-            else f"group {group.name}" + (f" ({group.role})" if group.role else "")
-        )
+        name = group_name(self.group.name, self.group.role)
         return f"at call {self.call.seq} of {name}" if self.call.seq else f"on {name}"
 
 
@@ -68,7 +65,7 @@ def key(group: DumpedGroup) -> GroupKey:
     return group.name, group.ranks[0], len(group.ranks)
 
 
-class Pending:
+class PendingCalls:
     def __init__(self, dumps: Iterable[Dumped]) -> None:
         self.dumps = {dump.rank: dump for dump in dumps if dump.rank is not None}
         self.views: dict[GroupKey, dict[int, DumpedGroup]] = {}
@@ -81,10 +78,14 @@ class Pending:
         }
         self.open = {rank: list(self._open(rank, dump)) for rank, dump in self.dumps.items()}
 
+    @property
+    def without_dump(self) -> set[int]:
+        return set(range(max(dump.size for dump in self.dumps.values()))) - self.dumps.keys()
+
     def on_device(self, rank: int) -> bool:
         return backends.by_name(self.dumps[rank].backend).queued
 
-    def _open(self, rank: int, dump: Dumped) -> Iterator[Open]:
+    def _open(self, rank: int, dump: Dumped) -> Iterator[PendingCall]:
         """A call that a member never entered has not finished, whatever its state says: it failed."""
         groups = {group.name: group for group in dump.groups}
         for call in dump.calls:
@@ -93,7 +94,7 @@ class Pending:
             needs_all = call.op not in PARTIAL or not self.on_device(rank)
             lacks_a_member = needs_all and call.seq is not None and filled is not None and call.seq > filled
             if call.finished is False or lacks_a_member:
-                yield Open(rank, call, group)
+                yield PendingCall(rank, call, group)
 
     @cached_property
     def skewed(self) -> bool:
@@ -107,19 +108,20 @@ class Pending:
         return False
 
     @cached_property
-    def meetings(self) -> dict[tuple[object, ...], list[Open]]:
-        """All unfinished calls by their meeting. Those that are some rank's oldest come first."""
-        found: dict[tuple[object, ...], list[Open]] = {head.meeting: [] for head in self.heads}
+    def sync_points(self) -> dict[tuple[object, ...], list[PendingCall]]:
+        """All unfinished calls by their sync point. Those that are some rank's oldest come first."""
+        found: dict[tuple[object, ...], list[PendingCall]] = {head.sync_point: [] for head in self.heads}
         for calls in self.open.values():
-            for each in {each.meeting: each for each in reversed(calls)}.values():
-                found.setdefault(each.meeting, []).append(each)
+            for each in {each.sync_point: each for each in reversed(calls)}.values():
+                found.setdefault(each.sync_point, []).append(each)
         return found
 
     @cached_property
-    def heads(self) -> list[Open]:
+    def heads(self) -> list[PendingCall]:
+        """Each rank's oldest."""
         return [calls[0] for calls in self.open.values() if calls]
 
-    def finishers(self, each: Open) -> list[int]:
+    def finishers(self, each: PendingCall) -> list[int]:
         """The members that have finished this collective."""
         seq, views, filled = each.call.seq, self.views[key(each.group)], self._filled[key(each.group)]
         if seq is None or (filled is not None and seq > filled):
@@ -127,18 +129,16 @@ class Pending:
         ends = {rank: view.counted if view.finished is None else view.finished for rank, view in views.items()}
         return [rank for rank, end in ends.items() if end is not None and end >= seq]
 
-    def absent(self, meeting: list[Open]) -> list[int]:
-        """The members that this meeting still needs, and that have not enqueued their part."""
-        there = {each.rank for each in meeting} | set(self.finishers(meeting[0]))
-        seq, views = meeting[0].call.seq, self.views[key(meeting[0].group)]
+    def absent(self, together: list[PendingCall]) -> list[int]:
+        """The members that these calls of one sync point still need, and that have not enqueued their part."""
+        there = {each.rank for each in together} | set(self.finishers(together[0]))
+        seq, views = together[0].call.seq, self.views[key(together[0].group)]
         entered = {rank for rank, view in views.items() if seq is not None and (view.reached or 0) >= seq}
-        return [rank for rank in meeting[0].needs if rank not in there and rank not in entered]
+        return [rank for rank in together[0].needs if rank not in there and rank not in entered]
 
 
-def labels(calls: Iterable[Open]) -> list[Label]:
-    alike: dict[tuple[object, ...], list[Open]] = {}
-    for each in calls:
-        alike.setdefault((each.meeting, each.text, each.call.stack), []).append(each)
+def labels(calls: Iterable[PendingCall]) -> list[Label]:
+    alike = group_by(calls, lambda each: (each.sync_point, each.text, each.call.stack))
     return [
         Label(
             tuple(sorted(each.rank for each in same)),

@@ -17,7 +17,7 @@ class Position:
 
     @property
     def where(self) -> str:
-        return f"at call {self.seq} of {self.waits[0].group_text.replace('its', 'their')}"
+        return f"at call {self.seq} of {self.waits[0].group_text('their group')}"
 
 
 def positions(context: LogContext) -> list[Position]:

@@ -6,8 +6,9 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
 from hangdoctor.analysis.knowledge import backends, stack_patterns
-from hangdoctor.analysis.logs.context import LogContext
+from hangdoctor.analysis.logs.context import LogContext, ranks_in
 from hangdoctor.model.diagnosis import Label, ThreadStack
+from hangdoctor.model.grouping import group_by
 from hangdoctor.model.log_events import DumpedThread, LogEvent, PrintedException, StacksDumped, TimedOut
 from hangdoctor.model.ranks import named
 
@@ -43,9 +44,8 @@ def states(context: LogContext) -> list[RankState]:
     dumps: dict[Hashable, list[StacksDumped]] = {}
     for dump in context.of(StacksDumped):
         known = dump.rank if dump.rank is not None else (dump.host, dump.pid) if dump.pid else (dump.file, dump.at)
-        if not any(
-            thread.main and thread.stack.passes("_utils/worker.py") for thread in dump.threads
-        ):  # a DataLoader's
+        loader_worker = any(thread.main and thread.stack.passes("_utils/worker.py") for thread in dump.threads)
+        if not loader_worker:
             dumps.setdefault(known, []).append(dump)
     found: dict[Hashable, RankState] = {key: _dumped(history) for key, history in dumps.items()}
     failures = [event for event in context.symptoms if not _is_watchdogs(event)]
@@ -55,9 +55,8 @@ def states(context: LogContext) -> list[RankState]:
             source = event.source if isinstance(event, PrintedException) else None
             call = stack_patterns.call_in(event.stack)
             hidden = not isinstance(event, PrintedException) or stack_patterns.waits_unseen(event.stack, source, True)
-            found[event.rank] = RankState(
-                event, DumpedThread(None, event.stack, True, source=source), call, hidden and not call
-            )
+            thread = DumpedThread(None, event.stack, True, source=source)
+            found[event.rank] = RankState(event, thread, call, hidden and not call)
     return list(found.values())
 
 
@@ -68,27 +67,26 @@ def _is_watchdogs(event: LogEvent) -> bool:
 
 def _dumped(history: list[StacksDumped]) -> RankState:
     dump = history[-1]
-    thread = _telling(dump)
-    earlier = _telling(history[-2]) if len(history) > 1 else None
+    thread = _thread_that_matters(dump)
+    earlier = _thread_that_matters(history[-2]) if len(history) > 1 else None
     moved = earlier is not None and thread is not None and earlier.stack != thread.stack
     call = stack_patterns.call_in(thread.stack) if thread else None
     hidden = thread is not None and not call and stack_patterns.waits_unseen(thread.stack, thread.source, dump.uses_gpu)
     # A loop can stand in one call at every sample. On the CPU a thread that waits sleeps until its call completes.
-    passed = (
-        dump.woke and dump.uses_gpu is False and (hidden or (call is not None and call not in stack_patterns.SET_UP))
-    )
+    in_call = hidden or (call is not None and call not in stack_patterns.SET_UP)
+    passed = dump.woke and dump.uses_gpu is False and in_call
     moving = passed or (moved if dump.changed is None else dump.changed)
     return RankState(dump, thread, call, hidden, moving, dump.state == "stopped")
 
 
-def _telling(dump: StacksDumped) -> DumpedThread | None:
+def _thread_that_matters(dump: StacksDumped) -> DumpedThread | None:
     """The collective can be in autograd's unnamed thread while the main one only waits in `backward`."""
     ranked = sorted(dump.threads, key=lambda thread: (not stack_patterns.call_in(thread.stack), not thread.main))
     return ranked[0] if ranked else None
 
 
 def ranks_at(some: Iterable[RankState]) -> tuple[int, ...]:
-    return tuple(sorted(state.event.rank for state in some if state.event.rank is not None))
+    return ranks_in(state.event for state in some)
 
 
 def who(some: list[RankState]) -> str:
@@ -96,16 +94,14 @@ def who(some: list[RankState]) -> str:
     if all(state.event.rank is not None for state in some):
         return named(ranks_at(some))
     pids = [str(state.event.pid) for state in some if state.event.pid]
-    return (
-        f"pid {', '.join(pids[:4])}" if len(pids) == len(some) <= 4 else f"{len(some)} process{'es' * (len(some) > 1)}"
-    )
+    if len(pids) == len(some) <= 4:
+        return f"pid {', '.join(pids)}"
+    return f"{len(some)} process{'es' * (len(some) > 1)}"
 
 
 def labels(some: Iterable[RankState]) -> list[Label]:
     """Equal stacks merged, the rarest first."""
-    alike: dict[Hashable, list[RankState]] = {}
-    for state in some:
-        alike.setdefault((state.text, state.thread and state.thread.stack), []).append(state)
+    alike = group_by(some, lambda state: (state.text, state.thread and state.thread.stack))
     return [
         Label(
             ranks_at(same),

@@ -60,7 +60,7 @@ def oldest_pending(process: Process) -> list[Call]:
 
 
 def _all_done_up_to(process: Process) -> int:
-    """It spares a look at each of the older calls."""
+    """The id up to which all calls are known to be done, which spares a look at each of them."""
     newest = process.completions.newest
     if newest is None or newest.reason is not None:
         return 0
@@ -68,7 +68,7 @@ def _all_done_up_to(process: Process) -> int:
 
 
 def _still_holds(process: Process, group: int) -> bool:
-    """What was pending stays so until the process moves on, or stops saying so."""
+    """Whether the group's last report still counts: no later call, report or orderly exit has outdated it."""
     report, exiting = process.completions.by_group[group], process.exiting
     if isinstance(report, facts.Queues) and report is not process.completions.newest:
         return False

@@ -31,11 +31,10 @@ class PeerQueue:
     lanes: dict[object, tuple[deque[Entry], deque[Entry]]] = field(default_factory=dict)
     reached: list[int] = field(default_factory=lambda: [0, 0])
     reached_at: list[int] = field(default_factory=lambda: [0, 0])
-    paired: int = 0
     first_lane: object = None
     mixed: bool = False  # it has had more than one lane, or a receive from any source
-    gapped: bool = False
-    confused: bool = False
+    gapped: bool = False  # messages were lost from a log
+    confused: bool = False  # too many are unpaired, or one was withdrawn after it had paired
     turns: dict[tuple[object, int], int] = field(default_factory=dict)
     disagreements: dict[object, tuple[Call, Call]] = field(default_factory=dict)
 
@@ -69,7 +68,6 @@ class PeerQueue:
             self.confused |= len(queues[side]) > MOST_UNPAIRED or len(self.lanes) > MOST_UNPAIRED
             return 0
         partner = other.popleft()
-        self.paired += 1
         if not other and self.mixed:
             del self.lanes[lane]
         if partner[2] == entry[2]:
@@ -95,7 +93,6 @@ class PeerQueue:
         partners = [other.popleft() for _ in range(min(len(other), len(entries)))]
         queues[side].extend(entries[len(partners) :])
         self.confused |= len(queues[side]) > MOST_UNPAIRED
-        self.paired += len(partners)
         if list(map(_terms, partners)) == list(map(_terms, entries[: len(partners)])):
             return 0
         pairs = zip(entries, partners, strict=False)

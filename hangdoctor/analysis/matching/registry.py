@@ -81,9 +81,8 @@ class WorldRegistry:
             return
         candidates = self._candidates(membership)
         world = next((world for world in candidates if _has_room(world, membership, rank, size)), None)
-        rivals = [
-            each for each in candidates if _in_python_store(membership) and _is_held_by_another(each, membership, rank)
-        ]
+        lookalikes = candidates if _in_python_store(membership) else []
+        rivals = [each for each in lookalikes if _is_held_by_another(each, membership, rank)]
         self._join(world or self._new_world(membership, size), membership, rank)
         if rivals or _may_be_one_of_several(membership, size):
             for each in filter(None, (membership.world, *rivals)):
@@ -112,7 +111,7 @@ class WorldRegistry:
         membership.world, membership.rank = world, rank
 
     def _withdraw(self, membership: Membership) -> None:
-        """Only for a seat in a world, before it has made any call. A world that is left empty goes too."""
+        """Only for a membership of a world, before it has made any call. A world that is left empty goes too."""
         world = membership.world
         if world is None:
             return
@@ -130,7 +129,7 @@ class WorldRegistry:
     def _forget_failed_tries(self, process: Process) -> None:
         """A process that tries again may meet the peers that still wait from before, so its failure is no world."""
         for number, membership in list(process.memberships.items()):
-            if membership.home is not None or membership.opened is None or membership.ready:
+            if membership.home is not None or not membership.failed:
                 continue
             peers = membership.world.memberships if membership.world else []
             if not any(peer.ready and peer.rules("cpu").creation_waits for peer in peers):  # they have met this try
@@ -185,11 +184,10 @@ def _is_held_by_another(world: World, membership: Membership, rank: int) -> bool
 
 def _is_same_attempt(world: World, membership: Membership, attempt: int) -> bool:
     """torchrun counts a restart only on the node where a rank has failed, so hosts may differ on the number."""
-    if attempt in (world.id.attempt, world.attempts.get(membership.process.host)):
+    host = membership.process.host
+    if attempt in (world.id.attempt, world.attempts.get(host)):
         return True
-    return membership.process.host not in world.attempts and not any(
-        memberships[0].left for memberships in world.claims.values()
-    )
+    return host not in world.attempts and not any(claims[0].left for claims in world.claims.values())
 
 
 def _aliases(membership: Membership) -> list[str]:

@@ -8,7 +8,7 @@ from hangdoctor.analysis.matching.worlds import Process
 
 
 def ended_by_launcher(processes: Iterable[Process]) -> set[Process]:
-    """An agent counts a restart whenever a rank of its own has failed. These it replaced without counting one."""
+    """The processes that an agent replaced without counting a restart, which it does whenever a rank has failed."""
     slots: dict[tuple[object, ...], list[tuple[int, int | None, Process]]] = {}
     for process in processes:
         started = process.started

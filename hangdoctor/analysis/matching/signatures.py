@@ -53,11 +53,10 @@ def never_completes(calls: Sequence[Call]) -> bool:
     if len(algorithms) > 1:
         return algorithms <= COLLECTIVES
     size = len(calls[0].group.members)
+    members = {call.membership.group_rank: call.signature for call in calls}
     posted = {
-        call.membership.group_rank: gloo_routes.transfers(
-            own.op, call.membership.group_rank, own.root, size, numel(own.inputs)
-        )
-        for call in calls
-        if (own := call.signature).root is not None
+        member: gloo_routes.transfers(own.op, member, own.root, size, numel(own.inputs))
+        for member, own in members.items()
+        if own.root is not None
     }
     return any(pair not in posted[end] for pairs in posted.values() for pair in pairs for end in pair if end in posted)

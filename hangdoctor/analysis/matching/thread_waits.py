@@ -1,4 +1,4 @@
-"""What each thread of a process is doing: waiting for a call, idle for good, or able to act."""
+"""Which call each thread of a process waits for, and what the operating system saw the thread do."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class HostWait:
 
 
 def host_waits(process: Process) -> list[HostWait]:
-    """The calls in which its threads stand, or stood when they were last heard of."""
+    """The calls for which its threads wait, or waited where its log ends."""
     waits = []
     for thread, wait in process.waits.items():
         if call := process.call(wait.call):
@@ -69,6 +69,7 @@ def _unrecorded(process: Process, thread: int) -> list[HostWait]:
 
 
 def _is_unwatched(call: Call) -> bool:
+    """Whether its handle is with torch's C++ or behind a future, where a wait leaves no mark."""
     handed_on = call.flags & CallFlag.INTERNAL or call.state & State.FUTURE_TAKEN
     return bool(handed_on) and not call.state & State.WAITING
 
@@ -104,9 +105,7 @@ def main_thread(process: Process) -> ThreadSample | None:
     main = next((each for each in last.threads if each.name == "MainThread"), last.threads[0] if last.threads else None)
     if process.sample is not None or main is None:
         return main
-    own = [
-        membership.opening.at for membership in process.memberships.values() if membership.opening.thread == main.thread
-    ]
+    own = [each.opening.at for each in process.memberships.values() if each.opening.thread == main.thread]
     unmoved = main.thread is not None and max([process.newest.get(main.thread, 0), *own]) < last.at
     return main if unmoved and process.stopped and not process.lost_before else None
 

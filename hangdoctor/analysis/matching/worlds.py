@@ -77,6 +77,11 @@ class Group:
         return self.members[group_rank] if group_rank is not None and 0 <= group_rank < len(self.members) else None
 
     @property
+    def is_filled(self) -> bool:
+        """Whether every member is known to have entered its creation."""
+        return len(self.memberships) >= len(self.members)
+
+    @property
     def ref(self) -> GroupRef:
         return GroupRef(self.name, listed(self.members), self.role)
 

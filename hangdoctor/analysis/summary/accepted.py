@@ -11,7 +11,7 @@ PREFIX = "accepted "  # of the note that stands for a finding
 
 
 class AcceptanceFilter:
-    """Remembers what it has held back."""
+    """Remembers the findings that it has held back, for the notes."""
 
     def __init__(self, acceptances: Iterable[Acceptance], job: Job | None) -> None:
         self._notes: dict[Acceptance, list[Note]] = {acceptance: [] for acceptance in acceptances}

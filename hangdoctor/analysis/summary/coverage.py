@@ -25,7 +25,7 @@ def gaps(replay: Replay, worlds: list[World], job: Job | None, *, explained: boo
     """`explained` says that there is a finding, next to which a job's failure needs no word."""
     if not worlds and not replay.unreadable:
         yield ONLY_PRETENDED if replay.registry.worlds else NOTHING_RECORDED
-    yield from _blind(replay)
+    yield from _incomplete(replay)
     rescaled = _rescaled(replay)
     for world in worlds:
         yield from [_unsure(world)] if world.is_unsure else _of_world(world, explained or world in rescaled)
@@ -33,14 +33,13 @@ def gaps(replay: Replay, worlds: list[World], job: Job | None, *, explained: boo
     if expected is not None and worlds and seen < expected:
         yield Gap(f"{seen} of the {expected} expected ranks were recorded", "check the launcher's number of processes")
     if job is not None and not explained:
-        yield from _of_job(replay, job)
+        yield from _of_job(replay, job, rescaled)
 
 
 def notes(replay: Replay) -> Iterator[Note]:
-    started = [process.started for process in replay.processes.values() if process.started]
-    for each in [each for each in started if "python-only" in each.observes][:1]:
+    if started := next((each.started for each in replay.processes.values() if each.observes("python-only")), None):
         unseen = "DDP's single buckets, functional collectives and other calls from C++ were not seen"
-        yield Note(f"on torch {each.torch} only calls from Python and DDP's steps are recorded: {unseen}")
+        yield Note(f"on torch {started.torch} only calls from Python and DDP's steps are recorded: {unseen}")
     if any(process.observes("excerpt") and process.lost_before for process in replay.processes.values()):
         yield Note("between nodes only the newest calls were compared one by one; `analyze` on their folders does all")
     for world in _rescaled(replay):
@@ -60,28 +59,26 @@ def _unsure(world: World) -> Gap:
     )
 
 
-def _name(process: Process) -> int | None:
+def _rank(process: Process) -> int | None:
     return next((membership.rank for membership in process.memberships.values() if membership.world), None)
 
 
-def _blind(replay: Replay) -> Iterator[Gap]:
+def _incomplete(replay: Replay) -> Iterator[Gap]:
     reasons: dict[str, list[int]] = {}
     for process in replay.processes.values():
-        rank = _name(process)
+        rank = _rank(process)
         if process.blind is not None:
             reasons.setdefault(process.blind.reason, []).extend([] if rank is None else [rank])
         elif process.history.total and rank is None:
             reasons.setdefault("its log does not say which world it is in", [])
     for reason, ranks in reasons.items():
-        yield Gap(
-            f"the recording of {named(ranks)} is incomplete: {reason}", "run the job again once that is put right"
-        )
+        message = f"the recording of {named(ranks)} is incomplete: {reason}"
+        yield Gap(message, "run the job again once that is put right")
 
 
 def missing_logs(world: World) -> Gap:
-    missing = [rank for rank in range(world.size) if rank not in world.claims]
     advice = "run every node under hangdoctor, and analyze the nodes' folders or output together"
-    return Gap(f"there is no log of {named(missing)} of {world.size}", advice)
+    return Gap(f"there is no log of {named(world.missing)} of {world.size}", advice)
 
 
 def _of_world(world: World, explained: bool) -> Iterator[Gap]:
@@ -110,13 +107,13 @@ def _was_cut(process: Process, world: World) -> bool:
     return not well and not (process.ended is not None and process.ended.code == 0)
 
 
-def _of_job(replay: Replay, job: Job) -> Iterator[Gap]:
-    restarted = {process for world in _rescaled(replay) for process in world.ranks}
+def _of_job(replay: Replay, job: Job, rescaled: list[World]) -> Iterator[Gap]:
+    restarted = {process for world in rescaled for process in world.ranks}
     crash = next((each.crash for each in replay.processes.values() if each.crash and each not in restarted), None)
     reasons = {each.completions.reason for each in replay.processes.values()} - {None}
-    for reason in sorted(map(str, reasons))[:1] if job.ended == Ending.TIMEOUT else ():
+    if reasons and job.ended == Ending.TIMEOUT:
         advice = "run it with `NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=COLL`, and pass that log too"
-        yield Gap(f"it is not known which NCCL calls have completed, since {reason}", advice)
+        yield Gap(f"it is not known which NCCL calls have completed, since {min(map(str, reasons))}", advice)
     if job.ended is None and any(not p.gone and not p.stopped and not p.exiting for p in replay.processes.values()):
         yield Gap("the job has not ended", "analyze its folder again when it has")
     elif job.ended in (Ending.TIMEOUT, Ending.DEADLOCK) and not replay.gaps:

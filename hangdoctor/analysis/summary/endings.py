@@ -1,7 +1,7 @@
 """Tells whether the end of a stalled job is a symptom of the stall, or a fault of its own.
 
-A watchdog, a backend's timeout, a launcher and a scheduler all end a job because it waits, and wipe out who waited for
-whom. Only what happens first counts: whatever follows it is its aftermath.
+A watchdog, a backend's timeout, a launcher and a scheduler all end a job because it waits, and wipe out who waited
+for whom. Only the first failure counts, since the later ones follow from it.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from hangdoctor.analysis.checks.crashes import AFTERMATH_NS, is_of_communication, watchdog_after_s
+from hangdoctor.analysis.checks.crashes import AFTERMATH_NS, is_of_communication
 from hangdoctor.analysis.findings.context import SIGNAL_SLACK_NS
 from hangdoctor.analysis.knowledge import stack_patterns
 from hangdoctor.analysis.matching.replay import Replay
@@ -30,7 +30,7 @@ class StallState(Enum):
     OVER = auto()  # the ranks have moved on, or one has failed for a reason of its own
     ENDING = auto()  # what may be its ending has begun, but no rank has failed
     SIGNALLED = auto()  # the job has been asked from outside to end, and no rank has failed
-    KILLED = auto()  # a rank has got SIGKILL, which is that rank's own fate unless all the others follow
+    KILLED = auto()  # a rank has got SIGKILL, which is a fault of that rank alone unless all the others follow
     ENDED = auto()  # a rank has failed because the job was stalled
 
 
@@ -40,7 +40,7 @@ class Stall:
 
     time_ns: int
     cuts: Mapping[str, int]  # by process: the first id that lies after that moment
-    quiet: frozenset[str]  # the processes that had done nothing since they were last looked at
+    quiet: frozenset[str]  # the processes that had done nothing since their last sample
     completions: int
     proven: bool  # to be a deadlock
     overdue: bool  # it had lasted about as long as a watchdog allows
@@ -50,19 +50,14 @@ class Stall:
 def stall_of(
     replay: Replay, cuts: Mapping[str, int], time_ns: int, stalled_s: float, *, proven: bool, whole: bool
 ) -> Stall | None:
-    """None unless some rank stands where it was last looked at. `replay` must hold all that lies before `cuts`."""
+    """None unless some rank stands where it was last sampled. `replay` must hold all that lies before `cuts`."""
     live = {name: process for name in cuts if (process := replay.processes.get(name))}
-    quiet = frozenset(name for name, process in live.items() if _was_looked_at(process))
+    quiet = frozenset(name for name, process in live.items() if _stands_as_sampled(process))
     if not quiet or any(each.gone for each in live.values()) or any(live[name].last_id >= cuts[name] for name in quiet):
         return None
-    memberships = (
-        membership for process in live.values() for membership in process.memberships.values() if not membership.closed
-    )
-    limits_s = [
-        watchdog_after_s(timeouts.of_group(membership, "cuda"), membership.rules("cuda"))
-        for membership in memberships
-        if membership.group
-    ]
+    memberships = (each for process in live.values() for each in process.memberships.values())
+    groups = [each for each in memberships if each.group and not each.closed]
+    limits_s = [each.rules("cuda").watchdog_after_s(timeouts.of_group(each, "cuda")) for each in groups]
     overdue = any(limit_s is not None and stalled_s + SEEN_LATE_S >= limit_s for limit_s in limits_s)
     whole &= all(process.gone or process.stopped or name in live for name, process in replay.processes.items())
     return Stall(time_ns, {name: cuts[name] for name in live}, quiet, replay.completions, proven, overdue, whole)
@@ -94,7 +89,7 @@ def stall_state(replay: Replay, stall: Stall, signalled_ns: int | None) -> Stall
 
 
 def need_outside_stacks(replay: Replay) -> set[str]:
-    """The processes whose last look did not show what holds them: they gave no stack, or wait for a DataLoader."""
+    """The processes whose own sample did not show what holds them: they gave no stack, or wait for a DataLoader."""
 
     def hides(process: Process) -> bool:
         if process.sample is None or not process.sample.inside:
@@ -102,16 +97,19 @@ def need_outside_stacks(replay: Replay) -> set[str]:
         stacks = (thread.stack for thread in process.sample.threads)
         return any(stack_patterns.waits_for_loader_worker(stack) for stack in stacks)
 
-    return {name for name, each in replay.processes.items() if not each.gone and _was_looked_at(each) and hides(each)}
+    live = (each for each in replay.processes.values() if not each.gone)
+    return {each.name for each in live if _stands_as_sampled(each) and hides(each)}
 
 
 def killed_while_stalled(replay: Replay) -> list[Process]:
-    """The dead ranks of the newest launch, if all died without a word, and had done nothing since a last look."""
+    """The dead ranks of the newest launch, if all died without an error and had done nothing since their last
+    sample.
+    """
     processes = list(dict.fromkeys(membership.process for membership in newest_launch(replay)))
     dead = {process: process.ended for process in processes if process.ended and has_failed(process)}
     for process, ended in dead.items():
         errors = (error for error in process.errors if is_of_communication(error))
-        if process.crash or process.exiting or ended.code is not None or any(errors) or not _was_looked_at(process):
+        if process.crash or process.exiting or ended.code is not None or any(errors) or not _stands_as_sampled(process):
             return []
         # A rank that was dead while another still answered is what that one waited for.
         samples = (sample for each in processes if each.host == process.host for sample in each.samples)
@@ -126,7 +124,7 @@ def note(how: str | None) -> Note:
 
 
 def how_it_ended(replay: Replay, stall: Stall) -> str | None:
-    """What the logs no longer say once they are cut at the stall."""
+    """The signal or exception that ended the stall, which the logs no longer hold once they are cut."""
     processes = [replay.processes[name] for name in stall.cuts]
     first = min(_troubles(processes, stall), key=lambda trouble: trouble.time_ns, default=None)
     if isinstance(first, Ended) and first.signal:
@@ -134,7 +132,7 @@ def how_it_ended(replay: Replay, stall: Stall) -> str | None:
     return f"`{first.type}`" if isinstance(first, Raised) else None
 
 
-def _was_looked_at(process: Process) -> bool:
+def _stands_as_sampled(process: Process) -> bool:
     return any(facts[-1].at > process.last_id for facts in (process.samples, process.vitals) if facts)
 
 

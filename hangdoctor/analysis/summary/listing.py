@@ -13,7 +13,7 @@ from hangdoctor.model.listing import ListedCall
 
 
 def calls(pieces: Iterable[Evidence]) -> Iterator[ListedCall]:
-    """Each process's calls in order. A call is given once its fate is known, or the evidence ends."""
+    """Each process's calls in order. A call is given once its outcome is known, or the evidence ends."""
     replay = Replay()
     given: dict[str, int] = {}
     for evidence in pieces:

@@ -15,12 +15,12 @@ MOST_CHECKSUMS = 64
 
 
 def newest_launch(replay: Replay) -> list[Membership]:
-    """The seats in the worlds that have a live process, or else in the newest world. The largest world comes first."""
+    """The memberships of the worlds with a live process, or else of the newest. The largest world comes first."""
     worlds = [world for world in replay.registry.worlds if world.is_real]
     live = [world for world in worlds if not all(process.gone for process in world.ranks)]
     processes = {process for world in live or worlds[-1:] for process in world.ranks}
     own = [world for world in reversed(worlds) if not processes.isdisjoint(world.ranks)]
-    return [membership for world in sorted(own, key=lambda world: -world.size) for membership in world.memberships]
+    return [each for world in sorted(own, key=lambda world: -world.size) for each in world.memberships]
 
 
 def has_restarts_left(replay: Replay) -> bool:
@@ -44,8 +44,8 @@ def phase(processes: list[Process]) -> Phase:
 
 
 def checksums(replay: Replay, world: World) -> tuple[CallChecksum, ...]:
-    """One rank speaks for its node, whose ranks have been compared call by call."""
-    names = {group: name for name, group in world.groups.items() if len(group.memberships) < len(group.members)}
+    """One rank stands for each node, since the ranks of a node have been compared call by call."""
+    names = {group: name for name, group in world.groups.items() if not group.is_filled}
     found = [
         CallChecksum(agreement.key((world.size, names[channel.group], channel.device_type)), rank, calls, checksum)
         for channel in replay.channels

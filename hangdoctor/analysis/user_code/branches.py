@@ -5,9 +5,10 @@ from __future__ import annotations
 import ast
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import takewhile
 
 from hangdoctor.model.stacks import Frame, Stack
 
@@ -19,9 +20,9 @@ Path = list[tuple[ast.AST, str]]  # the statements around a line within its func
 
 @dataclass(frozen=True, slots=True)
 class Branch:
-    """`arms`: each side took its own. Otherwise side `maker` made a call that the other was led past."""
+    """A statement that sent two sides apart. Side `maker` made a call that the other skipped, or else it is `arms`."""
 
-    kind: str  # if, arms, loop, break, continue, return, except
+    kind: str  # if, arms (each side took its own arm of an `if`), loop, break, continue, return, except
     maker: int
     file: str
     lines: tuple[int, ...]
@@ -35,22 +36,22 @@ def find_branch(
 ) -> Branch | None:
     """`before` is the last call that both sides made; `maker` the side known to have made the extra call."""
     frames = [stack.outside_torch[::-1] for stack in stacks]
-    depth = next((n for n, (a, b) in enumerate(zip(*frames, strict=False)) if a != b), min(map(len, frames)))
+    depth = _shared_length(*frames)
     a, b = (side[depth] if depth < len(side) else None for side in frames)
     paths = [enclosing(sources, frame) if frame else [] for frame in (a, b)]
     order = [0, 1]
     previous = None
     if a and b and (a.file, a.function) == (b.file, b.function) and a.line and b.line:
-        whole = paths
-        shared = next((n for n, (x, y) in enumerate(zip(*whole, strict=False)) if x != y), min(map(len, whole)))
-        paths = [path[shared:] for path in whole]
+        shared = _shared_length(*paths)
+        paths = [path[shared:] for path in paths]
         if all(paths) and paths[0][0][0] is paths[1][0][0] and isinstance(test := paths[0][0][0], ast.If):
             body = 0 if paths[0][0][1] == "body" else 1
             return _guard("arms", body, a, test, (a.line, b.line))
         earlier = before.outside_torch[::-1] if before else ()
         if len(earlier) > depth and earlier[:depth] == frames[0][:depth] and earlier[depth].function == a.function:
             previous = earlier[depth].line
-        order.sort(key=lambda side: ((a, b)[side].line <= (previous or 0), (a, b)[side].line))  # type: ignore[operator]
+        lines = (a.line, b.line)  # the call that comes first after the last common one is the likelier extra
+        order.sort(key=lambda side: (lines[side] <= (previous or 0), lines[side]))
     sides = order if maker is None else [maker]
     guards = {side: _innermost_guard(sources, side, frames[side][depth:], paths[side]) for side in sides}
     by_rank = next((guard for guard in guards.values() if guard and guard.about_rank), None)
@@ -60,8 +61,12 @@ def find_branch(
         if left := _left_loop(side, (a, b)[side], paths[side], previous):
             return guards[side] or left
     first = sides[0]
-    skipped = guards[first] or _led_past(sources, first, frames[first][depth:], (a, b)[1 - first], previous)
+    skipped = guards[first] or _jump_past(sources, first, frames[first][depth:], (a, b)[1 - first], previous)
     return skipped or next((guard for guard in guards.values() if guard), None)
+
+
+def _shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False)))
 
 
 def _innermost_guard(sources: Mapping[str, str], side: int, frames: tuple[Frame, ...], own: Path) -> Branch | None:
@@ -78,9 +83,8 @@ def _innermost_guard(sources: Mapping[str, str], side: int, frames: tuple[Frame,
 
 def _guard(kind: str, side: int, frame: Frame, node: ast.If, lines: tuple[int, ...], *, taken: bool = True) -> Branch:
     about_rank = bool(_ABOUT_RANK.search(ast.unparse(node.test)))
-    return Branch(
-        kind, side, frame.file, (node.lineno, *lines), node.lineno, about_rank, taken and _picks_one_rank(node)
-    )
+    singles_out = taken and _picks_one_rank(node)
+    return Branch(kind, side, frame.file, (node.lineno, *lines), node.lineno, about_rank, singles_out)
 
 
 def _picks_one_rank(node: ast.If) -> bool:
@@ -107,7 +111,7 @@ def _left_loop(side: int, frame: Frame, own: Path, previous: int | None) -> Bran
     return Branch("loop", side, frame.file, (loops[-1].lineno, frame.line or 0), loops[-1].lineno)
 
 
-def _led_past(
+def _jump_past(
     sources: Mapping[str, str], side: int, frames: tuple[Frame, ...], other: Frame, previous: int | None
 ) -> Branch | None:
     """An `except`, `continue` or `return` by which the other side may have got round this side's call."""
@@ -122,7 +126,7 @@ def _led_past(
                     return Branch("except", side, frame.file, lines, handler.lineno)
         start = previous if depth == 0 and previous and previous < line else 0
         for node, part in reversed(path):
-            earlier = [each for each in _part(node, part) if (each.end_lineno or 0) < line]
+            earlier = [each for each in getattr(node, part, []) if (each.end_lineno or 0) < line]
             for jump, guard in _jumps(earlier, None):
                 if jump.lineno > start:
                     return _jump(side, frame, jump, guard)
@@ -140,32 +144,27 @@ def _jumps(
     statements: list[ast.stmt], guard: ast.If | ast.ExceptHandler | None, *, in_inner_loop: bool = False
 ) -> Iterator[tuple[ast.stmt, ast.If | ast.ExceptHandler | None]]:
     for statement in statements:
-        if isinstance(statement, ast.Return) or (
-            isinstance(statement, (ast.Break, ast.Continue)) and not in_inner_loop
-        ):
+        leaves_loop = isinstance(statement, (ast.Break, ast.Continue)) and not in_inner_loop
+        if leaves_loop or isinstance(statement, ast.Return):
             yield statement, guard
         elif not isinstance(statement, _SCOPES):
             inner = in_inner_loop or isinstance(statement, _LOOPS)
             for part in ("body", "orelse", "finalbody"):
                 near = statement if isinstance(statement, ast.If) else guard
-                yield from _jumps(_part(statement, part), near, in_inner_loop=inner)
+                yield from _jumps(getattr(statement, part, []), near, in_inner_loop=inner)
             for handler in getattr(statement, "handlers", ()):
                 yield from _jumps(handler.body, handler, in_inner_loop=inner)
 
 
-def _part(node: ast.AST, part: str) -> list[ast.stmt]:
-    found = getattr(node, part, [])
-    return [each for each in found if isinstance(each, ast.stmt)] if isinstance(found, list) else []
-
-
 def enclosing(sources: Mapping[str, str], frame: Frame) -> Path:
+    """The statements around a frame's line, within its function."""
     node: ast.AST | None = _tree(sources.get(frame.file, ""))
     path: Path = []
     while node is not None and frame.line:
         inside = (
             (part, child)
             for part in ("body", "orelse", "finalbody", "handlers", "cases")
-            for child in (getattr(node, part, None) if isinstance(getattr(node, part, None), list) else ())  # type: ignore[union-attr]
+            for child in getattr(node, part, ())
             if _spans(child, frame.line)
         )
         part, child = next(inside, ("", None))

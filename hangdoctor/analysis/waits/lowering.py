@@ -163,10 +163,7 @@ class _ProcessLowering:
         start = self._step(
             first,
             (self._hosts.get(thread), rule.PROGRAM),
-            (
-                self._queues.get(queue) if not rules.tags or not signature.is_p2p else None,
-                graded(rule.QUEUE, rules),
-            ),
+            (self._queues.get(queue) if not rules.tags or not signature.is_p2p else None, graded(rule.QUEUE, rules)),
             (self._streams.get(stream), rule.PROGRAM),
         )
         if rules.one_kernel and not signature.is_p2p and device in self._queues:

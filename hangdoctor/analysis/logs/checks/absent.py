@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from hangdoctor.analysis.knowledge.advice import WHERE_IT_IS
-from hangdoctor.analysis.logs.context import DEFAULT_GROUP, GROUP_RANKS, LogContext, numbers
+from hangdoctor.analysis.logs.context import DEFAULT_GROUP, GROUP_RANKS, LogContext, numbers, ranks_in
 from hangdoctor.analysis.logs.positions import positions
 from hangdoctor.model.diagnosis import Finding, Kind, Label
 from hangdoctor.model.log_events import GroupProgress, KnownMessage, MessageKind
@@ -13,13 +13,13 @@ from hangdoctor.model.ranks import doing, spans
 
 
 def find(context: LogContext) -> Iterator[Finding]:
-    if missed := context.known_messages(MessageKind.BARRIER_MISSED):
-        waiting = {0, *(int(known.values[0]) for known in context.known_messages(MessageKind.BARRIER_REACHED))}
-        in_world = missed[0].rank in (None, 0) and len({known.values for known in missed}) == 1
-        stack = next((known.stack for known in missed if known.stack), None)
+    if missed := context.known(MessageKind.BARRIER_MISSED):
+        waiting = {0, *(int(each.values[0]) for each in context.known(MessageKind.BARRIER_REACHED))}
+        in_world = missed[0].rank in (None, 0) and len({each.values for each in missed}) == 1
+        stack = next((each.stack for each in missed if each.stack), None)
         label = Label(tuple(sorted(waiting)) if in_world else (), "monitored_barrier", "monitored_barrier", stack=stack)
         yield _named(context, missed, in_world, "the monitored barrier", [label], waiting)
-    elif lagging := context.known_messages(MessageKind.DESYNC_ABSENT):
+    elif lagging := context.known(MessageKind.DESYNC_ABSENT):
         in_world = all(wait.event.rank in (None, wait.event.group_rank) for wait in context.waits)
         in_world &= {wait.event.group for wait in context.waits} <= {None, DEFAULT_GROUP}
         what = f"collective {lagging[0].values[1]} of the desync report" if lagging[0].values[1] else "any collective"
@@ -29,30 +29,22 @@ def find(context: LogContext) -> Iterator[Finding]:
 
 
 def _named(
-    context: LogContext,
-    known_messages: list[KnownMessage],
-    in_world: bool,
-    what: str,
-    labels: list[Label],
-    waiting: set[int],
+    context: LogContext, messages: list[KnownMessage], in_world: bool, what: str, labels: list[Label], waiting: set[int]
 ) -> Finding:
-    absent = set(numbers(known_messages[0].values[0]))
+    absent = set(numbers(messages[0].values[0]))
     elsewhere = absent & {wait.event.rank for wait in context.waits}
-    who = (
-        doing(absent, "never joins", "never join")
-        if in_world
-        else f"group rank {spans(absent)} of a subgroup never joins"
-    )
+    in_subgroup = f"group rank {spans(absent)} of a subgroup never joins"
+    who = doing(absent, "never joins") if in_world else in_subgroup
     return context.finding(
         Kind.MISSING_CALL,
         f"{who} {what}",
         WHERE_IT_IS,
-        on=known_messages,
+        on=messages,
         culprits=absent - elsewhere - waiting if in_world else (),
         waiting=context.victims | (waiting if in_world else set()),
         calls=labels,
         details=[
-            GROUP_RANKS if known_messages[0].rank is None else "",
+            GROUP_RANKS if messages[0].rank is None else "",
             f"{doing(elsewhere, 'waits')} in another call" if elsewhere and in_world else "",
         ],
     )
@@ -64,20 +56,14 @@ def _idle(context: LogContext) -> Iterator[Finding]:
     if not found or {wait.event.group for wait in context.waits} - {None} != {DEFAULT_GROUP}:
         return
     first = found[0]
-    idle = [
-        event
-        for event in context.of(GroupProgress)
-        if event.seq is None
-        and event.group == DEFAULT_GROUP
-        and event.rank is not None
-        and event.rank not in context.victims
-        if event.enqueued is not None and event.enqueued == event.completed and event.enqueued < first.seq
-    ]
+    on_signal = (event for event in context.of(GroupProgress) if event.seq is None and event.group == DEFAULT_GROUP)
+    not_waiting = (event for event in on_signal if event.rank is not None and event.rank not in context.victims)
+    idle = [each for each in not_waiting if each.enqueued is not None and each.completed == each.enqueued < first.seq]
     if idle:
-        ranks = {event.rank for event in idle if event.rank is not None}
+        ranks = set(ranks_in(idle))
         yield context.finding(
             Kind.MISSING_CALL,
-            f"{doing(ranks, 'never enqueues', 'never enqueue')} the `{first.waits[0].op}` {first.where}",
+            f"{doing(ranks, 'never enqueues')} the `{first.waits[0].op}` {first.where}",
             WHERE_IT_IS,
             on=[*idle[:2], first.waits[0].event],
             culprits=ranks,

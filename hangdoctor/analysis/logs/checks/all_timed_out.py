@@ -1,4 +1,4 @@
-"""Every rank is heard timing out, and their calls fit together, or all stand in the same half of an exchange."""
+"""Every rank times out, and either their calls fit together, or all of them send or all of them receive."""
 
 from __future__ import annotations
 
@@ -27,9 +27,8 @@ def find(context: LogContext) -> Iterator[Finding]:
     first = found[0]
     if len(first.waits) != first.size or first.size < 2 or min(wait.event.seq or 0 for wait in waits) < first.seq:
         return
-    if first.size < (context.size or max(context.ranks, default=0) + 1) or any(
-        w.op in (SEND, RECV, "coalesced") for w in waits
-    ):
+    in_subgroup = first.size < (context.size or max(context.ranks, default=0) + 1)
+    if in_subgroup or any(wait.op in (SEND, RECV, "coalesced") for wait in waits):
         return  # members of a subgroup may all be held up by a call on another
     yield context.finding(
         Kind.TRANSPORT,
@@ -39,8 +38,6 @@ def find(context: LogContext) -> Iterator[Finding]:
         calls=context.wait_labels(first.waits),
         details=[
             "the log shows no dtype or root, so a mismatch in those is not ruled out",
-            "DDP's `inconsistent 0 params` only follows from the timeout"
-            if context.known_messages(MessageKind.DDP_COUNT)
-            else "",
+            context.known(MessageKind.DDP_COUNT) and "DDP's `inconsistent 0 params` only follows from the timeout",
         ],
     )

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
 from hangdoctor.analysis.knowledge.stack_patterns import call_in
-from hangdoctor.analysis.logs.context import LogContext
+from hangdoctor.analysis.logs.context import LogContext, first_in_each_file, ranks_in
 from hangdoctor.model.diagnosis import Finding, Kind, Label
 from hangdoctor.model.log_events import (
     LogEvent,
@@ -75,34 +75,34 @@ def _is_aftermath(error: PrintedException) -> bool:
 
 
 def _may_be_cut(error: PrintedException) -> bool:
-    """At the end of a file, the words that mark a backend's error may be missing."""
+    """Whether it may be a backend's error that has lost its telling words, as at the end of a cut file."""
     by_backend = error.stack is None or any(map(error.stack.passes, _BACKEND_CALLERS))
     return error.type == "RuntimeError" and by_backend and not _IS_OWN.search(error.message)
 
 
 def _own_errors(context: LogContext) -> list[PrintedException]:
-    """Of each speaker whose first trouble was its own, the exception that ended it."""
+    """The exception that ended each process, if it came before any sign that the process was waiting for another."""
     first_symptom: dict[Hashable, int] = {}
-    endings = [*context.of(WorkerSignalled), *context.known_messages(MessageKind.INTERRUPTED, MessageKind.CANCELLED)]
+    endings = [*context.of(WorkerSignalled), *context.known(MessageKind.INTERRUPTED, MessageKind.CANCELLED)]
     for event in context.symptoms:
         for key in (event.file, (event.file, event.rank)):
             first_symptom[key] = min(first_symptom.get(key, event.at), event.at)
-    ending = {event.file: event.at for event in sorted(endings, key=lambda event: -event.at)}
+    ending = first_in_each_file(endings)
     failed = {event.rank for event in context.of(WorkerEnded) if event.first or event.code == 1} - {None}
     last_lines = {(read.file, read.line) for read in context.of(TextRead)}
     own: dict[Hashable, PrintedException] = {}
     for error in context.of(PrintedException):
-        speaker = error.rank if error.rank is not None else (error.file, error.process, error.type, error.message)
+        process = error.rank if error.rank is not None else (error.file, error.process, error.type, error.message)
         if _is_aftermath(error) or ((error.file, error.line) in last_lines and _may_be_cut(error)):
-            if error.chained and speaker in own and own[speaker].type.endswith(_CONTROL_FLOW):
-                del own[speaker]
+            if error.chained and process in own and own[process].type.endswith(_CONTROL_FLOW):
+                del own[process]
             continue
-        hurt = first_symptom.get(error.file if error.rank is None else (error.file, error.rank))
-        if hurt is None and error.rank in context.victims:  # in another file, so which came first is unknown
+        symptom_at = first_symptom.get(error.file if error.rank is None else (error.file, error.rank))
+        if symptom_at is None and error.rank in context.victims:  # in another file, so which came first is unknown
             continue
         late = ending.get(error.file, error.at) < error.at and error.rank not in failed
-        if not late and (hurt is None or error.at < hurt) and _is_fatal(context, error):
-            own[speaker] = error
+        if not late and (symptom_at is None or error.at < symptom_at) and _is_fatal(context, error):
+            own[process] = error
     return list(own.values())
 
 
@@ -116,7 +116,7 @@ def _is_fatal(context: LogContext, error: PrintedException) -> bool:
         return False
     troubled = bool(context.symptoms or context.of(WorkerEnded))
     if error.rank is not None:
-        return troubled or not context.known_messages(MessageKind.EXITING) or bool(error.outermost)
+        return troubled or not context.known(MessageKind.EXITING) or bool(error.outermost)
     # Once torch prefixes uncaught exceptions with the rank, one without a prefix was caught, or is a helper's.
     prefixed = any(event.rank is not None for event in context.symptoms[:64] if event.file == error.file)
     return troubled and not prefixed and (bool(error.outermost) or "out of memory" in error.message)
@@ -133,10 +133,9 @@ def _attributed(context: LogContext, errors: list[PrintedException]) -> list[Pri
 
 def _deaths(context: LogContext) -> list[WorkerEnded]:
     signalled = {(event.file, event.process, event.pid) for event in context.of(WorkerSignalled)}
-    cancelled = context.known_messages(MessageKind.CANCELLED, MessageKind.INTERRUPTED) and not context.known_messages(
-        MessageKind.HOST_OUT_OF_MEMORY
-    )
-    hurt = {event.file: event.at for event in sorted(context.of(TimedOut), key=lambda event: -event.at)}
+    from_outside = context.known(MessageKind.CANCELLED, MessageKind.INTERRUPTED)
+    cancelled = from_outside and not context.known(MessageKind.HOST_OUT_OF_MEMORY)
+    symptom_at = first_in_each_file(context.of(TimedOut))
     deaths = [
         event
         for event in context.of(WorkerEnded)
@@ -144,13 +143,13 @@ def _deaths(context: LogContext) -> list[WorkerEnded]:
         and (event.file, event.process, event.pid) not in signalled
         and event.rank not in context.victims
         and (event.signal != "SIGKILL" or (event.first and not cancelled))
-        and event.at < hurt.get(event.file, event.at + 1)
+        and event.at < symptom_at.get(event.file, event.at + 1)
     ]
     return sorted(deaths, key=lambda event: event.rank is None)
 
 
 def _raised(context: LogContext, errors: list[PrintedException]) -> Finding:
-    ranks = {error.rank for error in errors if error.rank is not None}
+    ranks = set(ranks_in(errors))
     first = errors[0]
     # With nobody left waiting, the ranks that printed nothing may have been stopped on their way to the same line.
     everywhere = len(ranks) > 1 and not context.symptoms and 2 * len(ranks) >= (context.size or len(context.ranks))
@@ -174,7 +173,7 @@ def _raised(context: LogContext, errors: list[PrintedException]) -> Finding:
 def _killed(context: LogContext, deaths: list[WorkerEnded]) -> Finding:
     first = deaths[0]
     ranks = {event.rank for event in deaths if event.rank is not None and event.signal == first.signal}
-    memory: list[LogEvent] = [*context.known_messages(MessageKind.HOST_OUT_OF_MEMORY)]
+    memory: list[LogEvent] = [*context.known(MessageKind.HOST_OUT_OF_MEMORY)]
     worker = "a worker" if first.local_rank is None else f"local rank {first.local_rank}"
     return context.finding(
         Kind.RANK_CRASHED,

@@ -13,23 +13,25 @@ _SAME_MODEL = "build the same model, with the same frozen parameters, on every r
 
 
 def find(context: LogContext) -> Iterator[Finding]:
-    if unfinished := context.known_messages(MessageKind.DDP_UNUSED, MessageKind.DDP_UNFINISHED):
+    if unfinished := context.known(MessageKind.DDP_UNUSED, MessageKind.DDP_UNFINISHED):
         yield _unused(context, unfinished)
     elif context.of(TimedOut):
         return  # what DDP compares after a timeout is a buffer that was never filled
-    elif counts := [known for known in context.known_messages(MessageKind.DDP_COUNT) if int(known.values[3]) > 0]:
+    elif counts := [each for each in context.known(MessageKind.DDP_COUNT) if int(each.values[3]) > 0]:
         yield _counts(context, counts)
-    elif shapes := context.known_messages(MessageKind.DDP_SHAPE):
+    elif shapes := context.known(MessageKind.DDP_SHAPE):
         yield _shapes(context, shapes)
 
 
-def _rank(known: KnownMessage) -> int | None:
-    return known.rank if known.rank is not None or not known.values or not known.values[0] else int(known.values[0])
+def _rank(message: KnownMessage) -> int | None:
+    """That of its line, or else the group rank in its text."""
+    stated = int(message.values[0]) if message.values and message.values[0] else None
+    return stated if message.rank is None else message.rank
 
 
-def _unused(context: LogContext, known_messages: list[KnownMessage]) -> Finding:
-    ranks = {rank for known in known_messages if (rank := _rank(known)) is not None}
-    listed = [known.values[1:] for known in known_messages if known.values[1:]]
+def _unused(context: LogContext, messages: list[KnownMessage]) -> Finding:
+    ranks = {rank for each in messages if (rank := _rank(each)) is not None}
+    listed = [each.values[1:] for each in messages if each.values[1:]]
     names = max(listed, key=lambda names: not names[0].isdigit(), default=())
     shown = ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
     return context.finding(
@@ -37,50 +39,45 @@ def _unused(context: LogContext, known_messages: list[KnownMessage]) -> Finding:
         f"{f'parameters {shown}' if names else 'some parameters'} get no gradient on {named(ranks)}",
         "use them in the loss, freeze them, or pass `find_unused_parameters=True`"
         + ("; TORCH_DISTRIBUTED_DEBUG=INFO prints their names" if not names or names[0].isdigit() else ""),
-        on=known_messages,
+        on=messages,
         proven=True,
         culprits=ranks if context.victims - ranks else (),  # otherwise the others may have been about to say the same
-        calls=[
-            Label(tuple(sorted(ranks)), "starts the next forward", stack=known_messages[0].stack),
-            *context.wait_labels(),
-        ],
+        calls=[Label(tuple(sorted(ranks)), "starts the next forward", stack=messages[0].stack), *context.wait_labels()],
     )
 
 
-def _counts(context: LogContext, known_messages: list[KnownMessage]) -> Finding:
+def _counts(context: LogContext, messages: list[KnownMessage]) -> Finding:
     sides: dict[int, set[int]] = {}
-    for known in known_messages:
-        own, own_count, other, other_count = map(int, known.values)
+    for each in messages:
+        own, own_count, other, other_count = map(int, each.values)
         sides.setdefault(own_count, set()).add(own)
         sides.setdefault(other_count, set()).add(other)
-    is_world = all(known.rank in (None, int(known.values[0])) for known in known_messages)
+    is_world = all(each.rank in (None, int(each.values[0])) for each in messages)
     return context.finding(
         Kind.DDP_MODEL_MISMATCH,
         f"the ranks wrap models of {' and '.join(map(str, sorted(sides)[:4]))} parameters",
         _SAME_MODEL,
-        on=known_messages,
+        on=messages,
         proven=True,
         culprits=minority(sides, context.size) if is_world else (),
         calls=[
-            Label(tuple(sorted(ranks)) if is_world else (), f"{count} parameters", stack=known_messages[0].stack)
+            Label(tuple(sorted(ranks)) if is_world else (), f"{count} parameters", stack=messages[0].stack)
             for count, ranks in sides.items()
         ],
     )
 
 
-def _shapes(context: LogContext, known_messages: list[KnownMessage]) -> Finding:
+def _shapes(context: LogContext, messages: list[KnownMessage]) -> Finding:
     """Each rank compares itself with rank 0, which may be the odd one."""
-    _, index, sizes, aspect = known_messages[0].values
-    ranks = {rank for known in known_messages if (rank := _rank(known)) is not None}
+    _, index, sizes, aspect = messages[0].values
+    ranks = {rank for each in messages if (rank := _rank(each)) is not None}
     agreeing = (context.victims | {0}) - ranks
     return context.finding(
         Kind.DDP_MODEL_MISMATCH,
         f"parameter {index} has {aspect} [{sizes.replace(',', ', ')}] on {named(ranks)}, and others on rank 0",
         _SAME_MODEL,
-        on=known_messages,
+        on=messages,
         proven=True,
         culprits=minority({"like rank 0": agreeing, "unlike": ranks}, context.size) if context.size else (),
-        calls=[Label(tuple(sorted(ranks)), "wraps its model", stack=known_messages[0].stack)]
-        if known_messages[0].stack
-        else (),
+        calls=[Label(tuple(sorted(ranks)), "wraps its model", stack=messages[0].stack)] if messages[0].stack else (),
     )

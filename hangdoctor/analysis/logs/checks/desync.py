@@ -13,9 +13,9 @@ from hangdoctor.model.ops import COLLECTIVES
 
 
 def find(context: LogContext) -> Iterator[Finding]:
-    reports = context.known_messages(MessageKind.DESYNC_JOINED)
+    reports = context.known(MessageKind.DESYNC_JOINED)
     sides = dict.fromkeys(
-        (numbers(event.values[0]), event.values[1]) for event in context.known_messages(MessageKind.DESYNC_STARTED)
+        (numbers(event.values[0]), event.values[1]) for event in context.known(MessageKind.DESYNC_STARTED)
     )
     if not reports or not sides or not all(op in COLLECTIVES for _, op in sides):
         return

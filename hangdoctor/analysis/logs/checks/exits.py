@@ -6,28 +6,26 @@ from collections.abc import Iterator
 
 from hangdoctor.analysis.knowledge.advice import FIND_LINE
 from hangdoctor.analysis.knowledge.stack_patterns import call_in, family
-from hangdoctor.analysis.logs.context import LogContext
+from hangdoctor.analysis.logs.context import LogContext, ranks_in
 from hangdoctor.model.diagnosis import Finding, Kind, Label
 from hangdoctor.model.log_events import MessageKind
 from hangdoctor.model.ranks import doing, named
 
 
 def find(context: LogContext) -> Iterator[Finding]:
-    if context.waits or context.known_messages(
-        MessageKind.CANCELLED, MessageKind.INTERRUPTED, MessageKind.HEARTBEAT_LOST
-    ):
+    if context.waits or context.known(MessageKind.CANCELLED, MessageKind.INTERRUPTED, MessageKind.HEARTBEAT_LOST):
         return
-    exits = context.known_messages(MessageKind.EXITING)
-    left = {event.rank for event in exits if event.rank is not None}
+    exits = context.known(MessageKind.EXITING)
+    left = set(ranks_in(exits))
     # At the end of a healthy job, too, a rank's monitor can find the store gone just before its own exit.
-    lost = context.known_messages(MessageKind.PEER_LOST) or [
+    lost = context.known(MessageKind.PEER_LOST) or [
         event
-        for event in context.known_messages(MessageKind.STORE_LOST)
+        for event in context.known(MessageKind.STORE_LOST)
         if event.stack or "Error" in event.text or (exits and event.rank not in left)
     ]
     if not lost:
         return
-    ranks = {event.rank for event in lost if event.rank is not None}
+    ranks = set(ranks_in(lost))
     call = call_in(lost[0].stack)
     what = "the store" if lost[0].message_kind is MessageKind.STORE_LOST else f"its peer {lost[0].values[0]}".rstrip()
     yield context.finding(

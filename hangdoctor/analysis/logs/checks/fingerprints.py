@@ -38,11 +38,8 @@ def find(context: LogContext) -> Iterator[Finding]:
     own = [event for event in prints if event.own] or prints
     if len(labels) < 2 or (one_op and not one_position):
         kind = Kind.OP_MISMATCH if one_position else Kind.MISSING_CALL
-        message = (
-            f"the ranks' calls differ at `{own[0].op}`"
-            if one_position
-            else "ranks have made different numbers of calls"
-        )
+        differ = f"the ranks' calls differ at `{own[0].op}`"
+        message = differ if one_position else "ranks have made different numbers of calls"
         yield context.finding(kind, message, SAME_CALLS, on=own, proven=True, calls=labels)
         return
     yield disagreement(

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from hangdoctor.analysis.knowledge import agreement
+from hangdoctor.analysis.knowledge import advice, agreement
 from hangdoctor.analysis.knowledge.advice import NETWORK, SAME_SIZES, WHERE_IT_IS
 from hangdoctor.analysis.logs.context import LogContext
 from hangdoctor.analysis.logs.mismatch import disagreement
-from hangdoctor.analysis.logs.pending import PARTIAL, Open, Pending, labels
+from hangdoctor.analysis.logs.pending import PARTIAL, PendingCall, PendingCalls, labels
 from hangdoctor.analysis.logs.rank_state import states
 from hangdoctor.model.diagnosis import Citation, Edge, Finding, Gap, Kind, Label
 from hangdoctor.model.dumped import Dumped
+from hangdoctor.model.grouping import group_by
 from hangdoctor.model.ops import COLLECTIVES, RECV, SEND, numel
 from hangdoctor.model.ranks import doing, named
 
@@ -19,14 +21,14 @@ _MOST_EDGES = 16
 
 
 def find(context: LogContext) -> Iterator[Finding]:
-    pending = Pending(context.of(Dumped))
+    pending = PendingCalls(context.of(Dumped))
     if pending.heads and not pending.skewed and not any(state.moving for state in states(context)):
-        if finding := _mismatch(context, pending) or _roots(context, pending) or _closed(context, pending):
+        if finding := _mismatch(context, pending) or _never_reached(context, pending) or _all_waiting(context, pending):
             yield finding
 
 
 def gaps(context: LogContext) -> Iterator[Gap]:
-    pending = Pending(context.of(Dumped))
+    pending = PendingCalls(context.of(Dumped))
     if not pending.dumps:
         return
     if pending.skewed:
@@ -34,11 +36,10 @@ def gaps(context: LogContext) -> Iterator[Gap]:
             "the dumps were taken at different moments, while the job still moved", "dump all ranks once it hangs"
         )
         return
-    for label, head in zip(
-        labels(pending.heads)[:3], {head.meeting: head for head in pending.heads}.values(), strict=False
-    ):
+    places = {head.sync_point: head for head in pending.heads}.values()
+    for label, head in zip(labels(pending.heads)[:3], places, strict=False):
         yield Gap(f"{doing(label.ranks, 'waits')} in `{label.text}` {head.where}")
-    if missing := set(range(max(dump.size for dump in pending.dumps.values()))) - pending.dumps.keys():
+    if missing := pending.without_dump:
         yield Gap(
             f"there is no dump of {named(missing)}; they may have died, frozen, or only been ended first",
             "add their dumps, or their console logs",
@@ -52,105 +53,96 @@ def gaps(context: LogContext) -> Iterator[Gap]:
         yield Gap("the dumps hold no unfinished call; they show neither Gloo's messages nor a communicator's creation")
 
 
-def _unsure(pending: Pending) -> set[int]:
+def _unsure(pending: PendingCalls) -> set[int]:
     return {rank for rank, dump in pending.dumps.items() if dump.calls and dump.calls[-1].finished is None}
 
 
-def _cited(pending: Pending, calls: list[Open]) -> list[Citation]:
+def _cited(pending: PendingCalls, calls: list[PendingCall]) -> list[Citation]:
     return [Citation(pending.dumps[each.rank].file, None, f"{each.text} {each.where}, unfinished") for each in calls]
 
 
-def _terms(each: Open) -> tuple[object, ...]:
+def _terms(each: PendingCall) -> tuple[object, ...]:
     call = each.call
     sized = agreement.needs_equal_inputs(call.op, may_be_uneven=True)
     return ("message" if call.op in (SEND, RECV) else call.op, *((call.dtype, numel(call.inputs)) if sized else ()))
 
 
-def _mismatch(context: LogContext, pending: Pending) -> Finding | None:
-    for name in dict.fromkeys(head.meeting for head in pending.heads):
-        meeting = pending.meetings[name]
-        sides = list({_terms(each): each for each in meeting}.values())
+def _mismatch(context: LogContext, pending: PendingCalls) -> Finding | None:
+    for name in dict.fromkeys(head.sync_point for head in pending.heads):
+        together = pending.sync_points[name]
+        sides = list({_terms(each): each for each in together}.values())
+        calls = (each.call for each in together)
         if len(sides) < 2 or not all(
-            each.call.op in (SEND, RECV) or each.call.op in COLLECTIVES and each.call.seq for each in meeting
+            call.op in (SEND, RECV) or (call.op in COLLECTIVES and call.seq) for call in calls
         ):
             continue
-        if meeting[0].call.seq:
-            size = len(meeting[0].group.ranks)
+        if together[0].call.seq:
+            size = len(together[0].group.ranks)
             return disagreement(
-                context, labels(meeting), meeting[0].where, size=size, on=_cited(pending, sides), proven=True
+                context, labels(together), together[0].where, size=size, on=_cited(pending, sides), proven=True
             )
-        if all(each in pending.heads for each in meeting):
+        if all(each in pending.heads for each in together):
             sizes = " and ".join(f"{each.call.dtype}[{numel(each.call.inputs)}]" for each in sides)
-            message = f"a send and its receive {meeting[0].where} disagree: {sizes}"
+            message = f"a send and its receive {together[0].where} disagree: {sizes}"
             return context.finding(
-                Kind.ARGUMENT_MISMATCH, message, SAME_SIZES, on=_cited(pending, sides), calls=labels(meeting)
+                Kind.ARGUMENT_MISMATCH, message, SAME_SIZES, on=_cited(pending, sides), calls=labels(together)
             )
     return None
 
 
-def _stalled(pending: Pending) -> dict[int, Open]:
+def _stalled(pending: PendingCalls) -> dict[int, PendingCall]:
     """Ranks that still hold a collective that most of its members have finished."""
     stalled = {}
-    for meeting in pending.meetings.values():
-        first = meeting[0]
+    for together in pending.sync_points.values():
+        first = together[0]
         on_device = pending.on_device(first.rank)
-        if on_device and first.call.op not in PARTIAL and len(pending.finishers(first)) >= len(meeting):
-            stalled.update({each.rank: pending.open[each.rank][0] for each in meeting})
+        if on_device and first.call.op not in PARTIAL and len(pending.finishers(first)) >= len(together):
+            stalled.update({each.rank: pending.open[each.rank][0] for each in together})
     return stalled
 
 
-def _roots(context: LogContext, pending: Pending) -> Finding | None:
+def _never_reached(context: LogContext, pending: PendingCalls) -> Finding | None:
+    """The waits lead to ranks that have nothing pending, or whose GPU has stalled."""
     stalled = _stalled(pending)
     idle = {rank for rank, calls in pending.open.items() if not calls} - context.victims
     idle -= {state.event.rank for state in states(context) if state.call}  # in a call that dumps do not show
     lacking = [
-        (meeting, lacked)
-        for meeting in pending.meetings.values()
-        if (idle or stalled) and any(each.rank not in stalled for each in meeting)
-        if (lacked := {rank for rank in pending.absent(meeting) if rank in idle or rank in stalled})
+        (together, lacked)
+        for together in pending.sync_points.values()
+        if (idle or stalled) and any(each.rank not in stalled for each in together)
+        if (lacked := {rank for rank in pending.absent(together) if rank in idle or rank in stalled})
     ]
     roots = {rank for _, lacked in lacking for rank in lacked} | stalled.keys()
     waiting = {head.rank for head in pending.heads} - roots
     if not roots or not waiting:
         return None
-    heads = {head.meeting for head in pending.heads}
-    meeting = (
-        max(lacking, key=lambda pair: (pair[0][0].meeting in heads, len(pair[1]), len(pair[0])))[0] if lacking else []
-    )
+    heads = {head.sync_point for head in pending.heads}
+    lacking.sort(key=lambda pair: (pair[0][0].sync_point in heads, len(pair[1]), len(pair[0])), reverse=True)
+    together = lacking[0][0] if lacking else []
     # Where dumps hide messages, as Gloo's do, one of several idle ranks may only be waiting for another's.
     hidden = len(roots) > 1 and any(pending.dumps[rank].hides_messages for rank in roots)
     culprits = roots if len(roots) <= len(waiting) and not hidden else set(stalled)
-    wanted = f"the `{meeting[0].call.op}` {meeting[0].where}" if meeting else "the calls that their peers wait in"
-    behind = [
-        Label(label.ranks, f"still holds {label.text}", label.op, label.group, label.index, label.stack)
-        for label in labels(stalled.values())
-    ]
+    wanted = f"the `{together[0].call.op}` {together[0].where}" if together else "the calls that their peers wait in"
+    behind = [replace(label, text=f"still holds {label.text}") for label in labels(stalled.values())]
+    further, unsure = waiting - {each.rank for each in together}, roots & _unsure(pending)
     return context.finding(
         Kind.RANK_STUCK if stalled else Kind.MISSING_CALL,
-        f"{doing(roots, 'never reaches', 'never reach')} {wanted}",
-        "look for a GPU error there: the ranks' logs, `dmesg` for Xid lines, `nvidia-smi -q`"
-        if stalled
-        else WHERE_IT_IS,
-        on=[*(Citation(pending.dumps[rank].file) for rank in sorted(roots)[:2]), *_cited(pending, meeting[:1])],
+        f"{doing(roots, 'never reaches')} {wanted}",
+        advice.GPU_ERROR if stalled else WHERE_IT_IS,
+        on=[*(Citation(pending.dumps[rank].file) for rank in sorted(roots)[:2]), *_cited(pending, together[:1])],
         culprits=culprits,
         waiting=waiting,
-        calls=[*behind[:3], *_idle_labels(pending, roots - stalled.keys())[:3], *labels(meeting)],
+        calls=[*behind[:3], *_idle_labels(pending, roots - stalled.keys())[:3], *labels(together)],
         details=[
-            f"the GPU of {named(stalled)} has stalled: it has not finished collectives that its peers have"
-            if stalled
-            else "",
-            f"{doing(behind_them, 'waits')} behind them"
-            if (behind_them := waiting - {each.rank for each in meeting})
-            else "",
-            f"the dumps do not say whether the last call of {named(unsure)} has ended"
-            if (unsure := roots & _unsure(pending))
-            else "",
-            _missing(pending),
+            stalled and f"the GPU of {named(stalled)} has stalled: it has not finished collectives that its peers have",
+            further and f"{doing(further, 'waits')} behind them",
+            unsure and f"the dumps do not say whether the last call of {named(unsure)} has ended",
+            pending.without_dump and f"there is no dump of {named(pending.without_dump)}",
         ],
     )
 
 
-def _idle_labels(pending: Pending, ranks: set[int]) -> list[Label]:
+def _idle_labels(pending: PendingCalls, ranks: set[int]) -> list[Label]:
     alike: dict[object, list[int]] = {}
     for rank in sorted(ranks):
         last = pending.dumps[rank].calls[-1:]
@@ -163,31 +155,27 @@ def _idle_labels(pending: Pending, ranks: set[int]) -> list[Label]:
     return found
 
 
-def _missing(pending: Pending) -> str:
-    missing = set(range(max(dump.size for dump in pending.dumps.values()))) - pending.dumps.keys()
-    return f"there is no dump of {named(missing)}" if missing else ""
-
-
-def _closed(context: LogContext, pending: Pending) -> Finding | None:
-    """Every rank that is waited for has a dump and waits itself: in the same call, or in a circle."""
-    heads: dict[tuple[object, ...], list[Open]] = {}
-    for head in pending.heads:
-        heads.setdefault(head.meeting, []).append(head)
+def _all_waiting(context: LogContext, pending: PendingCalls) -> Finding | None:
+    """Every rank that is waited for has a dump and waits itself: in the same call, or in a cycle."""
+    heads = group_by(pending.heads, lambda head: head.sync_point)
     waiting = {head.rank for head in pending.heads}
-    lacks = {name: sorted(set(same[0].needs) - {each.rank for each in same}) for name, same in heads.items()}
+    missing = {name: sorted(set(same[0].needs) - {each.rank for each in same}) for name, same in heads.items()}
     for name, same in heads.items():
-        if len(same) > 1 and same[0].needs and not lacks[name] and pending.on_device(same[0].rank):
+        if len(same) > 1 and same[0].needs and not missing[name] and pending.on_device(same[0].rank):
             message = f"all {len(same)} ranks entered the `{same[0].call.op}` {same[0].where}, and none finished it"
             details = ["dumps hold no root, reduce op or split sizes, so a mismatch in those is not ruled out"]
             on = _cited(pending, same[:2])
             return context.finding(
                 Kind.TRANSPORT, message, NETWORK, on=on, waiting=waiting, calls=labels(same), details=details
             )
-    if not all(lacked and waiting.issuperset(lacked) for lacked in lacks.values()):
+    if not all(lacked and waiting.issuperset(lacked) for lacked in missing.values()):
         return None
     edges = [
         Edge(
-            tuple(each.rank for each in same), tuple(lacks[name]), f"{same[0].text} {same[0].where}", same[0].call.stack
+            tuple(each.rank for each in same),
+            tuple(missing[name]),
+            f"{same[0].text} {same[0].where}",
+            same[0].call.stack,
         )
         for name, same in heads.items()
     ]

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from hangdoctor.analysis.knowledge import agreement
 from hangdoctor.analysis.knowledge.advice import WHERE_IT_IS
-from hangdoctor.analysis.logs.communicators import joined, lines_lost, ranks_of
-from hangdoctor.analysis.logs.context import LogContext
+from hangdoctor.analysis.logs.communicators import joined, lines_lost
+from hangdoctor.analysis.logs.context import LogContext, ranks_in
 from hangdoctor.analysis.logs.mismatch import disagreement
 from hangdoctor.model.diagnosis import Citation, Finding, Kind, Label
 from hangdoctor.model.log_events import Communicator, NcclCall
@@ -62,7 +62,7 @@ def _mismatch(context: LogContext, members: list[Communicator], calls: list[Call
             call, line = some[position]
             sides.setdefault(call, []).append(comm)
             cited.setdefault(call, Citation(comm.file, line, f"pid {comm.pid} on {comm.host}: {_text(call)}"))
-    labels = [Label(ranks_of(same), _text(call), call.op) for call, same in sides.items()]
+    labels = [Label(ranks_in(same), _text(call), call.op) for call, same in sides.items()]
     where = f"at one position of a communicator of {members[0].size}"
     return disagreement(context, labels, where, size=members[0].size, on=cited.values(), proven=False)
 
@@ -79,13 +79,13 @@ def _behind(context: LogContext, comms: list[tuple[list[Communicator], list[Call
             missed = min(position for position in calls[leaders[0]] if position > min(last))
             lags.append((members, [members[index] for index in leaders], calls[leaders[0]][missed]))
     for members, leading, (call, line) in lags:
-        if late := set(ranks_of(members)) - ahead:
+        if late := set(ranks_in(members)) - ahead:
             yield context.finding(
                 Kind.MISSING_CALL,
-                f"{doing(late, 'never enqueues', 'never enqueue')} the `{call.op}` in which the others time out",
+                f"{doing(late, 'never enqueues')} the `{call.op}` in which the others time out",
                 WHERE_IT_IS,
                 on=[Citation(leading[0].file, line, _text(call)), *context.symptoms[:1]],
                 culprits=late,
-                calls=[Label(tuple(sorted(late)), "no call"), Label(ranks_of(leading), _text(call), call.op)],
+                calls=[Label(tuple(sorted(late)), "no call"), Label(ranks_in(leading), _text(call), call.op)],
             )
             return

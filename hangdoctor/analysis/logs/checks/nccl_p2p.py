@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from itertools import zip_longest
 
 from hangdoctor.analysis.knowledge.advice import SAME_SIZES, SEND_FIRST
-from hangdoctor.analysis.logs.communicators import joined, lines_lost, ranks_of
-from hangdoctor.analysis.logs.context import LogContext
+from hangdoctor.analysis.logs.communicators import joined, lines_lost
+from hangdoctor.analysis.logs.context import LogContext, ranks_in
 from hangdoctor.model.diagnosis import Citation, Finding, Kind, Label
 from hangdoctor.model.log_events import Communicator, NcclCall
 from hangdoctor.model.ops import RECV, SEND
@@ -34,7 +34,7 @@ def _messages(comm: Communicator) -> list[Message]:
 def _label(message: Message) -> Label:
     comm, call, _ = message
     peer = f"{'to' if call.op == SEND else 'from'} group rank {call.root}"
-    return Label(ranks_of([comm]), f"{call.op} {call.dtype}[{call.count}] {peer}", call.op)
+    return Label(ranks_in([comm]), f"{call.op} {call.dtype}[{call.count}] {peer}", call.op)
 
 
 def _cited(messages: list[Message]) -> list[Citation]:
@@ -54,7 +54,7 @@ def _pairs(members: list[Communicator]) -> Iterator[tuple[Message | None, Messag
 def _sizes(context: LogContext, members: list[Communicator]) -> Finding | None:
     for send, receive in _pairs(members):
         if send and receive and (send[1].count, send[1].dtype) != (receive[1].count, receive[1].dtype):
-            message = f"a `send` of {named(ranks_of([send[0]]))} and its `recv` disagree on size or dtype"
+            message = f"a `send` of {named(ranks_in([send[0]]))} and its `recv` disagree on size or dtype"
             labels = [_label(send), _label(receive)]
             return context.finding(
                 Kind.ARGUMENT_MISMATCH, message, SAME_SIZES, on=_cited([send, receive]), calls=labels
@@ -72,7 +72,7 @@ def _stuck(context: LogContext, members: list[Communicator]) -> Finding | None:
         return None
     labels = [_label(head) for head in heads.values()]
     first = next(iter(heads.values()))
-    ranks = named(ranks_of([comm for comm, _, _ in heads.values()]))
+    ranks = named(ranks_in([comm for comm, _, _ in heads.values()]))
     if all(call.root in heads for _, call, _ in heads.values()):
         kind, message, help = Kind.WAIT_CYCLE, f"{ranks} wait for each other, first in `{first[1].op}`", SEND_FIRST
     else:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from hangdoctor.analysis.knowledge.advice import NETWORK
-from hangdoctor.analysis.logs.context import LogContext
+from hangdoctor.analysis.logs.context import LogContext, first_in_each_file
 from hangdoctor.model.diagnosis import Finding, Kind
 from hangdoctor.model.log_events import MessageKind, TimedOut
 
@@ -15,23 +15,21 @@ _MEANINGS = {"InfiniBand status 12": " (retries exceeded)", "InfiniBand status 5
 
 def find(context: LogContext) -> Iterator[Finding]:
     # Once a rank has timed out and aborted, its peers' connections to it fail as well.
-    aborted = {event.file: event.at for event in reversed(context.of(TimedOut))}
-    known_messages = [
-        event
-        for event in context.known_messages(MessageKind.LINK_FAILED)
-        if event.at < aborted.get(event.file, event.at + 1)
+    aborted = first_in_each_file(context.of(TimedOut))
+    messages = [
+        event for event in context.known(MessageKind.LINK_FAILED) if event.at < aborted.get(event.file, event.at + 1)
     ]
-    if not known_messages:
+    if not messages:
         return
-    peers = [peer for peer, _ in Counter(known.values[0] for known in known_messages).most_common() if peer]
-    what = known_messages[0].values[1]
+    peers = [peer for peer, _ in Counter(each.values[0] for each in messages).most_common() if peer]
+    what = messages[0].values[1]
     yield context.finding(
         Kind.TRANSPORT,
         f"traffic with {', '.join(peers[:4]) or 'a peer'} fails: {what}{_MEANINGS.get(what, '')}",
         NETWORK
         if what.startswith("InfiniBand")
         else "set NCCL_SOCKET_IFNAME to an interface that all nodes reach, and check firewalls",
-        on=known_messages,
+        on=messages,
         calls=context.wait_labels(),
         details=["a peer that died looks the same, so read that host's log first"],
     )

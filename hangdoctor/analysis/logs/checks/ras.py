@@ -47,7 +47,7 @@ def gaps(context: LogContext) -> Iterator[Gap]:
 
 
 def _globally(report: RasReport, members: Iterable[tuple[RasCommunicator, RasRank]]) -> list[RasRank]:
-    """With their ranks in the world, which is a communicator of the job's size; else with none."""
+    """Replaces their group ranks by global ones, taken from a communicator of the job's size, or else by None."""
     processes = {(rank.host, rank.pid) for comm in report.communicators for rank in comm.ranks if rank.pid}
     size = report.size if len(processes) <= (report.size or 0) else None
     worlds = [comm for comm in report.communicators if comm.size == size is not None]
@@ -81,9 +81,8 @@ def _lags(report: RasReport) -> list[Lag]:
         for op in dict.fromkeys(op for op, _, _ in comm.tallies):
             counts = [launches for other, launches, _ in comm.tallies if other == op]
             if min(counts) < max(counts):
-                lags.append(
-                    (comm, op, min(counts), max(counts), [r for r in comm.ranks if (op, min(counts)) in r.counts])
-                )
+                behind = [rank for rank in comm.ranks if (op, min(counts)) in rank.counts]
+                lags.append((comm, op, min(counts), max(counts), behind))
     return lags
 
 

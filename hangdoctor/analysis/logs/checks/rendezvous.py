@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from hangdoctor.analysis.knowledge.advice import WHERE_IT_IS
 from hangdoctor.analysis.knowledge.stack_patterns import call_in
-from hangdoctor.analysis.logs.context import LogContext
+from hangdoctor.analysis.logs.context import LogContext, ranks_in
 from hangdoctor.model.diagnosis import Finding, Kind, Label
 from hangdoctor.model.log_events import KnownMessage, LogEvent, MessageKind, PrintedException, TextRead
 from hangdoctor.model.ranks import doing, named
@@ -32,28 +32,28 @@ def find(context: LogContext) -> Iterator[Finding]:
 def _finding(
     context: LogContext, message: str, help: str, on: Sequence[LogEvent], kind: Kind = Kind.RENDEZVOUS, detail: str = ""
 ) -> Finding:
-    ranks = tuple(sorted({known.rank for known in on if known.rank is not None}))
-    stack = next((known.stack for known in on if known.stack), None)
+    ranks = ranks_in(on)
+    stack = next((each.stack for each in on if each.stack), None)
     calls = [Label(ranks, call_in(stack) or "waits", stack=stack)] if stack else []
     return context.finding(kind, message, help, on=on, calls=calls, details=[detail])
 
 
-def _unended(context: LogContext, known_messages: list[KnownMessage]) -> list[KnownMessage]:
+def _unended(context: LogContext, messages: list[KnownMessage]) -> list[KnownMessage]:
     """The wait, if it is logged again and again until the log or the job ends."""
-    if not known_messages or max(Counter((event.rank, event.values) for event in known_messages).values()) < _ENDLESS:
+    if not messages or max(Counter((event.rank, event.values) for event in messages).values()) < _ENDLESS:
         return []
-    last = known_messages[-1]
-    ends = [*context.of(TextRead), *context.known_messages(MessageKind.CANCELLED, MessageKind.INTERRUPTED)]
+    last = messages[-1]
+    ends = [*context.of(TextRead), *context.known(MessageKind.CANCELLED, MessageKind.INTERRUPTED)]
     passed = any(
         event.file == last.file and (event.line or 0) > (last.line or 0)
-        for event in context.known_messages(MessageKind.STORE_BARRIER_PASSED)
+        for event in context.known(MessageKind.STORE_BARRIER_PASSED)
     )
     at_end = any(end.file == last.file and 0 <= (end.line or 0) - (last.line or 0) <= _LAST_LINES for end in ends)
     return [last] if at_end and not passed else []
 
 
 def _port(context: LogContext) -> Finding | None:
-    fatal = [known for known in context.known_messages(MessageKind.PORT_TAKEN) if "Error" in known.text or known.stack]
+    fatal = [each for each in context.known(MessageKind.PORT_TAKEN) if "Error" in each.text or each.stack]
     if not fatal:
         return None
     help = "choose a free MASTER_PORT, or end the earlier job that still holds this one"
@@ -61,30 +61,28 @@ def _port(context: LogContext) -> Finding | None:
 
 
 def _address(context: LogContext) -> Finding | None:
-    unresolved = context.known_messages(MessageKind.NAME_UNRESOLVED)
-    failed = context.known_messages(MessageKind.CONNECT_FAILED) or _unended(
-        context, unresolved or context.known_messages(MessageKind.CONNECT_RETRIED)
-    )
-    if not failed or (
-        not any(known.stack or "Error" in known.text for known in failed) and _went_on(context, failed[-1])
-    ):
+    unresolved = context.known(MessageKind.NAME_UNRESOLVED)
+    retried = unresolved or context.known(MessageKind.CONNECT_RETRIED)
+    failed = context.known(MessageKind.CONNECT_FAILED) or _unended(context, retried)
+    raised = any(each.stack or "Error" in each.text for each in failed)
+    if not failed or (not raised and _went_on(context, failed[-1])):
         return None
     host, port = failed[0].values
-    if names := [known for known in unresolved if known.values[0] == host]:
+    if names := [each for each in unresolved if each.values[0] == host]:
         help = "make MASTER_ADDR a name that every node resolves (on Kubernetes, through a headless service)"
         return _finding(context, f"the name {host} of the store's host never resolves", help, [names[-1], *failed])
     help = "check that the first node started, that MASTER_ADDR is its address, and that the port is open"
     return _finding(context, f"a rank cannot connect to the store at {host}:{port}", help, failed)
 
 
-def _went_on(context: LogContext, known: KnownMessage) -> bool:
-    return any(read.file == known.file and (read.line or 0) - (known.line or 0) > 100 for read in context.of(TextRead))
+def _went_on(context: LogContext, message: KnownMessage) -> bool:
+    reads = context.of(TextRead)
+    return any(read.file == message.file and (read.line or 0) > (message.line or 0) + 100 for read in reads)
 
 
 def _barrier(context: LogContext) -> Finding | None:
-    failed = context.known_messages(MessageKind.STORE_BARRIER_FAILED) or _unended(
-        context, context.known_messages(MessageKind.STORE_BARRIER_WAITING)
-    )
+    waiting = context.known(MessageKind.STORE_BARRIER_WAITING)
+    failed = context.known(MessageKind.STORE_BARRIER_FAILED) or _unended(context, waiting)
     if not failed:
         return None
     _, key, size, arrived = failed[0].values
@@ -98,49 +96,45 @@ def _barrier(context: LogContext) -> Finding | None:
 
 
 def _count(context: LogContext) -> Finding | None:
-    if not (known_messages := context.known_messages(MessageKind.JOINED_TOO_FEW)):
+    if not (messages := context.known(MessageKind.JOINED_TOO_FEW)):
         return None
-    joined, expected = known_messages[0].values
-    by_launcher = any(known.stack and known.stack.passes("static_tcp_rendezvous.py") for known in known_messages)
+    joined, expected = messages[0].values
+    by_launcher = any(each.stack and each.stack.passes("static_tcp_rendezvous.py") for each in messages)
     return _finding(
         context,
         f"only {joined} of {expected} {'nodes' if by_launcher else 'clients'} join the store",
         _START_ALL,
-        known_messages,
+        messages,
     )
 
 
 def _communicator(context: LogContext) -> Finding | None:
-    if not (known_messages := context.known_messages(MessageKind.ID_AWAITED)):
+    if not (messages := context.known(MessageKind.ID_AWAITED)):
         return None
-    waiting = {known.rank for known in known_messages if known.rank is not None}
-    ended = context.known_messages(MessageKind.STORE_LOST, MessageKind.PEER_LOST)
-    timed_out = context.known_messages(MessageKind.STORE_KEY_AWAITED)
+    waiting = set(ranks_in(messages))
+    ended = context.known(MessageKind.STORE_LOST, MessageKind.PEER_LOST)
+    timed_out = context.known(MessageKind.STORE_KEY_AWAITED)
     if ended and not timed_out:
         return None
-    in_world = known_messages[0].values[1] == "0" and any(
-        event.values[0].startswith("/default_pg/0/") for event in timed_out
-    )
+    in_world = messages[0].values[1] == "0" and any(event.values[0].startswith("/default_pg/0/") for event in timed_out)
     first = named([0]) if in_world else "the communicator's first rank"
     message = f"{doing(waiting, 'waits')} for the NCCL id that {first} publishes at its first call on the group"
     detail = f"{first} never makes that call; it may itself be waiting elsewhere"
-    return _finding(context, message, WHERE_IT_IS, known_messages, Kind.MISSING_CALL, detail)
+    return _finding(context, message, WHERE_IT_IS, messages, Kind.MISSING_CALL, detail)
 
 
 def _other(context: LogContext) -> Finding | None:
-    if known_messages := context.known_messages(MessageKind.MESH_FAILED):
+    if messages := context.known(MessageKind.MESH_FAILED):
         help = "set GLOO_SOCKET_IFNAME to an interface that all nodes reach, and check that no rank died at start-up"
-        return _finding(context, "the ranks of a Gloo group cannot connect to each other", help, known_messages)
-    if known_messages := context.known_messages(MessageKind.STORE_KEY_AWAITED):
-        creating = any(call_in(known.stack) == "new_group" for known in known_messages)
-        message = f"nobody sets the store key `{known_messages[0].values[0]}` that a rank waits for"
+        return _finding(context, "the ranks of a Gloo group cannot connect to each other", help, messages)
+    if messages := context.known(MessageKind.STORE_KEY_AWAITED):
+        creating = any(call_in(each.stack) == "new_group" for each in messages)
+        message = f"nobody sets the store key `{messages[0].values[0]}` that a rank waits for"
         if creating:
-            return _finding(
-                context, message + " in `new_group`", _SAME_GROUPS, known_messages, Kind.GROUP_CREATION_MISMATCH
-            )
-        return _finding(context, message, _START_ALL, known_messages)
-    if known_messages := context.known_messages(MessageKind.RENDEZVOUS_FAILED):
-        return _finding(context, "too few nodes join the launcher's rendezvous", _START_ALL, known_messages)
+            return _finding(context, message + " in `new_group`", _SAME_GROUPS, messages, Kind.GROUP_CREATION_MISMATCH)
+        return _finding(context, message, _START_ALL, messages)
+    if messages := context.known(MessageKind.RENDEZVOUS_FAILED):
+        return _finding(context, "too few nodes join the launcher's rendezvous", _START_ALL, messages)
     for error in context.of(PrintedException):  # old releases say no more than `Socket Timeout`
         starting = call_in(error.stack) == "init_process_group" or (error.stack and error.stack.passes("rendezvous.py"))
         if starting and error.outermost is not False and _START_FAILED.search(error.message):

@@ -1,4 +1,4 @@
-"""All ranks but one time out, and the log is known to cover the one that says nothing."""
+"""All ranks but one time out, and the log is known to cover the one that prints nothing."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from hangdoctor.analysis.knowledge import backends
 from hangdoctor.analysis.knowledge.advice import WHERE_IT_IS
 from hangdoctor.analysis.logs.context import LogContext
-from hangdoctor.analysis.logs.coverage import covered, unheard
+from hangdoctor.analysis.logs.coverage import covered, without_symptoms
 from hangdoctor.model.diagnosis import Finding, Kind, Label
 from hangdoctor.model.dumped import Dumped
 from hangdoctor.model.log_events import (
@@ -22,21 +22,19 @@ from hangdoctor.model.log_events import (
 )
 
 _CALM_LINES = 3  # a log that starts with fewer may have lost the silent rank's lines with its head
-_TIME_TO_SPEAK_S = 3
+_TIME_TO_REPORT_S = 3
 
 
 def find(context: LogContext) -> Iterator[Finding]:
-    silent = unheard(context)
+    silent = without_symptoms(context)
     if len(silent) != 1 or not context.waits or not silent <= covered(context):
         return
     rank = min(silent)
-    if _may_have_spoken(context, rank) or not _had_its_chance(context, rank):
+    if _may_have_reported(context, rank) or not _would_have_reported(context, rank):
         return
     wait = context.waits[0]
     call = f"`{wait.op}`" if wait.op else "a call"
-    position = (
-        "" if wait.event.seq is None else f" at call {wait.event.seq} of {wait.group_text.replace('its', 'their')}"
-    )
+    position = "" if wait.event.seq is None else f" at call {wait.event.seq} of {wait.group_text('their group')}"
     roots = {event.rank for event in context.of(WorkerEnded) if event.first} - {None, rank}
     ends = [event for event in (*context.of(WorkerEnded), *context.of(WorkerSignalled)) if event.rank in (rank, None)]
     yield context.finding(
@@ -53,36 +51,34 @@ def find(context: LogContext) -> Iterator[Finding]:
     )
 
 
-def _may_have_spoken(context: LogContext, rank: int) -> bool:
-    if context.known_messages(MessageKind.FOLDED, MessageKind.HEARTBEAT_LOST):
+def _may_have_reported(context: LogContext, rank: int) -> bool:
+    if context.known(MessageKind.FOLDED, MessageKind.HEARTBEAT_LOST):
         return True
     known = {(event.rank, getattr(event, "seq", None)) for event in context.of(TimedOut)}
-    for event in context.symptoms:  # a wait without a speaker could be this rank's, unless it is another's echo
+    for event in context.symptoms:  # a wait without a rank could be this rank's, unless it repeats another's
         group_rank = getattr(event, "group_rank", None)
         echo = group_rank is not None and (group_rank, getattr(event, "seq", None)) in known
         if event.rank is None and not echo and (isinstance(event, TimedOut) or event.stack or not context.victims):
             return True
     if any(error.rank is None and error.known for error in context.of(PrintedException)):
         return True
-    own = (
-        *context.of(PrintedException),
-        *context.of(StacksDumped),
-        *context.of(Dumped),
-        *context.known_messages(MessageKind.DAMAGED),
-    )
+    own = (*context.of(PrintedException), *context.of(StacksDumped), *context.of(Dumped))
     pending = (event for event in context.of(GroupProgress) if event.enqueued != event.completed)
     died = (event for event in context.of(WorkerEnded) if event.signal not in ("SIGTERM", "SIGKILL"))
-    return any(event.rank == rank for event in (*own, *pending, *died))
+    return any(event.rank == rank for event in (*own, *context.known(MessageKind.DAMAGED), *pending, *died))
 
 
-def _had_its_chance(context: LogContext, rank: int) -> bool:
-    """The launcher ends the others once one has died, and users cut logs."""
+def _would_have_reported(context: LogContext, rank: int) -> bool:
+    """Whether its timeout would be in the log, had it waited too.
+
+    It would not if the launcher ended the rank before that timeout, or if the log's start was cut off.
+    """
     files = {event.file for event in context.symptoms}
     whole = all(read.calm_lines >= _CALM_LINES for read in context.of(TextRead) if read.file in files)
     signalled = [event for event in context.of(WorkerSignalled) if event.rank in (rank, None)]
     timeouts = [wait.event.clock_s for wait in context.waits if wait.event.clock_s is not None]
     ends = [event.clock_s for event in signalled if event.clock_s is not None]
-    had_time = bool(timeouts and ends) and min(ends) - min(timeouts) >= _TIME_TO_SPEAK_S
+    had_time = bool(timeouts and ends) and min(ends) - min(timeouts) >= _TIME_TO_REPORT_S
     if not whole:
         return had_time and len({event.pid for event in context.of(WorkerSignalled)}) == 1
     # Gloo closes its connections at a timeout, which wakes every rank that waits.

@@ -11,13 +11,13 @@ from hangdoctor.model.log_events import MessageKind
 
 
 def find(context: LogContext) -> Iterator[Finding]:
-    if known_messages := context.known_messages(MessageKind.SIZE_MISMATCH):
-        came, expected = known_messages[0].values
+    if messages := context.known(MessageKind.SIZE_MISMATCH):
+        came, expected = messages[0].values
         yield context.finding(
             Kind.ARGUMENT_MISMATCH,
             f"the two sides of a call disagree on its size: {came} bytes against {expected}",
             f"{SAME_SIZES}; {FIND_LINE}",
-            on=known_messages,
+            on=messages,
             details=[
                 "the ranks pass different sizes, or are at different calls; the message does not say who is wrong"
             ],

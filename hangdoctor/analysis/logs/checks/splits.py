@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from hangdoctor.analysis.logs.context import LogContext
+from hangdoctor.analysis.logs.context import LogContext, ranks_in
 from hangdoctor.model.diagnosis import Finding, Kind, Label
+from hangdoctor.model.grouping import group_by
 from hangdoctor.model.log_events import Communicator, MessageKind, Splits, TextRead
 from hangdoctor.model.ranks import doing
 
@@ -13,14 +14,12 @@ _LINES_AFTER = 5  # with fewer, the log may have been cut between two ranks' lin
 
 
 def find(context: LogContext) -> Iterator[Finding]:
-    born = {
+    seen_from_start = {
         (comm.host, comm.pid) for comm in context.of(Communicator) if comm.group_rank is not None and not comm.parent
     }
-    splits = [event for event in context.of(Splits) if (event.host, event.pid) in born]
-    counts: dict[int, list[Splits]] = {}
-    for event in splits:
-        counts.setdefault(event.as_member + event.without_color, []).append(event)
-    if len(counts) < 2 or context.known_messages(MessageKind.FOLDED):
+    splits = [event for event in context.of(Splits) if (event.host, event.pid) in seen_from_start]
+    counts = group_by(splits, lambda event: event.as_member + event.without_color)
+    if len(counts) < 2 or context.known(MessageKind.FOLDED):
         return
     most, fewest = counts[max(counts)], counts[min(counts)]
     lengths = {read.file: read.line or 0 for read in context.of(TextRead)}
@@ -29,9 +28,7 @@ def find(context: LogContext) -> Iterator[Finding]:
     )
     if not any(event.last_word for event in most) or not went_on:
         return
-    sides = {
-        count: tuple(sorted(event.rank for event in same if event.rank is not None)) for count, same in counts.items()
-    }
+    sides = {count: ranks_in(same) for count, same in counts.items()}
     yield context.finding(
         Kind.GROUP_CREATION_MISMATCH,
         f"{doing(sides[max(counts)], 'waits')} in split {max(counts)} of the world's communicator, "

@@ -28,7 +28,7 @@ def find(context: LogContext) -> Iterator[Finding]:
     if stopped or not waiting or any(state.moving for state in waiting):
         return
     if not outside:
-        yield from _crossed(context, everyone)
+        yield from _all_in_calls(context, everyone)
     elif _surely_outside(outside, waiting):
         help = "find out what keeps it at that line; if it is only slow, raise the group's `timeout`"
         yield _stuck(context, outside, waiting, "outside communication", help)
@@ -70,8 +70,8 @@ def _watched(state: RankState) -> str:
     return f"nothing moved in {seconds:.0f} s of sampling" if seconds else ""
 
 
-def _crossed(context: LogContext, everyone: list[RankState]) -> Iterator[Finding]:
-    """Ranks in different calls may all wait for one that is not heard, so this needs the whole world."""
+def _all_in_calls(context: LogContext, everyone: list[RankState]) -> Iterator[Finding]:
+    """Ranks in different calls may all wait for one whose stack is missing, so this needs the whole world."""
     ranks = set(ranks_at(everyone))
     size = context.size or len(covered(context))
     if len(ranks) < 2 or ranks != set(range(size)) or not all(state.call for state in everyone):

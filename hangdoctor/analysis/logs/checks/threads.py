@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator
 
 from hangdoctor.analysis.knowledge.stack_patterns import call_in, family
-from hangdoctor.analysis.logs.context import LogContext
+from hangdoctor.analysis.logs.context import LogContext, ranks_in
 from hangdoctor.model.diagnosis import Finding, Kind, Label
 from hangdoctor.model.log_events import MessageKind, PrintedException
 from hangdoctor.model.ranks import named
@@ -14,8 +14,8 @@ _HELP = "make all calls from one thread, fix their order with a queue, or give t
 
 
 def find(context: LogContext) -> Iterator[Finding]:
-    if raced := context.known_messages(MessageKind.THREADS_RACED):
-        ranks = {known.rank for known in raced if known.rank is not None}
+    if raced := context.known(MessageKind.THREADS_RACED):
+        ranks = set(ranks_in(raced))
         message = f"threads of {named(ranks)} race to launch NCCL on one GPU"
         yield context.finding(Kind.THREAD_UNSAFE, message, _HELP, on=raced, proven=True, culprits=ranks)
         return
@@ -27,7 +27,7 @@ def find(context: LogContext) -> Iterator[Finding]:
     errors = [error for threads in failed.values() if len(threads) > 1 for error in threads.values()]
     if not errors:
         return
-    ranks = {error.rank for error in errors if error.rank is not None}
+    ranks = set(ranks_in(errors))
     calls = [(error, call_in(error.stack) or "") for error in errors]
     yield context.finding(
         Kind.THREAD_UNSAFE,
@@ -36,13 +36,7 @@ def find(context: LogContext) -> Iterator[Finding]:
         on=errors,
         culprits=ranks,
         calls=[
-            Label(
-                () if error.rank is None else (error.rank,),
-                call,
-                family(call),
-                stack=error.stack,
-                thread=error.thread_name,
-            )
+            Label(ranks_in([error]), call, family(call), stack=error.stack, thread=error.thread_name)
             for error, call in calls
         ],
     )
