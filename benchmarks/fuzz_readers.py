@@ -22,7 +22,7 @@ from pathlib import Path
 
 from hangdoctor import api
 from hangdoctor.errors import EvidenceError
-from hangdoctor.sources.text.console import WORDINGS
+from hangdoctor.sources.text.console import PATTERNS
 from tests.unit.foreign import damage, dumps, logs, messages
 
 CPU_S, PEAK_MB = 10, 500
@@ -61,7 +61,7 @@ VALUES = [
     [[-1, 2**40]],
     {},
 ]
-WORDS = [wording.cue.encode() for wording in WORDINGS] + [
+WORDS = [pattern.cue.encode() for pattern in PATTERNS] + [
     b"[rank1]: ",
     b"\r",
     b"\n",

@@ -13,7 +13,7 @@ from hangdoctor.model.stacks import Stack
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LogEvent(Fact):
-    """A statement in a file. `process` is the prefix that tells its speaker from others, and `at` its order there."""
+    """Something that a file says. `process` is its line's prefix without the rank, and `at` its order in the file."""
 
     file: str
     line: int | None = None
@@ -24,7 +24,7 @@ class LogEvent(Fact):
     host: str | None = None
     pid: int | None = None
     clock_s: int | None = None  # seconds since the start of a year that the line does not name
-    stack: Stack | None = None  # of the traceback whose message holds the statement
+    stack: Stack | None = None  # of the traceback whose message holds the event
 
     @property
     def citation(self) -> Citation:
@@ -35,7 +35,7 @@ class LogEvent(Fact):
 class TextRead(LogEvent):
     """A text file was read to its end. `line` is its last."""
 
-    calm_lines: int = 0  # how many come before the first that belongs to an error
+    calm_lines: int = 0  # how many lines come before the first that belongs to an error
     named_rank: int | None = None  # as in `rank3.log`
     named_job: str | None = None  # as in `slurm-1234.out`
     named_attempt: int | None = None  # as in torchrun's `attempt_1/`
@@ -94,7 +94,7 @@ class MessageKind(Enum):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class KnownMessage(LogEvent):
-    """A known message. A value that its wording leaves out is empty."""
+    """A known message. A value that this release of torch does not print is an empty string."""
 
     message_kind: MessageKind
     values: tuple[str, ...] = ()
@@ -136,7 +136,7 @@ class Fingerprint(LogEvent):
     """One side of a comparison under `TORCH_DISTRIBUTED_DEBUG=DETAIL`."""
 
     group_rank: int
-    own: bool  # the speaker's side
+    own: bool  # the side of the rank that printed it
     op: str
     seq: int | None = None
     shapes: str | None = None
@@ -153,8 +153,8 @@ class PrintedException(LogEvent):
     outermost: bool | None = None  # the traceback reaches the program's top, so nothing caught it
     thread_name: str | None = None  # where it ended a thread only
     ignored: bool = False  # raised in a finaliser or an exit handler
-    chained: bool = False  # raised while the speaker's previous one was handled
-    known: bool = False  # its message is also given as a statement of its own
+    chained: bool = False  # raised while that process's previous one was handled
+    known: bool = False  # its message also matched a pattern, and so is an event of its own
     spawn_index: int | None = None
 
 
@@ -263,7 +263,6 @@ class StacksDumped(LogEvent):
     """The threads of one process at one moment. It has none where they could not be read."""
 
     threads: tuple[DumpedThread, ...]
-    tool: str
     state: str | None = None  # of the process: stopped, running, sleeping
     world_size: int | None = None
     job: str | None = None  # equal for the ranks of one job

@@ -12,6 +12,7 @@ from hangdoctor.model.log_events import DumpedThread, LogEvent, StacksDumped, Te
 from hangdoctor.model.stacks import Stack
 from hangdoctor.sources import limits, names
 from hangdoctor.sources.limits import Refused
+from hangdoctor.sources.recording.facts import MALFORMED
 from hangdoctor.sources.text import ras
 from hangdoctor.sources.text.stackdumps import ARGUMENTS, spied_frame
 
@@ -20,7 +21,6 @@ ATTACH_FORMAT = 1
 _KEYS = (b'"communicators_count"', b'"PEER_DEAD"', b'"owns_gil"', f'"{ATTACH_KEY}"'.encode())
 _NEXT = re.compile(r'[\[{](?=\s{0,100}[{"])')
 _START = re.compile(f"^{_NEXT.pattern}", re.MULTILINE)
-_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, RecursionError, OverflowError)
 _KERNEL_WAITS = (
     ("nanosleep", "asleep"),
     ("futex", "asleep on a lock"),
@@ -43,22 +43,21 @@ def read_documents(name: str, data: bytes) -> tuple[LogEvent, ...]:
     try:
         while start := _NEXT.match(text, position) or _START.search(text, position):
             document, position = json.JSONDecoder(strict=False).raw_decode(text, start.start())
-            facts += _statements(name, document, len(facts))
+            facts += _events(name, document, len(facts))
     except json.JSONDecodeError as error:
         if not facts:
-            raise Refused(
-                f"its JSON is damaged at line {error.lineno}", "collect it again, straight into a file"
-            ) from None
-    except _MALFORMED as error:
+            advice = "collect it again, straight into a file"
+            raise Refused(f"its JSON is damaged at line {error.lineno}", advice) from None
+    except MALFORMED as error:
         raise Refused(f"its JSON has an unknown layout ({type(error).__name__}: {str(error)[:80]})") from None
     return (*facts, TextRead(process="", at=len(facts), file=name, named_rank=names.rank_in(name)))
 
 
-def _statements(name: str, document: Any, at: int) -> Iterator[LogEvent]:
+def _events(name: str, document: Any, at: int) -> Iterator[LogEvent]:
     if isinstance(document, list):
         for pid, listed in groupby(document, key=lambda thread: int(thread["pid"])):
             threads = tuple(_thread(thread) for thread in listed if thread["frames"])
-            yield StacksDumped(process="", at=at, file=name, pid=pid, tool="py-spy", threads=threads)
+            yield StacksDumped(process="", at=at, file=name, pid=pid, threads=threads)
     elif ATTACH_KEY in document:
         if document[ATTACH_KEY] != ATTACH_FORMAT:
             raise Refused("a newer hangdoctor wrote it", "upgrade hangdoctor")
@@ -79,7 +78,6 @@ def _attached(name: str, document: dict[str, Any], process: dict[str, Any]) -> S
         rank=rank,
         world_size=size,
         job=process["job"] and str(process["job"]),
-        tool="attach",
         state=str(process["state"]),
         uses_gpu=None if process["uses_gpu"] is None else bool(process["uses_gpu"]),
         watched_s=float(document["watched_s"]),
@@ -92,9 +90,7 @@ def _attached(name: str, document: dict[str, Any], process: dict[str, Any]) -> S
 
 def _thread(thread: dict[str, Any]) -> DumpedThread:
     frames = thread["frames"][: limits.FRAMES]
-    stack = Stack(
-        tuple(spied_frame(str(frame["filename"]), int(frame["line"]), str(frame["name"])) for frame in frames)
-    )
+    stack = Stack(tuple(spied_frame(str(each["filename"]), int(each["line"]), str(each["name"])) for each in frames))
     arguments = {
         str(local["name"]): str(local["repr"])[:100]
         for frame in frames
@@ -114,6 +110,5 @@ def _state(thread: dict[str, Any]) -> str | None:
     if thread.get("state") == "R" or ("state" not in thread and thread.get("active")):
         return "running"
     wait = str(thread.get("kernel_wait") or "")
-    return next(
-        (text for part, text in _KERNEL_WAITS if part in wait), "asleep" if thread.get("state") == "S" else None
-    )
+    asleep = "asleep" if thread.get("state") == "S" else None
+    return next((text for part, text in _KERNEL_WAITS if part in wait), asleep)

@@ -22,7 +22,7 @@ from hangdoctor.sources.cluster.digest import Digests
 from hangdoctor.sources.files.archived_runs import ArchivedRuns
 from hangdoctor.sources.files.is_text import is_text
 from hangdoctor.sources.files.paths import NEVER_EVIDENCE, STANDARD_INPUT, FileWalker
-from hangdoctor.sources.files.unpack import Allowance, PastLimit, Stream, unpack
+from hangdoctor.sources.files.unpack import PastLimit, Stream, UnpackBudget, unpack
 from hangdoctor.sources.flight import series
 from hangdoctor.sources.flight.decoder import Decoded, DumpDecoder, is_dump
 from hangdoctor.sources.flight.dump import Dump, read_dump
@@ -47,7 +47,7 @@ class ForeignReader:
         self._walker = FileWalker(self._unreadable)
         self._decoder = DumpDecoder()
         self._dumps: list[Dump] = []
-        self._room = limits.STATEMENTS
+        self._room = limits.LOG_EVENTS
         self._skipped: list[str] = []
 
     def read(self, paths: Sequence[str]) -> Iterator[Evidence]:
@@ -98,12 +98,12 @@ class ForeignReader:
     def _unpacked(self, name: str, file: IO[bytes], *, on_disk: bool, counted: bool) -> Iterator[Evidence]:
         def report_progress() -> None:
             if counted:
-                position = file.tell() if on_disk else allowance.packed_bytes
+                position = file.tell() if on_disk else budget.packed_bytes
                 self._progress(self._done_bytes + position, self._total_bytes)
 
-        allowance = Allowance(os.fstat(file.fileno()).st_size if on_disk else 0, report_progress)
-        outer = Stream(name, file.read, allowance.read)
-        for stream in unpack(outer, allowance, self._damaged, file if on_disk else None):
+        budget = UnpackBudget(os.fstat(file.fileno()).st_size if on_disk else 0, report_progress)
+        outer = Stream(name, file.read, budget.read)
+        for stream in unpack(outer, budget, self._damaged, file if on_disk else None):
             member = stream.name.removeprefix(outer.name)
             if member and (NEVER_EVIDENCE.intersection(member.split("/")) or self.archived.put_aside(stream)):
                 continue

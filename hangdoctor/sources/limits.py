@@ -14,7 +14,7 @@ DUMP_BYTES = 256 * MIB  # one Flight Recorder dump
 DOCUMENT_BYTES = 32 * MIB  # any other JSON document
 RANKS = 1 << 20
 FRAMES = 200  # of one stack
-STATEMENTS = 200_000  # of all text together
+LOG_EVENTS = 200_000  # of all text together
 
 
 class Refused(Exception):

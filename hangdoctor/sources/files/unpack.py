@@ -47,7 +47,7 @@ class PastLimit(Refused):
 
 
 @dataclass
-class Allowance:
+class UnpackBudget:
     """What is left to unpack of one file on disk."""
 
     size: int  # 0 for a pipe
@@ -111,7 +111,7 @@ class Stream:
 
 def unpack(
     stream: Stream,
-    allowance: Allowance,
+    budget: UnpackBudget,
     damaged: Callable[[str, str], None],
     file: IO[bytes] | None = None,
     depth: int = 0,
@@ -125,16 +125,16 @@ def unpack(
     else:
         try:
             for name, read in inside(stream, file, damaged):
-                allowance.admit_member()
-                yield from unpack(Stream(name, read, allowance.spend), allowance, damaged, None, depth + 1)
+                budget.admit_member()
+                yield from unpack(Stream(name, read, budget.spend), budget, damaged, None, depth + 1)
         except DAMAGE as error:
             stream.damage = stream.damage or str(error) or type(error).__name__
     if stream.damage:
         damaged(stream.name, stream.damage)
 
 
-Members = Iterator[tuple[str, Callable[[int], bytes]]]
-Opener = Callable[[Stream, IO[bytes] | None, Callable[[str, str], None]], Members]
+ArchiveMembers = Iterator[tuple[str, Callable[[int], bytes]]]
+Opener = Callable[[Stream, IO[bytes] | None, Callable[[str, str], None]], ArchiveMembers]
 
 
 def _opener(head: bytes) -> Opener | None:
@@ -169,7 +169,7 @@ class _Header(tarfile.TarInfo):
         return tarfile.TarInfo._proc_member(self._vetted(self), archive)  # type: ignore[attr-defined]
 
 
-def _tar(stream: Stream, file: IO[bytes] | None, damaged: Callable[[str, str], None]) -> Members:
+def _tar(stream: Stream, file: IO[bytes] | None, damaged: Callable[[str, str], None]) -> ArchiveMembers:
     if file:
         file.seek(0)
     source, mode = (file, "r:") if file else (stream, "r|")
@@ -190,7 +190,7 @@ def _read_past(content: IO[bytes] | None) -> None:
         pass
 
 
-def _zip(stream: Stream, file: IO[bytes] | None, damaged: Callable[[str, str], None]) -> Members:
+def _zip(stream: Stream, file: IO[bytes] | None, damaged: Callable[[str, str], None]) -> ArchiveMembers:
     with ExitStack() as stack:
         if file is None:  # the index is at the end
             file = stack.enter_context(tempfile.TemporaryFile(prefix="hangdoctor-"))

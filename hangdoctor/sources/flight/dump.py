@@ -26,7 +26,7 @@ _LAST_NUMBER = re.compile(r"(\d{1,7})(?:\.[A-Za-z]\w{0,6}){0,3}$")
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class DumpEntry:
     """What equal entries share."""
 
     group: str
@@ -51,7 +51,7 @@ class Dump:
     members: dict[str, tuple[int, ...]]
     largest: int  # of all the ranks that it lists
     roles: dict[str, str]
-    entries: tuple[Entry, ...]
+    entries: tuple[DumpEntry, ...]
     rows: Table  # of KEPT; `seq` is 0 where it cannot be compared between ranks, and an `unknown` one may be finished
     counted: dict[str, int]  # by group, the backend's last number, which may be a message's; -1 for none
     with_messages: set[str]  # groups on which it has sent or received
@@ -141,15 +141,15 @@ def _stack(frames: tuple[tuple[str, int, str], ...]) -> Stack | None:
 @lru_cache(maxsize=16384)
 def _entry(
     group: str, name: str, inputs: tuple[Shape, ...], outputs: tuple[Shape, ...], dtype: str | None, stack: Stack | None
-) -> Entry:
+) -> DumpEntry:
     parts = _NAME.match(name)
     assert parts
     op = names.op_family(parts[2])
     # What the root of a gather or a scatter records differs by backend, and a barrier's tensor is the backend's own.
     if op in ("barrier", "gather", "scatter", COALESCED):
-        return Entry(group, op, None, None, None, None, stack)
+        return DumpEntry(group, op, None, None, None, None, stack)
     dtype = names.dtype_name(dtype) if dtype else None
-    return Entry(group, op, int(parts[3]) if parts[3] else None, inputs or None, outputs or None, dtype, stack)
+    return DumpEntry(group, op, int(parts[3]) if parts[3] else None, inputs or None, outputs or None, dtype, stack)
 
 
 def _enqueued(decoded: dict[str, Any]) -> dict[str, int]:
@@ -164,7 +164,7 @@ def _enqueued(decoded: dict[str, Any]) -> dict[str, int]:
     return {known[local_id]: max(number, -1) for local_id, number in status.items() if local_id in known}
 
 
-def _calls(rows: Table, entries: list[Entry], backend: str | None, version: tuple[int, ...]) -> Table:
+def _calls(rows: Table, entries: list[DumpEntry], backend: str | None, version: tuple[int, ...]) -> Table:
     """The rows that are calls, as KEPT. Only entries say what has finished, and never the groups' counters."""
     groups = np.array([entry.group for entry in entries] or [""])[rows["site"]]
     keep, kept = np.ones(len(rows), bool), np.zeros(len(rows), KEPT)
@@ -181,7 +181,7 @@ def _calls(rows: Table, entries: list[Entry], backend: str | None, version: tupl
     return kept[keep]
 
 
-def _settle_batches(rows: Table, entries: list[Entry], groups: Table, drifts: bool) -> Table:
+def _settle_batches(rows: Table, entries: list[DumpEntry], groups: Table, drifts: bool) -> Table:
     """A batch's entries stay `scheduled` for ever, and the `coalesced` one after them has their state.
 
     Returns which rows are calls: a batch's messages, or else its `coalesced` entry.
@@ -218,7 +218,7 @@ def _belongs(member: tuple[str, bool, int, int], closing: tuple[str, bool, int, 
     return member[0] == closing[0] and (member[2] == closing[2] or (drifts and member[1]))
 
 
-def _settle_left_out(rows: Table, entries: list[Entry], groups: Table) -> Table:
+def _settle_left_out(rows: Table, entries: list[DumpEntry], groups: Table) -> Table:
     """A dump of active entries keeps a finished batch's messages, but not the `coalesced` entry that says so.
 
     Returns which rows are unknown: messages that may be a finished batch of one, or else an unfinished plain call.

@@ -15,7 +15,7 @@ from hangdoctor.sources.flight.dump import Dump
 
 FAR_APART_NS = 3600 * 10**9  # between the last calls of two ranks of one job
 _PENDING, _RECENT = 128, 16
-Members = dict[str, tuple[int, ...]]
+GroupRanks = dict[str, tuple[int, ...]]
 
 
 def evidence(dumps: Sequence[Dump]) -> Iterator[Evidence]:
@@ -26,7 +26,7 @@ def evidence(dumps: Sequence[Dump]) -> Iterator[Evidence]:
         store = f"dumps {number}"
         yield Evidence(facts=tuple(fact for dump in job for fact in _facts(dump, store, members)))
         for dump in job:
-            statement = _statement(dump, store, members, _counts(dump, mixed, hooked))
+            statement = _summary(dump, store, members, _counts(dump, mixed, hooked))
             yield Evidence(log_events=(statement,), tracks=tuple(_tracks(dump, store, members)))
 
 
@@ -70,7 +70,7 @@ def _fits(job: dict[int, Dump], part: dict[int, Dump]) -> bool:
     return all(other.members.get(name, ranks) == ranks for name, ranks in one.members.items())
 
 
-def _members(job: list[Dump]) -> Members:
+def _members(job: list[Dump]) -> GroupRanks:
     """For groups that a dump does not describe, as with Gloo: the ranks that are seen to use them."""
     users: dict[str, set[int]] = {}
     for dump in job:
@@ -86,7 +86,7 @@ def _numbers(dump: Dump) -> dict[str, int]:
     return {name: number for number, name in enumerate({"0": None} | used)}
 
 
-def _facts(dump: Dump, store: str, members: Members) -> Iterator[facts.Fact]:
+def _facts(dump: Dump, store: str, members: GroupRanks) -> Iterator[facts.Fact]:
     process = f"{store} {dump.file}"
     backend = dump.backend or "nccl"
     yield facts.Started(process=process, observes=("calls",))
@@ -108,7 +108,7 @@ def _device(dump: Dump) -> str:
     return "cpu" if dump.backend == "gloo" else "cuda"
 
 
-def _tracks(dump: Dump, store: str, members: Members) -> Iterator[Track]:
+def _tracks(dump: Dump, store: str, members: GroupRanks) -> Iterator[Track]:
     """Collectives only: nothing in a dump numbers a message in the same way on both of its ranks."""
     numbers = _numbers(dump)
     comparable = np.array([entry.group in numbers and not entry.is_p2p for entry in dump.entries] or [False])
@@ -135,7 +135,7 @@ def _counts(dump: Dump, mixed: set[str], hooked: bool) -> dict[str, int]:
     return {name: last + 1 if hooked else max(last, 0) for name, last in dump.counted.items() if name not in mixed}
 
 
-def _statement(dump: Dump, store: str, members: Members, counts: dict[str, int]) -> Dumped:
+def _summary(dump: Dump, store: str, members: GroupRanks, counts: dict[str, int]) -> Dumped:
     rows = dump.rows
     oldest = np.flatnonzero(~rows["finished"] & ~rows["unknown"])[:_PENDING]
     wanted = np.union1d(oldest, np.arange(max(0, len(rows) - _RECENT), len(rows)))

@@ -1,9 +1,9 @@
-"""Collects one file's statements in bounded memory: of what a speaker repeats, the first and the last are kept."""
+"""Collects one file's log events in bounded memory: of the events that a rank repeats, the first and last are kept."""
 
 from __future__ import annotations
 
 from collections import deque
-from typing import Any, TypeVar
+from typing import Any
 
 from hangdoctor.model.log_events import LogEvent
 from hangdoctor.model.stacks import TORCH, Frame, package_of
@@ -11,10 +11,9 @@ from hangdoctor.sources.text.lines import Line
 
 QUOTED_CHARS = 180
 _FIRST, _LAST = 16, 48
-_S = TypeVar("_S", bound=LogEvent)
 
 
-class Record:
+class EventCollector:
     def __init__(self, file: str, room: int) -> None:
         self.file = file
         self.full = False
@@ -24,17 +23,17 @@ class Record:
         self._seen: dict[object, int] = {}
         self._recent: dict[object, deque[LogEvent]] = {}
 
-    def tick(self) -> int:
-        """The next place in the order of this file's statements."""
+    def next_at(self) -> int:
+        """The next place in the order of this file's events."""
         self._count += 1
         return self._count
 
-    def state(self, kind: type[_S], source: Line, /, **fields: Any) -> _S:
-        """Keeps a statement. What `fields` leaves out comes from the line and its speaker."""
+    def add(self, kind: type[LogEvent], source: Line, /, **fields: Any) -> None:
+        """What `fields` leaves out comes from the line and its prefix."""
         prefix = source.prefix
-        spoken: dict[str, Any] = {
+        of_line: dict[str, Any] = {
             "process": prefix.label,
-            "at": self.tick(),
+            "at": self.next_at(),
             "file": self.file,
             "line": source.number,
             "text": quoted(source.body),
@@ -43,11 +42,11 @@ class Record:
             "local_rank": prefix.local_rank,
             "host": prefix.host,
         }
-        said = kind(**spoken | fields)
-        self._keep((kind, prefix, said.rank, said.pid, *map(fields.get, ("message_kind", "group_rank", "type"))), said)
-        return said
+        event = kind(**of_line | fields)
+        details = (fields.get(name) for name in ("message_kind", "group_rank", "type"))
+        self._keep((kind, prefix, event.rank, event.pid, *details), event)
 
-    def _keep(self, key: object, said: LogEvent) -> None:
+    def _keep(self, key: object, event: LogEvent) -> None:
         seen = self._seen.get(key, 0)
         if seen < _FIRST + _LAST:
             if self._room <= 0:
@@ -56,13 +55,13 @@ class Record:
             self._room -= 1
             self._seen[key] = seen + 1
         if seen < _FIRST:
-            self._kept.append(said)
+            self._kept.append(event)
         else:
-            self._recent.setdefault(key, deque(maxlen=_LAST)).append(said)
+            self._recent.setdefault(key, deque(maxlen=_LAST)).append(event)
 
-    def statements(self) -> list[LogEvent]:
-        recent = [said for some in self._recent.values() for said in some]
-        return sorted(self._kept + recent, key=lambda said: (said.line or 0, said.at))
+    def in_order(self) -> list[LogEvent]:
+        recent = [event for some in self._recent.values() for event in some]
+        return sorted(self._kept + recent, key=lambda event: (event.line or 0, event.at))
 
 
 def quoted(text: str) -> str:

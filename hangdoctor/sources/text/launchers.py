@@ -1,31 +1,35 @@
-"""What torchrun, `mp.spawn`, DeepSpeed, mpirun and srun say of their workers' ends."""
+"""What torchrun, `mp.spawn`, DeepSpeed, mpirun and srun print when a worker ends, or when they end one.
+
+A new launcher is one `pattern` in `PATTERNS`. `_ended` says which named groups its regex may have.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 
 from hangdoctor.model.log_events import WorkerEnded, WorkerSignalled
 from hangdoctor.sources.limits import RANKS
-from hangdoctor.sources.text.message import LogMessage, number, pattern
+from hangdoctor.sources.text.message import LogMessage, OnMatch, number, pattern
 
 # Linux's numbers, whichever system reads the log.
 _SIGNALS = dict(enumerate("HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM".split(), 1))
 _SRUN_SIGNALS = {"Killed": 9, "OutOfMemory": 9, "Segmentationfault": 11, "Buserror": 7, "Aborted": 6, "Terminated": 15}
 _AGENT = re.compile(r"[IWEF]\d{4} [\d:.]{8,20} (\d{1,19}) ")
-_Read = Callable[[LogMessage, re.Match[str]], None]
 
 
-def _agent(passage: LogMessage) -> int | None:
-    return int(found[1]) if (found := _AGENT.match(passage.lines[0].body)) else None
+def _agent(message: LogMessage) -> int | None:
+    """The launcher's pid, from the header of its log line."""
+    return int(found[1]) if (found := _AGENT.match(message.lines[0].body)) else None
 
 
-def _signalled(passage: LogMessage, match: re.Match[str]) -> None:
-    passage.state(WorkerSignalled, match, pid=int(match[1]), agent=_agent(passage), rank=None, stack=None)
+def _signalled(message: LogMessage, match: re.Match[str]) -> None:
+    message.add(WorkerSignalled, match, pid=int(match[1]), agent=_agent(message), rank=None, stack=None)
 
 
-def _reaped(launcher: str, first: bool = True) -> _Read:
-    def read(passage: LogMessage, match: re.Match[str]) -> None:
+def _ended(launcher: str, first: bool = True) -> OnMatch:
+    """Reads the groups `rank`, `local`, `task`, `host` and `pid`, and one of `code`, `signal`, `number` and `words`."""
+
+    def read(message: LogMessage, match: re.Match[str]) -> None:
         given = match.groupdict()
         code, rank = number(given.get("code")), number(given.get("rank"))
         if words := given.get("words"):
@@ -33,18 +37,18 @@ def _reaped(launcher: str, first: bool = True) -> _Read:
         elif given.get("number"):
             code = -int(given["number"])
         named = f"SIG{_SIGNALS.get(-code, -code)}" if code and code < 0 else given.get("signal")
-        passage.state(
+        message.add(
             WorkerEnded,
             match,
             launcher=launcher,
             code=code,
             signal=named,
-            first=first or "RootCause" in passage.squeezed[: match.start()],
-            agent=_agent(passage),
+            first=first or "RootCause" in message.squeezed[: match.start()],
+            agent=_agent(message),
             rank=rank if rank is not None and rank < RANKS else None,
             task=number(given.get("task")),
             local_rank=number(given.get("local")),
-            host=given.get("host") or passage.lines[0].prefix.host,
+            host=given.get("host") or message.lines[0].prefix.host,
             pid=number(given.get("pid")) or None,
             stack=None,
         )
@@ -52,39 +56,39 @@ def _reaped(launcher: str, first: bool = True) -> _Read:
     return read
 
 
-WORDINGS = (
+PATTERNS = (
     pattern("closing signal", "Sending process (#) closing signal", _signalled),
     pattern("forcefully exiting", "Unable to shutdown process (#) via", _signalled),
     pattern("via signal SIG", "Terminating process (#) via signal", _signalled),
     pattern(
         "failed (exitcode: ",
         r"failed \(exitcode: (?P<code>-?#)\) local_rank: (?P<local>\d{1,3}) \(pid: (?P<pid>#)\)",
-        _reaped("torchrun"),
+        _ended("torchrun"),
     ),
     pattern(
         "(local_rank: ",
         r"(?:host : (?P<host>[\w.-]{1,253}?))? rank : (?P<rank>#) \(local_rank: (?P<local>\d{1,3})\)"
         r"exitcode : (?P<code>-?#) \(pid: (?P<pid>#)\)",
-        _reaped("torchrun", first=False),
+        _ended("torchrun", first=False),
     ),
     pattern(
         "terminated with",
         r"process (?P<local>\d{1,3}) terminated with (?:signal (?P<signal>SIG(?:SEGV|KILL|ABRT|TERM|BUS|FPE|ILL|INT))"
         r"|exit code (?P<code>#))",
-        _reaped("spawn"),
+        _ended("spawn"),
     ),
     # The command line that DeepSpeed prints is its last worker's, whichever one failed.
-    pattern("exits with return code", r"exits with return code = (?P<code>-?#)", _reaped("DeepSpeed")),
+    pattern("exits with return code", r"exits with return code = (?P<code>-?#)", _ended("DeepSpeed")),
     pattern(
         "exited on signal",
         r"process rank (?P<task>\d{1,6}) with PID (?P<pid>#) on node (?P<host>[\w.-]{1,253}?)"
         r"exited on signal (?P<number>#)",
-        _reaped("mpirun"),
+        _ended("mpirun"),
     ),
     pattern(
         "srun: error: ",
         rf"srun: error: (?P<host>[\w.-]{{1,253}}): task (?P<task>\d{{1,6}}): (?:(?P<words>{'|'.join(_SRUN_SIGNALS)})"
         r"|Exited with exit code (?P<code>#))",
-        _reaped("srun"),
+        _ended("srun"),
     ),
 )

@@ -1,6 +1,6 @@
-"""Repairs what terminals and launchers do to lines, and says who spoke each.
+"""Repairs what terminals and launchers do to lines, and reads from their prefixes which process wrote each.
 
-A rank is given only where a prefix states it beyond doubt.
+A new launcher's or log collector's prefix goes into `_PREFIX`. A rank is given only where a prefix leaves no doubt.
 """
 
 from __future__ import annotations
@@ -42,23 +42,23 @@ _SURE_START = re.compile(
     r"|\s*(?:Traceback \(|File \"|Thread \w+ \(|Rank \d+ -- )"
     rf"|{EXCEPTION}: |\s+\S+ \(\S+:\d+\)$|#\d+ \S+ from |[=-]{{20}}|\s*[│╭╰]|\s*\d{{1,3}}%\|"
 )
-# Where one writer's text runs into another's.
-_SEAM = re.compile(
+# Where another process's text starts in the middle of a line.
+_NEXT_WRITER = re.compile(
     rf"\[rank\d+\]:|(?<!\]:)(?<!\]: ){C10_HEADER}|(?<=\S)Traceback \(most|(?<=[A-Z\d.)\]])(?:Runtime|Value)Error: "
 )
-_MAYBE_SEAM = re.compile(r"\[[rIWEF]|Traceback|Error: ")
+_MAYBE_NEXT_WRITER = re.compile(r"\[[rIWEF]|Traceback|Error: ")
 _BOX = re.compile(r"^ ?│ ?| ?│ *$")
 
 
 class LinePrefix(NamedTuple):
-    label: str = ""  # all that tells this speaker from others, apart from its rank
+    label: str = ""  # all of the prefix but the rank, such as `host gpu7 task 2`
     rank: int | None = None
     task: int | None = None
     local_rank: int | None = None
     host: str | None = None
 
 
-NOBODY = LinePrefix()
+NO_PREFIX = LinePrefix()
 
 
 class Line(NamedTuple):
@@ -115,8 +115,8 @@ def _starts_anew(before: str, text: str) -> bool:
     return prefix is not None and (other := _PREFIX.match(before)) is not None and other.lastgroup == prefix.lastgroup
 
 
-def spoken(number: int, text: str) -> Iterator[Line]:
-    """The parts of one line, each with its speaker."""
+def split_line(number: int, text: str) -> Iterator[Line]:
+    """The parts of one line that different processes wrote, each with its prefix."""
     if text.startswith('{"') and (message := _logged(text)) is not None:
         for part in message.splitlines():
             yield from _parts(number, part)
@@ -138,16 +138,16 @@ def _logged(text: str) -> str | None:
 def _parts(number: int, text: str) -> Iterator[Line]:
     prefix, start = split_prefix(text)
     outer = prefix._replace(rank=None) if prefix.rank is not None else prefix
-    while seam := _seam(text, start + 1):
-        yield Line(number, prefix, _body(text[start : seam.start()]))
-        inner, start = split_prefix(text, seam.start())
+    while boundary := _next_writer(text, start + 1):
+        yield Line(number, prefix, _body(text[start : boundary.start()]))
+        inner, start = split_prefix(text, boundary.start())
         prefix = outer._replace(rank=inner.rank)
     yield Line(number, prefix, _body(text[start:]))
 
 
-def _seam(text: str, start: int) -> re.Match[str] | None:
+def _next_writer(text: str, start: int) -> re.Match[str] | None:
     """A plain search first, since one with look-behinds is ten times as slow."""
-    return _SEAM.search(text, start) if _MAYBE_SEAM.search(text, start) else None
+    return _NEXT_WRITER.search(text, start) if _MAYBE_NEXT_WRITER.search(text, start) else None
 
 
 def _body(text: str) -> str:
@@ -156,7 +156,7 @@ def _body(text: str) -> str:
 
 
 def split_prefix(text: str, start: int = 0) -> tuple[LinePrefix, int]:
-    """The speaker that the stacked prefixes name, and where they end."""
+    """What the stacked prefixes say together, and where they end."""
     named: list[tuple[str, str]] = []
     for _ in range(8):
         if not (prefix := _PREFIX.match(text, start)):
@@ -166,7 +166,7 @@ def split_prefix(text: str, start: int = 0) -> tuple[LinePrefix, int]:
         start = prefix.end()
         if prefix.lastgroup:
             named.append((prefix.lastgroup, prefix[prefix.lastgroup]))
-    return (_prefix(tuple(named)) if named else NOBODY), start
+    return (_prefix(tuple(named)) if named else NO_PREFIX), start
 
 
 @lru_cache(maxsize=16384)

@@ -1,6 +1,7 @@
-"""One message with the lines that continue it, searched with all white space removed.
+"""One message with the lines that continue it, and the patterns that `c10d`, `watchdog` and `launchers` find in it.
 
-So a wording is found however it was wrapped, padded or spaced, and `21OpType` or `480vs 511` need no care.
+It is searched with all white space removed. So a pattern matches however the message was wrapped, padded or spaced,
+and also where torch leaves a space out, as in `21OpType` or `480vs 511`.
 """
 
 from __future__ import annotations
@@ -9,12 +10,12 @@ import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import Any
 
 from hangdoctor.model.log_events import LogEvent
 from hangdoctor.model.stacks import Stack
-from hangdoctor.sources.text.events import Record, quoted
+from hangdoctor.sources.text.events import EventCollector, quoted
 from hangdoctor.sources.text.lines import Line
 
 _CLOCK = re.compile(r"\[?[IWEF](\d{1,2})(\d\d) (\d\d):(\d\d):(\d\d)|\[\d{4}-(\d\d)-(\d\d) (\d\d):(\d\d):(\d\d)")
@@ -24,22 +25,23 @@ _MOST_MATCHES = 64
 
 
 class LogMessage:
-    def __init__(self, lines: list[Line], record: Record) -> None:
+    def __init__(self, lines: list[Line], events: EventCollector) -> None:
         self.lines = lines
-        self.record = record
+        self.events = events
         self.stack: Stack | None = None
         self._pieces = ["".join(line.body.split()) for line in lines]
         self.squeezed = "".join(self._pieces)
 
     def index_at(self, offset: int) -> int:
+        """Which of the lines holds that offset of `squeezed`."""
         return min(bisect_right(list(accumulate(map(len, self._pieces))), offset), len(self.lines) - 1)
 
-    def state(self, kind: type[LogEvent], match: re.Match[str], /, **fields: Any) -> None:
+    def add(self, kind: type[LogEvent], match: re.Match[str], /, **fields: Any) -> None:
         line = self.lines[self.index_at(match.start())]
         header = _HEADER.match(line.body)
         quote = quoted(line.body[header.end() if header else 0 :])
         common = {"stack": self.stack, "clock_s": self._clock_s(), "text": quote}
-        self.record.state(kind, line._replace(prefix=self.lines[0].prefix), **common | fields)
+        self.events.add(kind, line._replace(prefix=self.lines[0].prefix), **common | fields)
 
     def _clock_s(self) -> int | None:
         clock = _CLOCK.match(self.lines[0].body)
@@ -49,23 +51,25 @@ class LogMessage:
         return (((_DAYS_BEFORE[month] + day) * 24 + hour) * 60 + minute) * 60 + second if month <= 12 else None
 
 
+OnMatch = Callable[[LogMessage, re.Match[str]], None]
+
+
 @dataclass(frozen=True)
 class Pattern:
-    cue: str  # a phrase that every instance holds, as it is printed
-    key: str
-    pattern: re.Pattern[str]
-    read: Callable[[LogMessage, re.Match[str]], None]
+    cue: str  # a phrase of at least 11 bytes that the message always holds, as it is printed
+    squeezed_cue: str
+    regex: re.Pattern[str]
+    read: OnMatch
 
-    def matches(self, passage: LogMessage) -> Iterator[re.Match[str]]:
-        for _, match in zip(range(_MOST_MATCHES), self.pattern.finditer(passage.squeezed), strict=False):
-            yield match
+    def matches(self, message: LogMessage) -> Iterator[re.Match[str]]:
+        return islice(self.regex.finditer(message.squeezed), _MOST_MATCHES)
 
 
-def pattern(cue: str, pattern: str | None, read: Callable[[LogMessage, re.Match[str]], None]) -> Pattern:
-    """In `pattern` spaces are for the reader and `#` is a number. By default it is the cue itself."""
-    key = cue.replace(" ", "")
-    source = pattern.replace(" ", "").replace("#", r"\d{1,19}") if pattern else re.escape(key)
-    return Pattern(cue, key, re.compile(source), read)
+def pattern(cue: str, regex: str | None, read: OnMatch) -> Pattern:
+    """In `regex`, spaces are ignored and `#` stands for a number. By default it is the cue itself."""
+    squeezed_cue = cue.replace(" ", "")
+    source = regex.replace(" ", "").replace("#", r"\d{1,19}") if regex else re.escape(squeezed_cue)
+    return Pattern(cue, squeezed_cue, re.compile(source), read)
 
 
 def number(text: str | None) -> int | None:

@@ -1,4 +1,7 @@
-"""The INIT and COLL lines of `NCCL_DEBUG=INFO`, from NCCL 2.4 on. Of each communicator the last calls are kept."""
+"""The INIT and COLL lines of `NCCL_DEBUG=INFO`, from NCCL 2.4 on. Of each communicator the last calls are kept.
+
+A new `NCCL INFO` line goes into `NcclLog._message`. `NCCL WARN` lines are messages like any other, and go to `c10d.py`.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from functools import lru_cache
 from hangdoctor.model.log_events import Communicator, KnownMessage, MessageKind, NcclCall, NcclCalls, Splits
 from hangdoctor.sources.limits import RANKS
 from hangdoctor.sources.names import op_family
-from hangdoctor.sources.text.events import Record
+from hangdoctor.sources.text.events import EventCollector
 from hangdoctor.sources.text.lines import Line
 
 MARK = " NCCL INFO "
@@ -22,12 +25,12 @@ _OP_COUNT = ": opCount "
 _LONGEST_CALL = 500
 _MOST_CALLS = 200_000  # of all communicators together
 
-_SPEAKER = re.compile(r"([\w.-]{1,100}):(\d{1,9}):\d{1,9} \[-?\d{1,3}\]$")
+_HOST_AND_PID = re.compile(r"([\w.-]{1,100}):(\d{1,9}):\d{1,9} \[-?\d{1,3}\]$")
 _CALL = re.compile(
     r"\b(\w{1,20}): opCount ([0-9a-f]{1,15}) sendbuff \S+ recvbuff \S+ (?:acc \S+ )?"
     r"(count \d{1,19} datatype \d{1,3} op \d{1,9} root -?\d{1,9}) comm (0x[0-9a-f]{1,16}) \[nranks=(\d{1,6})\]"
 )
-_LIFE = re.compile(
+_INIT_OR_END = re.compile(
     r"comm (?P<comm>0x[0-9a-f]{1,16}) rank (?P<rank>\d{1,7}) nranks (?P<size>\d{1,7}) cudaDev \d+ (?:nvmlDev \d+ )?"
     r"(?:busId (?P<bus>[0-9a-f]{1,16}) )?(?:parent (?P<parent>0x[0-9a-f]{1,16}) (?P<split>.{1,60}?) key -?\d+ ?)?"
     r"(?:commId (?P<id>0x[0-9a-f]{1,16}) )?.{0,60}?"
@@ -96,12 +99,12 @@ class _NcclProcess:
     as_member: int = 0
     without_color: int = 0
     last_split: Line | None = None
-    last_word: bool = False
+    last_word: bool = False  # its latest line is a split without colour
 
 
 class NcclLog:
-    def __init__(self, record: Record) -> None:
-        self._record = record
+    def __init__(self, events: EventCollector) -> None:
+        self._events = events
         self._processes: dict[tuple[str, ...], _NcclProcess] = {}
         self._comms: list[tuple[_NcclProcess, _NcclComm]] = []
         self._known: dict[tuple[str, str], _LastCalls] = {}  # by the start and the end of a COLL line
@@ -121,14 +124,15 @@ class NcclLog:
                     taken += 1
                     continue
             yield line
-        self._spend(taken)
+        self._count_calls(taken)
 
     def feed(self, line: Line, raw: str) -> None:
         """Takes any line that holds `MARK`, also several that ran into each other."""
         pieces = line.body.split(MARK)
         for before, message in zip(pieces, pieces[1:], strict=False):
-            speaker = _SPEAKER.search(before[-130:])
-            tail = self._message(line, process, message) if speaker and (process := self._process(speaker)) else None
+            header = _HOST_AND_PID.search(before[-130:])
+            process = self._process(header) if header else None
+            tail = self._message(line, process, message) if process else None
             if tail and len(pieces) == 2 and raw.count(_OP_COUNT) == 1 and len(raw) < _LONGEST_CALL:
                 if len(self._known) >= _MOST_COMMUNICATORS:
                     self._known.clear()
@@ -136,50 +140,50 @@ class NcclLog:
                 end = rest.rpartition(" comm ")[2]
                 self._known[start, end] = self._known[_unstamped(start), end] = tail
 
-    def _process(self, speaker: re.Match[str]) -> _NcclProcess | None:
-        key = speaker.groups()
+    def _process(self, header: re.Match[str]) -> _NcclProcess | None:
+        key = header.groups()
         if key not in self._processes and len(self._processes) < _MOST_COMMUNICATORS:
-            self._processes[key] = _NcclProcess(speaker[1], int(speaker[2]))
+            self._processes[key] = _NcclProcess(header[1], int(header[2]))
         return self._processes.get(key)
 
     def _message(self, line: Line, process: _NcclProcess, message: str) -> _LastCalls | None:
-        """Returns where a call was put."""
+        """For a COLL line, returns the list that its call was added to."""
         process.last_word = False
         if found := _CALL.match(message):
-            comm = process.live.get(found[4]) or self._open(
-                process, found[4], _NcclComm(line, self._record.tick(), int(found[5]))
-            )
+            comm = self._find_or_open(line, process, found[4], int(found[5]))
             tail = comm.messages if found[1] in ("Send", "Recv") else comm.collectives
             tail.texts.append(found[0])
             tail.numbers.append(line.number)
-            self._spend(1)
-            return None if self._record.full else tail
+            self._count_calls(1)
+            return None if self._events.full else tail
         if _OP_COUNT in message[:40] and "sendbuff" in message:
-            self._record.state(KnownMessage, line, message_kind=MessageKind.DAMAGED, values=("call",))
+            self._events.add(KnownMessage, line, message_kind=MessageKind.DAMAGED, values=("call",))
         elif "NCCL_SPLIT_NOCOLOR" in message:
             process.without_color += 1
             process.last_split, process.last_word = line, True
-        elif (found := _LIFE.search(message, 0, 400)) and int(found["rank"]) < int(found["size"]) <= RANKS:
-            self._life(line, process, found)
+        elif (found := _INIT_OR_END.search(message, 0, 400)) and int(found["rank"]) < int(found["size"]) <= RANKS:
+            self._init_or_end(line, process, found)
         return None
 
-    def _life(self, line: Line, process: _NcclProcess, found: re.Match[str]) -> None:
-        comm = process.live.get(found["comm"])
+    def _init_or_end(self, line: Line, process: _NcclProcess, found: re.Match[str]) -> None:
+        pointer, size = found["comm"], int(found["size"])
         if not found["event"].startswith("Init"):
-            comm = comm or self._open(process, found["comm"], _NcclComm(line, self._record.tick(), int(found["size"])))
-            comm.closed = True
+            self._find_or_open(line, process, pointer, size).closed = True
             return
+        comm = process.live.get(pointer)
         if comm is None or comm.ready or comm.closed or comm.group_rank is None:
             parent = process.live.get(found["parent"])
             name = f"split {found['split']}" if found["parent"] else found["id"]
-            comm = _NcclComm(
-                line, self._record.tick(), int(found["size"]), int(found["rank"]), name, parent.at if parent else None
-            )
-            self._open(process, found["comm"], comm)
+            parent_at = parent.at if parent else None
+            comm = _NcclComm(line, self._events.next_at(), size, int(found["rank"]), name, parent_at)
+            self._open(process, pointer, comm)
             if found["parent"]:
                 process.as_member += 1
                 process.last_split = line
         comm.bus_id, comm.ready = found["bus"], found["event"] == "Init COMPLETE"
+
+    def _find_or_open(self, line: Line, process: _NcclProcess, pointer: str, size: int) -> _NcclComm:
+        return process.live.get(pointer) or self._open(process, pointer, _NcclComm(line, self._events.next_at(), size))
 
     def _open(self, process: _NcclProcess, pointer: str, comm: _NcclComm) -> _NcclComm:
         if len(self._comms) < _MOST_COMMUNICATORS:
@@ -188,10 +192,10 @@ class NcclLog:
             process.live[pointer] = comm
             self._comms.append((process, comm))
         else:
-            self._record.full = True
+            self._events.full = True
         return comm
 
-    def _spend(self, calls: int) -> None:
+    def _count_calls(self, calls: int) -> None:
         self._room -= calls
         if self._room > 0:
             return
@@ -201,14 +205,11 @@ class NcclLog:
 
     def finish(self) -> None:
         for process, comm in self._comms:
-            if (
-                process.last_split
-                and max(comm.collectives.numbers[-1:] + comm.messages.numbers[-1:], default=0)
-                > process.last_split.number
-            ):
+            last_call = max(comm.collectives.numbers[-1:] + comm.messages.numbers[-1:], default=0)
+            if process.last_split and last_call > process.last_split.number:
                 process.last_word = False
             known = {name: getattr(comm, name) for name in ("at", "size", "group_rank", "comm_id", "parent", "bus_id")}
-            self._record.state(
+            self._events.add(
                 Communicator,
                 comm.line,
                 host=process.host,
@@ -222,7 +223,7 @@ class NcclLog:
         for process in self._processes.values():
             if process.last_split:
                 counts = {name: getattr(process, name) for name in ("as_member", "without_color", "last_word")}
-                self._record.state(Splits, process.last_split, host=process.host, pid=process.pid, **counts)
+                self._events.add(Splits, process.last_split, host=process.host, pid=process.pid, **counts)
 
 
 def _unstamped(start: str) -> str:

@@ -1,8 +1,9 @@
 """Finds the few lines of a huge log that are worth parsing, at numpy's speed and in bounded memory.
 
-A cue is a phrase of at least 11 bytes. Wherever it lies, it covers 8 bytes that start at a multiple of 4, so only
-those windows are looked up. A longer cue covers two in a row and needs both, or `iteration` would pass for `operation`.
-Any part of a cue counts, which also finds most that a line break or a colour cuts in two.
+A cue is a fixed phrase of at least 11 bytes, which a parser gives for each of its messages. Wherever it lies, it covers
+8 bytes that start at a multiple of 4, so only those windows are looked up. A longer cue covers two in a row and needs
+both, or `iteration` would pass for `operation`. Any part of a cue counts, so most cues are also found when a line break
+or a colour code cuts them in two.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ _ESCAPE_STARTS = ("\x1b", "^[[", "#033[", "\\x1b[", "\\u001b[", "\\033[")
 _STRAYS = bytes(set(range(32)) - set(b"\t\n\r\x1b")) + b"\x7f"
 _INVISIBLE = {"\x1b": "", "\ufeff": "", "\u200b": "", "\ufffd": "", "\xa0": " "}
 
-Run = tuple[Sequence[int], list[str]]  # line numbers, and the lines
+Block = tuple[Sequence[int], list[str]]  # line numbers, and the lines
 
 
 class Prefilter:
@@ -62,16 +63,16 @@ class Prefilter:
         return places[counts] * 4, self._reaches[nearest[counts]]
 
 
-class PrefilterPass:
-    """One file's way through a sieve. Lines end at a line feed or a carriage return; only the first counts."""
+class PrefilterScan:
+    """Filters one file. A line feed or a carriage return ends a line, but only line feeds count for line numbers."""
 
     def __init__(self, prefilter: Prefilter) -> None:
         self._prefilter = prefilter
-        self._owed = _HEAD_LINES
+        self._lines_due = _HEAD_LINES  # how many of the next lines are kept, with a cue or without
         self.lines = 0
 
-    def runs(self, chunks: Iterable[bytes]) -> Iterator[Run]:
-        """Runs of adjacent lines, decoded and free of colours and stray bytes."""
+    def blocks(self, chunks: Iterable[bytes]) -> Iterator[Block]:
+        """Blocks of adjacent lines, decoded and free of colours and stray bytes."""
         rest = b""
         for chunk in chunks:
             data = (rest + chunk).translate(None, _STRAYS)
@@ -82,11 +83,11 @@ class PrefilterPass:
                 data, rest = data[: -LINE_BYTES // 16] + b"\r", data[-LINE_BYTES // 8 :]
             else:
                 data, rest = data[:cut], data[cut:]
-            yield from self._sift(data)
+            yield from self._select(data)
         if rest:
-            yield from self._sift(rest.removesuffix(b"\r") + b"\n")
+            yield from self._select(rest.removesuffix(b"\r") + b"\n")
 
-    def _sift(self, data: bytes) -> Iterator[Run]:
+    def _select(self, data: bytes) -> Iterator[Block]:
         octets = np.frombuffer(data, np.uint8)
         ends = np.flatnonzero((octets == 10) | (octets == 13) if b"\r" in data else octets == 10)
         if not len(ends):
@@ -103,9 +104,9 @@ class PrefilterPass:
         count = len(ends)
         # The chunk's last lines are kept too: the next chunk may start with a cue.
         lines = np.concatenate([[0], np.searchsorted(ends, offsets), [count]])
-        stops = np.maximum.accumulate(lines + np.concatenate([[self._owed], reaches + 1, [0]]))
+        stops = np.maximum.accumulate(lines + np.concatenate([[self._lines_due], reaches + 1, [0]]))
         starts = (lines - LINES_BEFORE).clip(min=0)
-        self._owed = max(0, int(stops[-1]) - count)
+        self._lines_due = max(0, int(stops[-1]) - count)
         breaks = np.flatnonzero(starts[1:] > stops[:-1]) + 1
         for first, last in zip(starts[np.r_[0, breaks]].tolist(), stops[np.r_[breaks - 1, -1]].tolist(), strict=True):
             if first < min(last, count):

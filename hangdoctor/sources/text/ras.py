@@ -1,4 +1,7 @@
-"""The answers of NCCL's RAS, as text and as JSON."""
+"""The answers of NCCL's RAS, as text and as JSON.
+
+A new line of the text form goes into `_heading` or `_detail`, and a new key of the JSON into `_rank`.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from typing import Any
 from hangdoctor.model.log_events import RasCommunicator, RasRank, RasReport
 from hangdoctor.sources.limits import RANKS
 from hangdoctor.sources.names import op_family
-from hangdoctor.sources.text.events import Record
+from hangdoctor.sources.text.events import EventCollector
 from hangdoctor.sources.text.lines import Line
 
 CUES = (
@@ -27,7 +30,9 @@ _TITLES = ("Job summary", "Communicators...", "Group ")  # in the order of one a
 _ROW = re.compile(r"(\d{1,6}) +\d+ +[\d-]+ +[\d-]+ +(\d{1,7}) +\d+ +[A-Z,]+ +[A-Z,]+$")
 _FINDING = re.compile(r"#(\d{1,6})-\d+ \(([0-9a-f]{1,16})\) ([A-Z]+)")
 _OP = re.compile(r"ranks have different (\w{1,20}) operation counts")
-_TALLY = re.compile(r"(?:(\d{1,7}) ranks have|Rank \d+ has) (?:launched up to operation (\d{1,19})|not launched any)")
+_LAUNCHES = re.compile(
+    r"(?:(\d{1,7}) ranks have|Rank \d+ has) (?:launched up to operation (\d{1,19})|not launched any)"
+)
 _RANK = re.compile(
     r"Rank (\d{1,6})\b.{0,100}?-- GPU (\d{1,3}).{0,30}? managed by process (\d{1,9}) on node ([\w.:-]{1,253})"
 )
@@ -44,7 +49,7 @@ class _RasComm:
 
 
 @dataclass
-class _Answer:
+class _RasAnswer:
     line: Line
     title: int
     lines: int = 0
@@ -59,37 +64,34 @@ class _Answer:
 
 
 class RasText:
-    def __init__(self, record: Record) -> None:
-        self._record = record
-        self._answer: _Answer | None = None
+    def __init__(self, events: EventCollector) -> None:
+        self._events = events
+        self._answer: _RasAnswer | None = None
 
     def feed(self, line: Line) -> bool:
         """Whether the line belongs to an answer."""
         body = line.body.strip()
         if body.startswith(_TITLES) and (not body.startswith("Group ") or "Comms" in body):
             title = next(index for index, title in enumerate(_TITLES) if body.startswith(title))
-            if self._answer is None or title <= self._answer.title:
-                self._begin(line)
-            assert self._answer
-            self._answer.title = title
+            answer = self._answer if self._answer and title > self._answer.title else self._begin(line)
+            answer.title = title
             return True
         if self._answer is None:
             if not (_FINDING.match(body) or ("managing GPU" in body and _PROCESS.search(body)) or body == "DEAD"):
                 return False
-            self._begin(line)
-        assert self._answer
+            self._answer = self._begin(line)
         taken = self._heading(self._answer, line, body) or _detail(self._answer, body)
         self._answer.lines += taken
         if self._answer.lines > _MOST_LINES:
             self.finish()
         return taken
 
-    def _begin(self, line: Line) -> _Answer:
+    def _begin(self, line: Line) -> _RasAnswer:
         self.finish()
-        self._answer = _Answer(line, len(_TITLES))
+        self._answer = _RasAnswer(line, len(_TITLES))
         return self._answer
 
-    def _heading(self, answer: _Answer, line: Line, body: str) -> bool:
+    def _heading(self, answer: _RasAnswer, line: Line, body: str) -> bool:
         if row := _ROW.match(body):
             answer.sizes[row[1]] = int(row[2])
         elif body in ("DEAD", "INCOMPLETE", "TIMEOUT"):
@@ -120,10 +122,10 @@ class RasText:
                 for name, comm in answer.comms.items()
             )
             size = min(max(answer.sizes.values(), default=0), RANKS) or None
-            self._record.state(RasReport, answer.line, communicators=comms, lost=tuple(answer.lost.values()), size=size)
+            self._events.add(RasReport, answer.line, communicators=comms, lost=tuple(answer.lost.values()), size=size)
 
 
-def _detail(answer: _Answer, body: str) -> bool:
+def _detail(answer: _RasAnswer, body: str) -> bool:
     if found := _PROCESS.search(body):
         lost = "dead" if found[1] or answer.section == "DEAD" else "unresponsive"
         answer.lost[found[3], int(found[2])] = RasRank(None, found[3], int(found[2]), found[4], lost=lost)
@@ -136,9 +138,9 @@ def _detail(answer: _Answer, body: str) -> bool:
         return True
     if "have different status" in body or "have status" in body:
         answer.launches = None
-    if tally := _TALLY.match(body):
-        answer.launches = int(tally[2] or 0)
-        comm.tallies.append((answer.op, answer.launches, int(tally[1] or 1)))
+    if launched := _LAUNCHES.match(body):
+        answer.launches = int(launched[2] or 0)
+        comm.tallies.append((answer.op, answer.launches, int(launched[1] or 1)))
     if found := _RANK.match(body):
         rank = comm.ranks.get(int(found[1])) or RasRank(int(found[1]))
         rank = replace(rank, host=found[4], pid=int(found[3]), gpu=found[2])
@@ -149,7 +151,7 @@ def _detail(answer: _Answer, body: str) -> bool:
         elif answer.launches is not None:
             rank = replace(rank, counts=(*rank.counts[:16], (answer.op, answer.launches)))
         comm.ranks[int(found[1])] = rank
-    return bool(tally or found)
+    return bool(launched or found)
 
 
 def mend_json(text: str) -> str:
@@ -180,6 +182,7 @@ def _communicator(comm: dict[str, Any]) -> RasCommunicator:
 
 def _rank(rank: dict[str, Any]) -> RasRank:
     status = rank.get("status", {})
+    lost = "unresponsive" if status.get("unresponsive") else None
     codes = [int(status.get(key, 0)) for key in ("init_state", "async_error")]
     return RasRank(
         int(rank["rank"]),
@@ -187,6 +190,6 @@ def _rank(rank: dict[str, Any]) -> RasRank:
         int(rank["pid"]),
         str(rank.get("nvml_dev", rank.get("cuda_dev"))),
         tuple((op_family(str(op)), int(count)) for op, count in rank.get("collective_counts", {}).items()),
-        "dead" if status.get("considered_dead") else "unresponsive" if status.get("unresponsive") else None,
+        "dead" if status.get("considered_dead") else lost,
         next((f"NCCL error {code}" for code in codes if code not in (0, 7)), None),  # 7: in progress
     )

@@ -1,4 +1,7 @@
-"""The text of `py-spy dump` and of faulthandler, and the watchdog's stack of a failed collective."""
+"""The text of `py-spy dump` and of faulthandler, and the watchdog's stack of a failed collective.
+
+Another tool's stack dump goes here, with a phrase of its first line in `OPENINGS`. JSON is read in `documents.py`.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from hangdoctor.model.log_events import CallTraced, DumpedThread, StacksDumped
 from hangdoctor.model.stacks import PYTHON, Frame, Stack
 from hangdoctor.sources.limits import FRAMES, RANKS
-from hangdoctor.sources.text.events import Record, frame
+from hangdoctor.sources.text.events import EventCollector, frame
 from hangdoctor.sources.text.lines import Line, LinePrefix
 
 CUES = ("most recent call first",)
@@ -29,11 +32,11 @@ _STANDARD = re.compile(
     r"(?:threading|queue|selectors|socket|ssl|subprocess|runpy|contextlib|pdb|bdb|cmd)\.py$|(?:multiprocessing|concurrent|asyncio)/"
 )
 _MOST_THREADS = 512
-_MOST_SPEAKERS = 4096
+_MOST_PREFIXES = 4096
 
 
 @dataclass
-class _DumpThread:
+class _OpenThread:
     name: str | None
     state: str | None = None
     frames: list[Frame] = field(default_factory=list)
@@ -46,18 +49,18 @@ class _DumpThread:
 
 
 @dataclass
-class _StackDump:
+class _OpenDump:
     line: Line
     tool: str
     pid: int | None = None
     rank: int | None = None
-    threads: list[_DumpThread] = field(default_factory=list)
+    threads: list[_OpenThread] = field(default_factory=list)
 
 
 class StackDumps:
-    def __init__(self, record: Record) -> None:
-        self._record = record
-        self._open: dict[LinePrefix, _StackDump] = {}
+    def __init__(self, events: EventCollector) -> None:
+        self._events = events
+        self._open: dict[LinePrefix, _OpenDump] = {}
         self._heading: tuple[int, int] | None = None  # line and rank of a heading such as `=== rank 3 ===`
         self._fatal_at: int | None = None
         self._traced: tuple[Line, list[Frame]] | None = None
@@ -92,39 +95,37 @@ class StackDumps:
             frames.append(frame(found[3], found[4], found[2] or None))
             return True
         if frames:
-            self._record.state(CallTraced, line, stack=Stack(tuple(frames)))
+            self._events.add(CallTraced, line, stack=Stack(tuple(frames)))
         self._traced = None
         return False
 
-    def _thread(self, line: Line, dump: _StackDump | None) -> bool:
+    def _thread(self, line: Line, dump: _OpenDump | None) -> bool:
         if spied := _SPY_THREAD.match(line.body):
-            tool, thread = "py-spy", _DumpThread(spied[2], "running" if spied[1].startswith("active") else None)
+            tool, thread = "py-spy", _OpenThread(spied[2], "running" if spied[1].startswith("active") else None)
         elif handled := _FAULT_THREAD.match(line.body):
             crashed = self._fatal_at is not None and line.number - self._fatal_at < 2000
-            tool, thread = "crash" if crashed else "faulthandler", _DumpThread(handled[2])
+            tool, thread = "crash" if crashed else "faulthandler", _OpenThread(handled[2])
         else:
             return False
         # faulthandler prints the main thread last, and py-spy prints it once.
         repeats = dump and any(t.main for t in dump.threads) and (thread.main or tool != "py-spy")
-        if dump is None or dump.tool != tool or repeats or (dump.threads and self._headed(line)):
+        if dump is None or dump.tool != tool or repeats or (dump.threads and self._follows_heading(line)):
             dump = self._begin(line, tool)
         if len(dump.threads) < _MOST_THREADS:
             dump.threads.append(thread)
         return True
 
-    def _headed(self, line: Line) -> bool:
+    def _follows_heading(self, line: Line) -> bool:
         return self._heading is not None and line.number - self._heading[0] <= 3
 
-    def _begin(self, line: Line, tool: str) -> _StackDump:
+    def _begin(self, line: Line, tool: str) -> _OpenDump:
         self._end(line.prefix)
-        if len(self._open) >= _MOST_SPEAKERS:
+        if len(self._open) >= _MOST_PREFIXES:
             self._end(next(iter(self._open)))
-        rank = self._heading[1] if self._heading and self._headed(line) else None
+        rank = self._heading[1] if self._heading and self._follows_heading(line) else None
         self._heading = None
-        dump = self._open[line.prefix] = _StackDump(
-            line, tool, rank=rank if line.prefix.rank is None else line.prefix.rank
-        )
-        return dump
+        self._open[line.prefix] = _OpenDump(line, tool, rank=rank if line.prefix.rank is None else line.prefix.rank)
+        return self._open[line.prefix]
 
     def _end(self, prefix: LinePrefix) -> None:
         dump = self._open.pop(prefix, None)
@@ -134,7 +135,7 @@ class StackDumps:
                 for t in dump.threads
                 if t.frames
             )
-            self._record.state(StacksDumped, dump.line, tool=dump.tool, pid=dump.pid, rank=dump.rank, threads=threads)
+            self._events.add(StacksDumped, dump.line, pid=dump.pid, rank=dump.rank, threads=threads)
 
     def finish(self) -> None:
         if self._traced:
@@ -149,7 +150,7 @@ def spied_frame(file: str, line: str | int | None, function: str | None) -> Fram
     return replace(made, package=PYTHON) if made.package is None and _STANDARD.match(file) else made
 
 
-def _extend(dump: _StackDump, body: str) -> bool:
+def _extend(dump: _OpenDump, body: str) -> bool:
     thread = dump.threads[-1]
     if dump.tool != "py-spy":
         if (found := _FAULT_FRAME.match(body)) and len(thread.frames) < FRAMES:

@@ -1,4 +1,7 @@
-"""Python's and rich's tracebacks, followed per speaker. One that is tangled with another gets no stack."""
+"""Python's and rich's tracebacks, followed for each line prefix. One that is interleaved with another gets no stack.
+
+A fatal error that has no traceback goes into `_FATAL` and `CUES`. What an exception's text means goes into `c10d.py`.
+"""
 
 from __future__ import annotations
 
@@ -41,18 +44,18 @@ _PREAMBLE = re.compile(
     r"|-- Process (?P<spawn>\d{1,3}) terminated)"
 )
 _PROGRAM_TOPS = (None, "", "<module>", "_run_module_as_main", "_bootstrap", "_wrap", "spawn_main")
-_MOST_SPEAKERS = 4096
+_MOST_PREFIXES = 4096
 _STALE_LINES = 5000
 
 
 @dataclass
 class Traceback:
     depth: int = 0  # headers that no exception line has closed
-    tangled: bool = False
+    interleaved: bool = False
     frames: list[Frame] = field(default_factory=list)  # outermost first
     source: str | None = None
     after_frame: bool = False
-    number: int = 0
+    number: int = 0  # of its latest line
     thread_name: str | None = None
     ignored: bool = False
     chained: bool = False
@@ -60,7 +63,7 @@ class Traceback:
 
     @property
     def stack(self) -> Stack | None:
-        return Stack(tuple(reversed(self.frames))) if self.frames and not self.tangled else None
+        return Stack(tuple(reversed(self.frames))) if self.frames and not self.interleaved else None
 
 
 class Tracebacks:
@@ -72,17 +75,17 @@ class Tracebacks:
         """Whether the line is a traceback's header, frame or preamble."""
         body = line.body
         if found := _FRAME.match(body) or (line.prefix in self._open and _RICH_FRAME.match(body)):
-            state = self._state(line)
-            if len(state.frames) >= FRAMES:
-                del state.frames[FRAMES // 2]
-            state.frames.append(frame(*found.groups()))
-            state.source, state.after_frame = None, True
+            traceback = self._traceback(line)
+            if len(traceback.frames) >= FRAMES:
+                del traceback.frames[FRAMES // 2]
+            traceback.frames.append(frame(*found.groups()))
+            traceback.source, traceback.after_frame = None, True
         elif "Traceback (most recent call last)" in body and not body.startswith("Original"):
-            state = self._state(line)
-            state.tangled |= state.depth > 0
-            state.depth += 1
+            traceback = self._traceback(line)
+            traceback.interleaved |= traceback.depth > 0
+            traceback.depth += 1
         elif found := _PREAMBLE.match(body):
-            self._prepare(self._state(line), found, self._closed.get(line.prefix))
+            self._prepare(self._traceback(line), found, self._closed.get(line.prefix))
         else:
             if (earlier := self._open.get(line.prefix)) and earlier.after_frame and body:
                 earlier.source = None if _RAISED.match(body) else body.strip()[:QUOTED_CHARS]
@@ -90,71 +93,66 @@ class Tracebacks:
             return False
         return True
 
-    def _state(self, line: Line) -> Traceback:
-        state = self._open.get(line.prefix)
-        if state is None or line.number - state.number > _STALE_LINES:
-            if len(self._open) >= _MOST_SPEAKERS:
+    def _traceback(self, line: Line) -> Traceback:
+        traceback = self._open.get(line.prefix)
+        if traceback is None or line.number - traceback.number > _STALE_LINES:
+            if len(self._open) >= _MOST_PREFIXES:
                 del self._open[next(iter(self._open))]
-            state = self._open[line.prefix] = Traceback()
-        state.number = line.number
-        return state
+            traceback = self._open[line.prefix] = Traceback()
+        traceback.number = line.number
+        return traceback
 
     @staticmethod
-    def _prepare(state: Traceback, preamble: re.Match[str], previous: Traceback | None) -> None:
+    def _prepare(traceback: Traceback, preamble: re.Match[str], previous: Traceback | None) -> None:
         if preamble["chained"] and previous:
-            state.thread_name, state.ignored, state.spawn_index = (
-                previous.thread_name,
-                previous.ignored,
-                previous.spawn_index,
-            )
-        state.thread_name = preamble["thread"] or state.thread_name
-        state.ignored |= bool(preamble["ignored"])
-        state.chained |= bool(preamble["chained"])
-        state.spawn_index = int(preamble["spawn"]) if preamble["spawn"] else state.spawn_index
+            traceback.thread_name, traceback.spawn_index = previous.thread_name, previous.spawn_index
+            traceback.ignored = previous.ignored
+        traceback.thread_name = preamble["thread"] or traceback.thread_name
+        traceback.ignored |= bool(preamble["ignored"])
+        traceback.chained |= bool(preamble["chained"])
+        traceback.spawn_index = int(preamble["spawn"]) if preamble["spawn"] else traceback.spawn_index
 
     def raised(self, line: Line) -> tuple[str, str] | None:
         """Type and message, if the line ends a traceback or states a fatal error."""
         if " error: " in line.body and (fatal := _FATAL.match(line.body)):
             return fatal[1] or fatal[3], fatal[2] or fatal[4] or ""
-        found = _RAISED.match(line.body)
-        if not found and (state := self._open.get(line.prefix)) and state.frames and state.source and not state.tangled:
-            found = (
-                _ANY_RAISED.match(line.body) if state.source != line.body and state.source.startswith("raise") else None
-            )
+        found, traceback = _RAISED.match(line.body), self._open.get(line.prefix)
+        if not found and traceback and traceback.frames and not traceback.interleaved:
+            after_raise = traceback.source and traceback.source.startswith("raise") and traceback.source != line.body
+            found = _ANY_RAISED.match(line.body) if after_raise else None  # a class with any name
         return (found[1], found[2] or "") if found else None
 
     def close(self, line: Line) -> Traceback:
-        """Ends the speaker's traceback at its exception line."""
-        state = self._open.pop(line.prefix, None) or Traceback()
-        if state.depth > 1:
-            self._open[line.prefix] = Traceback(state.depth - 1, True, state.frames[:1], number=line.number)
-        if len(self._closed) >= _MOST_SPEAKERS:
+        """Ends the traceback of the line's prefix, at its exception line."""
+        traceback = self._open.pop(line.prefix, None) or Traceback()
+        if traceback.depth > 1:
+            self._open[line.prefix] = Traceback(traceback.depth - 1, True, traceback.frames[:1], number=line.number)
+        if len(self._closed) >= _MOST_PREFIXES:
             self._closed.clear()
-        self._closed[line.prefix] = state
-        return state
+        self._closed[line.prefix] = traceback
+        return traceback
 
 
 def _is_top(frame: Frame) -> bool:
-    return frame.function in _PROGRAM_TOPS or frame.file.endswith(
-        "elastic/multiprocessing/errors/__init__.py"
-    )  # `@record`
+    in_record_decorator = frame.file.endswith("elastic/multiprocessing/errors/__init__.py")
+    return frame.function in _PROGRAM_TOPS or in_record_decorator
 
 
-def state_exception(passage: LogMessage, raised: tuple[str, str], state: Traceback, known: bool) -> None:
-    kind, message = raised
-    if not message and len(passage.lines) > 1:
-        message = passage.lines[1].body.strip()
-    passage.record.state(
+def add_exception(message: LogMessage, raised: tuple[str, str], traceback: Traceback, known: bool) -> None:
+    kind, text = raised
+    if not text and len(message.lines) > 1:
+        text = message.lines[1].body.strip()
+    message.events.add(
         PrintedException,
-        passage.lines[0],
+        message.lines[0],
         type=kind,
-        message=message[:QUOTED_CHARS],
-        stack=passage.stack,
-        source=None if state.tangled else state.source,
-        outermost=_is_top(state.frames[0]) if state.frames and state.depth else None,
-        thread_name=state.thread_name,
-        ignored=state.ignored,
-        chained=state.chained,
-        spawn_index=state.spawn_index,
+        message=text[:QUOTED_CHARS],
+        stack=message.stack,
+        source=None if traceback.interleaved else traceback.source,
+        outermost=_is_top(traceback.frames[0]) if traceback.frames and traceback.depth else None,
+        thread_name=traceback.thread_name,
+        ignored=traceback.ignored,
+        chained=traceback.chained,
+        spawn_index=traceback.spawn_index,
         known=known,
     )

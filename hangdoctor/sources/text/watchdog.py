@@ -1,4 +1,7 @@
-"""The wordings of timeouts, of the watchdog's counters and of `DETAIL` fingerprints, from torch 1.8 on."""
+"""The backends' timeouts, the NCCL watchdog's counters and the fingerprints of `DETAIL` mode, from torch 1.8 on.
+
+When a release of torch words one of these differently, add a `pattern` to `PATTERNS`, or widen one.
+"""
 
 from __future__ import annotations
 
@@ -21,47 +24,47 @@ _FINGERPRINT = r"Rank (#) is running (?:inconsistent)? collective: CollectiveFin
 _SHAPES = re.compile(r",TensorShape=(\[[\d,\[\]]{0,400}\])(?:,TensorDtypes=(\w{1,200}),)?")
 
 
-def _label(passage: LogMessage, match: re.Match[str]) -> tuple[str | None, str | None, int | None]:
-    """Group, role and group rank in the last label before the match."""
-    labels = list(_LABEL.finditer(passage.squeezed, max(0, match.start() - 400), match.start()))
+def _label(message: LogMessage, match: re.Match[str]) -> tuple[str | None, str | None, int | None]:
+    """Group, role and group rank, from the last `[PG ID 0 PG GUID 0(default_pg) Rank 1]` before the match."""
+    labels = list(_LABEL.finditer(message.squeezed, max(0, match.start() - 400), match.start()))
     if not labels:
         return None, None, None
-    # An echo holds two: the group's, then the call's own, whose rank may be that of another group.
+    # A message that quotes another has two labels, and the rank in the one without a group may be another group's.
     label = next((label for label in reversed(labels) if label["group"]), labels[-1])
     role = None if label["role"] == "undefined" else label["role"]
     return label["group"], role, int(label["rank"]) if int(label["rank"]) < RANKS else None
 
 
-def _timeout(passage: LogMessage, match: re.Match[str]) -> None:
-    group, _, group_rank = _label(passage, match)
+def _timeout(message: LogMessage, match: re.Match[str]) -> None:
+    group, _, group_rank = _label(message, match)
     numbers = {name: number(match[name]) for name in ("seq", "numel_in", "numel_out")}
-    passage.state(
+    message.add(
         TimedOut, match, backend="nccl", group=group, group_rank=group_rank, op=op_family(match["op"]), **numbers
     )
 
 
-def _nccl2_timeout(passage: LogMessage, match: re.Match[str]) -> None:
-    passage.state(TimedOut, match, backend="nccl2", group_rank=number(match["rank"]), group=match["group"])
+def _nccl2_timeout(message: LogMessage, match: re.Match[str]) -> None:
+    message.add(TimedOut, match, backend="nccl2", group_rank=number(match["rank"]), group=match["group"])
 
 
-def _gloo_timeout(passage: LogMessage, match: re.Match[str]) -> None:
-    passage.state(TimedOut, match, backend="gloo")
+def _gloo_timeout(message: LogMessage, match: re.Match[str]) -> None:
+    message.add(TimedOut, match, backend="gloo")
 
 
-def _progress(passage: LogMessage, match: re.Match[str]) -> None:
-    group, role, group_rank = _label(passage, match)
+def _progress(message: LogMessage, match: re.Match[str]) -> None:
+    group, role, group_rank = _label(message, match)
     numbers = {name: number(text) for name, text in match.groupdict().items()}
-    passage.state(GroupProgress, match, group=group, role=role, group_rank=group_rank, **numbers)
+    message.add(GroupProgress, match, group=group, role=role, group_rank=group_rank, **numbers)
 
 
-def _fingerprint(passage: LogMessage, match: re.Match[str]) -> None:
-    tensors = _SHAPES.match(passage.squeezed, match.end())
+def _fingerprint(message: LogMessage, match: re.Match[str]) -> None:
+    tensors = _SHAPES.match(message.squeezed, match.end())
     if int(match[1]) < RANKS and op_family(match[3]) in COLLECTIVES:  # not if it is cut short
-        passage.state(
+        message.add(
             Fingerprint,
             match,
             group_rank=int(match[1]),
-            own=passage.squeezed.endswith("onranks.", 0, match.start()),
+            own=message.squeezed.endswith("onranks.", 0, match.start()),
             seq=number(match[2]),
             op=op_family(match[3]),
             shapes=tensors[1].replace(",", ", ") if tensors else None,
@@ -69,7 +72,7 @@ def _fingerprint(passage: LogMessage, match: re.Match[str]) -> None:
         )
 
 
-WORDINGS = (
+PATTERNS = (
     pattern(
         "collective operation timeout: WorkNCCL(",
         r"aught collective operation timeout: WorkNCCL\( (?:SeqNum=(?P<seq>#),)? OpType=(?P<op>[A-Z_]{1,40}),"
