@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import os
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -37,7 +36,7 @@ from hangdoctor.watch.start import supervise
 PathLike = str | os.PathLike[str]
 
 
-class _Silence:
+class _SilentListener:
     def say(self, line: str) -> None:
         pass
 
@@ -58,7 +57,7 @@ def run(
     """
     if isinstance(command, str) or not command:
         raise UsageError("no command to run", help="give the job's words as a list, as in `['torchrun', 'job.py']`")
-    return supervise(list(command), settings or Settings(), listener or _Silence(), own_process=own_process)
+    return supervise(list(command), settings or Settings(), listener or _SilentListener(), own_process=own_process)
 
 
 def analyze(
@@ -73,7 +72,7 @@ def analyze(
     """
     given = expand(_as_list(paths))
     replay, foreign = Replay(judging), postmortem.ForeignEvidence(judging.expect_ranks if judging else None)
-    with _scratch() as scratch, closing(ForeignReader(scratch, progress)) as files:
+    with closing(ForeignReader(progress)) as files:
         for evidence in files.read(given):
             foreign.add(evidence)
         runs, notes = _newest_jobs(given, files.archived)
@@ -81,9 +80,8 @@ def analyze(
         for evidence in _evidence(runs, excerpts):
             replay.advance(evidence)
         recorded = postmortem.of_recording(replay) if runs or excerpts else None
-        # A run that is known to have ended well has overcome whatever NCCL showed at a stall.
-        unwell = runs if recorded and recorded.verdict is not Verdict.CLEAN else []
-        saved = files.read_saved(unwell, _last_call_ns(replay))
+        clean = recorded is not None and recorded.verdict is Verdict.CLEAN  # then any stall in it has passed
+        saved = files.read_saved([] if clean else runs, _last_call_ns(replay))
         for evidence in chain(saved, files.finish(), [Evidence(gaps=tuple(digest_gaps))]):
             foreign.add(evidence)
         if not recorded and not foreign.log_events:
@@ -120,7 +118,7 @@ def calls(paths: PathLike | Iterable[PathLike]) -> Iterator[ListedCall]:
         if not rundir.runs_under(path):
             problem = f"no recording under {path}" if path.exists() else f"{path} does not exist"
             raise EvidenceError(problem, help="pass the folder that `hangdoctor run` printed")
-    runs, _ = _newest_jobs(given, ArchivedRuns(None))
+    runs, _ = _newest_jobs(given, ArchivedRuns())
     return listing.calls(_evidence(runs))
 
 
@@ -134,16 +132,6 @@ def recording_variables(folder: Path | None, run_id: str | None = None) -> tuple
     except OSError as error:
         raise HangdoctorError(f"cannot record: {error}", help="pass a `--dir` that can be written") from None
     return made.path, inject.variables(made, os.environ)
-
-
-@contextmanager
-def _scratch() -> Iterator[Path | None]:
-    """A temporary folder, if one can be made."""
-    with ExitStack() as stack:
-        folder = None
-        with suppress(OSError):
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hangdoctor-")))
-        yield folder
 
 
 def _as_list(paths: PathLike | Iterable[PathLike]) -> list[str]:

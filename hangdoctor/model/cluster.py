@@ -26,7 +26,7 @@ class Action(str, Enum):
 class Member:
     """One supervisor and its ranks."""
 
-    name: str  # these sort by their lowest rank
+    name: str  # the members' names sort by their lowest ranks
     host: str
     ranks: tuple[int, ...]
     run: str  # the name of its run folder
@@ -39,12 +39,12 @@ class Member:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class NodeProgress:
-    """How a node's ranks get on, in the few numbers that decide when to look closer."""
+    """A node's progress, in the few numbers from which the leader decides when to take stacks and excerpts."""
 
     progress: int = 0
     calls: int = 0
     mark: int = 0  # changes whenever a rank has done something
-    quiet_s: float = 0  # since it has
+    quiet_s: float = 0  # since `mark` last changed
     stalled_s: float = 0
     job_stalled_s: float = 0  # on any node that it knows of
     collective_s: float = 0
@@ -61,7 +61,7 @@ class Request:
     sample: bool = False
     thorough: bool = False
     excerpt: bool = False
-    decision: int = field(default=0, metadata={"wire": "ruling"})  # the number of its newest ruling
+    decision: int = field(default=0, metadata={"wire": "ruling"})  # the number of its newest `Decision`
     go: int = 0  # that number, once the nodes may end their ranks for it
     finished: tuple[str, ...] = ()  # the nodes whose ranks need not keep the store alive
     members: tuple[Member, ...] = ()
@@ -72,23 +72,27 @@ class Request:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Status:
+    """What each supervisor publishes about itself, again and again."""
+
     member: Member
-    beat: int = 0
+    beat: int = 0  # a heartbeat: it rises while the supervisor lives
     phase: Phase = Phase.RUNNING
     left: bool = False
     by_folder: bool = False  # it sees every node in the shared folder, so the store is not needed
     progress: NodeProgress = field(default=NodeProgress(), metadata={"wire": "vigour"})
-    answered: int = 0  # the newest round that it has done
+    answered: int = 0  # the newest round of sampling that it has done
     excerpt: int = 0  # the serial number of its newest excerpt
-    obeyed: int = 0  # the newest ruling that it has taken
+    obeyed: int = 0  # the number of the newest `Decision` that it has acted on
     request: Request = field(default=Request(), metadata={"wire": "order"})
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Decision:
+    """What the leader has decided to do with the job, and why."""
+
     number: int
     action: Action
-    round: int  # on which it rests
+    round: int  # of sampling, on which it rests
     diagnosis: Diagnosis
 
 
@@ -117,7 +121,7 @@ class CallChecksum:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class NodeExcerpt:
-    """A bounded part of one node's recording, which is enough to judge where its ranks stand."""
+    """A bounded part of one node's recording, which is enough to tell what its ranks are waiting for."""
 
     member: Member
     serial: int

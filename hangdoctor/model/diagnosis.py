@@ -132,7 +132,7 @@ class Edge:
 
 @dataclass(frozen=True, slots=True)
 class Citation:
-    """A line of foreign evidence on which a finding rests."""
+    """A line of a log or dump on which a finding rests."""
 
     file: str
     line: int | None = None
@@ -158,7 +158,7 @@ class Finding:
 
 @dataclass(frozen=True, slots=True)
 class ThreadStack:
-    """Where one thread of alike ranks stood when stacks were last taken."""
+    """The latest stack of one thread, shared by these ranks."""
 
     ranks: tuple[int, ...]
     thread: str | None
@@ -179,7 +179,7 @@ class LaneCall:
 
 @dataclass(frozen=True, slots=True)
 class Lane:
-    """The calls of a class of alike ranks around the first finding, oldest first."""
+    """The calls around the first finding, oldest first, of ranks that all made the same ones."""
 
     ranks: tuple[int, ...]
     calls: tuple[LaneCall, ...]

@@ -1,4 +1,4 @@
-"""What a Flight Recorder dump states beyond its track."""
+"""What a Flight Recorder dump says, apart from the collectives that go to the matcher."""
 
 from __future__ import annotations
 
@@ -27,9 +27,9 @@ class DumpedGroup:
     name: str
     role: str | None
     ranks: tuple[int, ...]
-    reached: int | None  # the position of its newest collective
-    finished: int | None  # all collectives up to this position are
-    counted: int | None  # the backend's own count of its collectives; None where messages move that too
+    reached: int | None  # the sequence number of its newest collective
+    finished: int | None  # all collectives up to this number have finished
+    counted: int | None  # the backend's own count of its collectives; None where sends and receives count too
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -46,7 +46,7 @@ class Mark(IntEnum):
     POLLED = 7  # `value`: 1 if the handle said that it had completed
     FUTURE_TAKEN = 8
     DROPPED = 9  # its handle was freed without a wait
-    COMPLETED = 10  # on the backend's own word
+    COMPLETED = 10  # the backend reports it
     SYNCHRONIZED = 11  # the host has waited for all calls up to this one on the GPU whose index is `value`
     ENDING_BATCH = 12  # the batch that ends with this call is being handed to the backend, which can block
     ENDED_BATCH = 13
@@ -54,13 +54,15 @@ class Mark(IntEnum):
 
 @dataclass(frozen=True, slots=True)
 class Site:
+    """A call's arguments and stack, which its repeats share."""
+
     signature: Signature
     stack: Stack | None = None
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Track:
-    """A run of one process's calls and marks, with nothing missing inside it."""
+    """Successive calls of one process and the marks of what became of them, with nothing missing in between."""
 
     process: str
     sites: tuple[Site, ...]

@@ -45,7 +45,7 @@ class GroupOpening(Fact):
     group: int  # numbered per process
     how: str  # init_process_group, new_group, split_group, or `found` where the creation was not seen
     world: int | None = None  # the number of the group that is its world; None for a world itself
-    store: str | None = None  # worlds only: processes with equal text meet in one store
+    store: str | None = None  # worlds only: processes with equal text share one store
     python_store: bool = False  # worlds only: the store is Python code, so equal text may stand for different ones
     rank: int | None = None  # worlds only
     size: int | None = None  # worlds only
@@ -62,7 +62,7 @@ class GroupOpening(Fact):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class GroupNamed(Fact):
-    """The name under which the members meet. It is known before the creation blocks."""
+    """The name that the members use for the group in the store. It is known before the creation blocks."""
 
     group: int
     name: str
@@ -78,7 +78,7 @@ class GroupOpened(Fact):
     timeout_s: float | None = None
     error: str | None = None
     bound: bool | None = None  # to a device, by `device_id` or by the backend itself
-    fingerprint: str | None = None  # worlds in a Python store only: equal in those processes that have really met
+    fingerprint: str | None = None  # worlds in a Python store only: equal in processes that really share it
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -122,7 +122,7 @@ class Raised(Fact):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Exiting(Fact):
-    """The interpreter is on its way out by its own will."""
+    """The interpreter is exiting by itself, and not because of a signal."""
 
     code: int | None = None
     stack: Stack | None = None
@@ -192,7 +192,7 @@ class ThreadSample:
     name: str | None
     stack: Stack
     native_id: int | None = None
-    untimed: bool = False  # it stands in a wait of `threading` that has no timeout
+    untimed: bool = False  # it is in a wait of `threading` that has no timeout
     method: str | None = None  # the one that its innermost frame is calling with no arguments, such as `item`
 
 

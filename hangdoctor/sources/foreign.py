@@ -39,8 +39,8 @@ _NOT_LOGS = (".py", ".pyi", ".ipynb", ".sh", ".sbatch", ".c", ".cc", ".cpp", ".c
 class ForeignReader:
     """Call `read`, then `finish`, then `close`. Our own evidence that it meets goes to `archived` and `digests`."""
 
-    def __init__(self, scratch: Path | None, progress: Callable[[int, int], None] | None = None) -> None:
-        self.archived, self.digests = ArchivedRuns(scratch), Digests()
+    def __init__(self, progress: Callable[[int, int], None] | None = None) -> None:
+        self.archived, self.digests = ArchivedRuns(), Digests()
         self._progress = progress or (lambda done, total: None)
         self._done_bytes = self._total_bytes = 0
         self._gaps: list[Gap] = []
@@ -82,6 +82,7 @@ class ForeignReader:
 
     def close(self) -> None:
         self._decoder.close()
+        self.archived.close()
 
     def _file(self, path: str, *, counted: bool = True) -> Iterator[Evidence]:
         piped = path == STANDARD_INPUT

@@ -1,4 +1,7 @@
-"""An excerpt as lines of console output. Each line stands alone, so prefixes and interleaving do no harm."""
+"""A digest is a node's excerpt, printed as Base64 lines, so that the console alone is enough to diagnose the job.
+
+Each line stands alone, so prefixes and interleaving do no harm.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +38,7 @@ class Digests:
         self._newer = False
 
     def sift(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
-        """Passes a text on as it is."""
+        """Yields the chunks unchanged, and keeps the digest lines in them."""
         rest = b""
         for chunk in chunks:
             self._take(rest + chunk[:_LONGEST_LINE])
@@ -51,7 +54,7 @@ class Digests:
                     self._parts.setdefault((whole, int(parts)), {})[int(part)] = base64.urlsafe_b64decode(data + b"==")
 
     def newest(self) -> tuple[list[NodeExcerpt], list[Gap]]:
-        """Each node's last word on the job that was seen last."""
+        """Each node's newest excerpt, of the job whose digest came last."""
         unpacked = [
             codec.unpack(NodeExcerpt, b"".join(parts[n] for n in sorted(parts))) if len(parts) == count else None
             for (_, count), parts in self._parts.items()
@@ -64,6 +67,6 @@ class Digests:
         key = next((excerpt.key for excerpt in reversed(whole) if excerpt.key), None)
         ours = sorted((excerpt for excerpt in whole if excerpt.key in (key, None)), key=lambda each: each.serial)
         last = list({excerpt.member.run: excerpt for excerpt in ours}.values())
-        # A node that missed the last round may have moved since, so what it said before proves nothing.
+        # A node that missed the last round may have moved since, so its older excerpt proves nothing.
         newest = max((excerpt.round for excerpt in last), default=0)
         return sorted((e for e in last if e.round == newest or e.final), key=lambda each: each.member.name), gaps

@@ -33,7 +33,7 @@ class _ExcerptLog(LogReader):
 
 
 def read(excerpts: Sequence[NodeExcerpt], known: Collection[str] = (), store: str | None = None) -> Iterator[Evidence]:
-    """The excerpts of one job's nodes, less the `known` processes, whose whole logs call the job's store `store`."""
+    """The excerpts of one job's nodes. The `known` processes have whole logs, which name the job's store `store`."""
     store = store or next((excerpt.store for excerpt in excerpts if excerpt.store), None)
     logs: list[_ExcerptLog] = []
     facts: list[Fact] = []
@@ -44,16 +44,14 @@ def read(excerpts: Sequence[NodeExcerpt], known: Collection[str] = (), store: st
             yield Evidence(gaps=(Gap(f"the excerpt of node {excerpt.member.host} is damaged", "use its run folder"),))
             continue
         logs += own
-        facts += in_store((fact for log in own for fact in log.permanent), excerpt.store, store)
+        facts += with_shared_store((fact for log in own for fact in log.permanent), excerpt.store, store)
         facts += (SourceText(process="", file=file, text=text) for file, text in excerpt.sources)
     # An excerpt holds one attempt, and torchrun counts a restart only on the nodes where a rank has failed.
     attempt = max((fact.attempt for fact in facts if isinstance(fact, Started)), default=0)
-    yield Evidence(
-        facts=tuple(
-            replace(fact, attempt=attempt, observes=(*fact.observes, "excerpt")) if isinstance(fact, Started) else fact
-            for fact in facts
-        )
-    )
+    for place, fact in enumerate(facts):
+        if isinstance(fact, Started):
+            facts[place] = replace(fact, attempt=attempt, observes=(*fact.observes, "excerpt"))
+    yield Evidence(facts=tuple(facts))
     for log in logs:
         passing, tracks = log.decode(log.body)
         yield Evidence(facts=tuple(passing), tracks=tuple(tracks))
@@ -62,18 +60,18 @@ def read(excerpts: Sequence[NodeExcerpt], known: Collection[str] = (), store: st
 
 
 def older_disagreements(excerpts: Sequence[NodeExcerpt]) -> tuple[Gap, ...]:
-    """Checksums tell that calls differ, but not which."""
+    """Compares the calls that are too old for the excerpts. Their checksums tell that they differ, but not where."""
     first: dict[tuple[int, int], CallChecksum] = {}
-    for tally in (tally for excerpt in excerpts for tally in excerpt.checksums):
-        other = first.setdefault((tally.channel, tally.calls), tally)
-        if other.checksum != tally.checksum:
-            message = f"ranks {other.rank} and {tally.rank} differ somewhere in {tally.calls} collectives of one group"
+    for each in (each for excerpt in excerpts for each in excerpt.checksums):
+        other = first.setdefault((each.channel, each.calls), each)
+        if other.checksum != each.checksum:
+            message = f"ranks {other.rank} and {each.rank} differ somewhere in {each.calls} collectives of one group"
             return (Gap(message, "nodes exchange only their newest calls; pass all their run folders to `analyze`"),)
     return ()
 
 
-def in_store(facts: Iterable[Fact], own: str | None, shared: str | None) -> Iterator[Fact]:
-    """Nodes that have met in a store share it, by whatever address each of them reaches it."""
+def with_shared_store(facts: Iterable[Fact], own: str | None, shared: str | None) -> Iterator[Fact]:
+    """Gives the job's store one name, `shared`, since each node may reach it by another address, `own`."""
     for fact in facts:
         if own and shared and isinstance(fact, GroupOpening) and f"{fact.store}/".startswith(f"{own}/"):
             fact = replace(fact, store=shared + str(fact.store).removeprefix(own))

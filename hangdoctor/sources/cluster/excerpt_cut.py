@@ -60,7 +60,7 @@ class LogTail:
         self.facts = [fact for fact in self.facts if json.loads(fact)["type"] not in ("sample", "vitals")]
 
     def cut(self, count: int, texts: dict[str, int]) -> LogExcerpt:
-        def place(text: str) -> int:
+        def index_of(text: str) -> int:
             return texts.setdefault(text, len(texts))
 
         events = self.events[-count:]
@@ -76,9 +76,9 @@ class LogTail:
         columns = np.frombuffer(events.tobytes(), np.uint8).reshape(-1, EVENT.itemsize).T
         return LogExcerpt(
             process=self.process,
-            head=tuple(place(wire.encode(fact).decode()) for fact in head),
-            facts=tuple(place(fact.decode()) for fact in self.facts),
-            definitions=tuple((number, place(self.defined[number].decode())) for number in used),
+            head=tuple(index_of(wire.encode(fact).decode()) for fact in head),
+            facts=tuple(index_of(fact.decode()) for fact in self.facts),
+            definitions=tuple((number, index_of(self.defined[number].decode())) for number in used),
             base=self.base,
             events=base64.b64encode(columns.tobytes()).decode(),
             partial=self.partial or len(events) < len(self.events),

@@ -17,7 +17,7 @@ from hangdoctor.sources.cluster import codec, excerpt
 from hangdoctor.sources.recording import reader
 from hangdoctor.sources.recording.facts import MALFORMED
 
-MEMBERSHIP = "node.json"
+NODE_FILE = "node.json"
 EXCERPTS = "excerpts"
 _GRAVEST_FIRST = (Ending.DEADLOCK, Ending.TIMEOUT, Ending.SIGNAL, Ending.EXITED, None)
 
@@ -27,16 +27,16 @@ class NodeInfo:
     """What a run folder says of the job that it is a part of."""
 
     store: str | None = None
-    runs: tuple[str, ...] = ()  # the folders of the nodes that its supervisor has met
+    runs: tuple[str, ...] = ()  # the names of the run folders of the job's nodes, as far as its supervisor knows them
     run_id: str | None = None  # only where there is no supervisor
 
     def save(self, run: Run) -> None:
-        run.save_json(MEMBERSHIP, {"store": self.store, "runs": self.runs, "run_id": self.run_id})
+        run.save_json(NODE_FILE, {"store": self.store, "runs": self.runs, "run_id": self.run_id})
 
 
-def membership(run: Run) -> NodeInfo:
+def node_info(run: Run) -> NodeInfo:
     try:
-        raw = json.loads((run.path / MEMBERSHIP).read_bytes())
+        raw = json.loads((run.path / NODE_FILE).read_bytes())
         store, run_id = (None if raw.get(name) is None else str(raw[name]) for name in ("store", "run_id"))
         return NodeInfo(store, tuple(Path(name).name for name in raw.get("runs", ())), run_id)
     except (OSError, *MALFORMED):
@@ -45,23 +45,22 @@ def membership(run: Run) -> NodeInfo:
 
 def of_one_job(run: Run, others: Sequence[Run] = ()) -> list[Run]:
     """That run, and those of its job's other nodes that lie beside it or among `others`."""
-    own = membership(run)
+    own = node_info(run)
     beside = rundir.runs_under(run.path.parent, 1) if own.run_id else [Run(run.path.parent / n) for n in own.runs]
-    found = [
-        other
-        for other in (*others, *beside)
-        if rundir.is_run(other.path)
-        and (other.path.name in own.runs or (own.run_id is not None and membership(other).run_id == own.run_id))
-    ]
+
+    def same_job(other: Run) -> bool:
+        return other.path.name in own.runs or (own.run_id is not None and node_info(other).run_id == own.run_id)
+
+    found = [other for other in (*others, *beside) if rundir.is_run(other.path) and same_job(other)]
     return list({each.path.name: each for each in (*found, run)}.values())
 
 
 def read(runs: Sequence[Run], excerpts: Sequence[NodeExcerpt] = ()) -> Iterator[Evidence]:
     """The runs are read side by side, so that the matcher need not hold one node's calls until the next one's come."""
-    members = [membership(run) for run in runs]
+    members = [node_info(run) for run in runs]
     shared = {name: member.store for member in members if member.store for name in member.runs}
     streams = [
-        _in_store(reader.read(run), member.store, shared.get(run.path.name))
+        _with_shared_store(reader.read(run), member.store, shared.get(run.path.name))
         for run, member in zip(runs, members, strict=True)
     ]
     jobs, processes = [], set()
@@ -79,10 +78,11 @@ def read(runs: Sequence[Run], excerpts: Sequence[NodeExcerpt] = ()) -> Iterator[
     yield Evidence(gaps=tuple(lost.values()), job=job)
 
 
-def _in_store(stream: Iterator[Evidence], own: str | None, shared: str | None) -> Iterator[Evidence]:
+def _with_shared_store(stream: Iterator[Evidence], own: str | None, shared: str | None) -> Iterator[Evidence]:
     for evidence in stream:
-        same = own == shared or not evidence.facts
-        yield evidence if same else replace(evidence, facts=tuple(excerpt.in_store(evidence.facts, own, shared)))
+        if own != shared and evidence.facts:
+            evidence = replace(evidence, facts=tuple(excerpt.with_shared_store(evidence.facts, own, shared)))
+        yield evidence
 
 
 def _bytes(path: Path) -> bytes | None:

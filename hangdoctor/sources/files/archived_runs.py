@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from hangdoctor.rundir import Run
 from hangdoctor.sources.files.unpack import Stream
@@ -25,8 +26,8 @@ _RUN_NAME = re.compile(r"run-\d{8}-[\w.-]{1,60}")
 
 
 class ArchivedRuns:
-    def __init__(self, scratch: Path | None) -> None:
-        self._scratch = scratch
+    def __init__(self) -> None:
+        self._scratch: TemporaryDirectory[str] | None = None
         self._folders: dict[str, Path] = {}  # by the name in the archive
         self._undecided: dict[Path, list[Path]] = {}  # the present archive's folders, and their files
         self._archives: dict[Run, str] = {}
@@ -35,13 +36,17 @@ class ArchivedRuns:
     def put_aside(self, member: Stream) -> bool:
         """Whether the member may belong to a run folder, and so was unpacked."""
         found = _RUN_FILE.fullmatch(member.name)
-        if not found or not self._scratch:
+        if not found:
+            return False
+        try:
+            self._scratch = self._scratch or TemporaryDirectory(prefix="hangdoctor-")
+        except OSError:  # logs and dumps can still be read
             return False
         name = found["folder"].removesuffix("/.")
         own_name = name.rpartition("/")[2]
         # The nodes of a job know each other by the names of their folders.
         unpacked_name = own_name if _RUN_NAME.fullmatch(own_name) else f"folder-{len(self._folders):06d}"
-        folder = self._folders.setdefault(name, self._scratch / unpacked_name)
+        folder = self._folders.setdefault(name, Path(self._scratch.name, unpacked_name))
         target = folder / found["file"]
         target.parent.mkdir(parents=True, exist_ok=True)
         with open(target, "wb") as file:
@@ -67,3 +72,7 @@ class ArchivedRuns:
 
     def name_of(self, path: Path) -> str:
         return self.names.get(path, str(path))
+
+    def close(self) -> None:
+        if self._scratch:
+            self._scratch.cleanup()

@@ -48,7 +48,7 @@ class PastLimit(Refused):
 
 @dataclass
 class UnpackBudget:
-    """What is left to unpack of one file on disk."""
+    """Counts what is read and unpacked of one file, and raises `PastLimit` when that is too much."""
 
     size: int  # 0 for a pipe
     on_progress: Callable[[], object]
@@ -63,12 +63,11 @@ class UnpackBudget:
     def spend(self, count: int) -> None:
         self.unpacked_bytes += count
         self.on_progress()
-        most = max(limits.UNPACKED_FREELY_BYTES, limits.UNPACKED_RATIO * max(self.size, self.packed_bytes))
-        if self.unpacked_bytes > min(most, limits.UNPACKED_BYTES):
-            raise PastLimit(
-                f"it unpacks to more than {min(most, limits.UNPACKED_BYTES) // limits.MIB} MiB",
-                "if it really is a log, unpack it yourself and pass the result",
-            )
+        by_ratio = limits.UNPACKED_RATIO * max(self.size, self.packed_bytes)
+        most = min(max(limits.UNPACKED_FREELY_BYTES, by_ratio), limits.UNPACKED_BYTES)
+        if self.unpacked_bytes > most:
+            advice = "if it really is a log, unpack it yourself and pass the result"
+            raise PastLimit(f"it unpacks to more than {most // limits.MIB} MiB", advice)
 
     def admit_member(self) -> None:
         self.members += 1
@@ -155,25 +154,21 @@ def _compressed(reader: Callable[[Any], Callable[[int], bytes]]) -> Opener:
     return lambda stream, file, damaged: iter([(stream.name, reader(stream))])
 
 
-class _Header(tarfile.TarInfo):
+class _TarHeader(tarfile.TarInfo):
     """tarfile holds a long name or an extended header in memory, whatever size it claims."""
 
-    @classmethod
-    def _vetted(cls, header: Any) -> Any:
-        in_memory = (tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK, tarfile.XHDTYPE, tarfile.XGLTYPE, b"X")
-        if header.size < 0 or (header.type in in_memory and header.size > limits.LINE_BYTES):
-            raise tarfile.ReadError("a header has an impossible size")
-        return header
-
     def _proc_member(self, archive: tarfile.TarFile) -> Any:  # the hook that tarfile's source offers to subclasses
-        return tarfile.TarInfo._proc_member(self._vetted(self), archive)  # type: ignore[attr-defined]
+        in_memory = (tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK, tarfile.XHDTYPE, tarfile.XGLTYPE, b"X")
+        if self.size < 0 or (self.type in in_memory and self.size > limits.LINE_BYTES):
+            raise tarfile.ReadError("a header has an impossible size")
+        return super()._proc_member(archive)  # type: ignore[misc]
 
 
 def _tar(stream: Stream, file: IO[bytes] | None, damaged: Callable[[str, str], None]) -> ArchiveMembers:
     if file:
         file.seek(0)
     source, mode = (file, "r:") if file else (stream, "r|")
-    with tarfile.open(fileobj=source, mode=mode, tarinfo=_Header) as archive:  # type: ignore[call-overload]
+    with tarfile.open(fileobj=source, mode=mode, tarinfo=_TarHeader) as archive:  # type: ignore[call-overload]
         while member := archive.next():
             archive.members.clear()
             content = archive.extractfile(member) if member.isreg() and not member.issparse() else None

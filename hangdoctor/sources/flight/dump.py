@@ -27,7 +27,7 @@ _LAST_NUMBER = re.compile(r"(\d{1,7})(?:\.[A-Za-z]\w{0,6}){0,3}$")
 
 @dataclass(frozen=True, slots=True)
 class DumpEntry:
-    """What equal entries share."""
+    """The call that an entry describes. Entries that differ only in their numbers, times and state share one."""
 
     group: str
     op: str
@@ -55,10 +55,10 @@ class Dump:
     rows: Table  # of KEPT; `seq` is 0 where it cannot be compared between ranks, and an `unknown` one may be finished
     counted: dict[str, int]  # by group, the backend's last number, which may be a message's; -1 for none
     with_messages: set[str]  # groups on which it has sent or received
-    wrapped: bool
+    wrapped: bool  # the ring buffer has lost its oldest entries
     whole: bool  # finished calls are in it too
     sends: bool  # messages were made that it does not hold
-    last_ns: int | None
+    last_ns: int | None  # when its newest entry was made
 
     @property
     def hooked(self) -> bool:
@@ -73,18 +73,14 @@ def read_dump(file: str, decoded: dict[str, Any]) -> Dump:
         raise Refused("its sequence numbers are impossible")
     stacks = [_stack(frames) for frames in decoded["stacks"]]
     entries = [_entry(site[0], *site[3:7], stacks[site[7]]) for site in sites]
-    backend = (
-        (sites[0][3].partition(":")[0] or None)
-        if sites
-        else "gloo"
-        if decoded["config"] and not decoded["config"][0][0]
-        else None
-    )
+    if sites:
+        backend = sites[0][3].partition(":")[0] or None  # as in `nccl:all_reduce`
+    else:
+        backend = "gloo" if decoded["config"] and not decoded["config"][0][0] else None  # Gloo names no group
     members = {name: found for name, _, ranks in decoded["config"] if (found := _members(ranks)) and name}
     if any(rank not in ranks for ranks in members.values()):
-        raise Refused(
-            f"its name says rank {rank}, which is not in its groups", "name each dump after its rank: `rank_3`"
-        )
+        advice = "name each dump after its rank: `rank_3`"
+        raise Refused(f"its name says rank {rank}, which is not in its groups", advice)
     kept = _calls(rows, entries, backend, _version(decoded["version"]))
     records = rows["record"]
     return Dump(
@@ -114,9 +110,8 @@ def _rank(file: str) -> tuple[int, str]:
         rank = int(found[1])
     rank = names.rank_in(file) if rank is None else rank
     if rank is None or rank >= RANKS:
-        raise Refused(
-            "a dump does not hold its rank, and this name gives none", "end each dump's name in its rank: `rank_3`"
-        )
+        advice = "end each dump's name in its rank: `rank_3`"
+        raise Refused("a dump does not hold its rank, and this name gives none", advice)
     return rank, file[: len(file) - len(base)] + re.sub(r"\d+", "#", base)
 
 
@@ -171,17 +166,17 @@ def _calls(rows: Table, entries: list[DumpEntry], backend: str | None, version: 
     if backend == "gloo":  # its state stays `scheduled`
         rows["finished"] = rows["retired"]
     else:
-        keep = _settle_batches(rows, entries, groups, version < (2, 4))
+        keep = _resolve_batches(rows, entries, groups, version < (2, 4))
         if backend not in _OWN_RECORDER:  # the hook retires a call at once if the backend will not report its end
             kept["unknown"] = (rows["retired"] != 0) & (rows["finished"] == 0)
         elif not rows["retired"].any():
-            kept["unknown"] = _settle_left_out(rows, entries, groups)
+            kept["unknown"] = _resolve_active_only(rows, entries, groups)
     for name in ("site", "seq", "finished"):
         kept[name] = rows[name]
     return kept[keep]
 
 
-def _settle_batches(rows: Table, entries: list[DumpEntry], groups: Table, drifts: bool) -> Table:
+def _resolve_batches(rows: Table, entries: list[DumpEntry], groups: Table, drifts: bool) -> Table:
     """A batch's entries stay `scheduled` for ever, and the `coalesced` one after them has their state.
 
     Returns which rows are calls: a batch's messages, or else its `coalesced` entry.
@@ -195,12 +190,8 @@ def _settle_batches(rows: Table, entries: list[DumpEntry], groups: Table, drifts
         stops = (closes | (rows["finished"] != 0)).tolist()
         for end in np.flatnonzero(closes).tolist():
             start = end
-            while (
-                start
-                and not stops[start - 1]
-                and batch[start - 1] == batch[end - 1]
-                and _belongs(batch[end - 1], batch[end], drifts)
-            ):
+            is_batch = end > 0 and _belongs(batch[end - 1], batch[end], drifts)
+            while is_batch and start and not stops[start - 1] and batch[start - 1] == batch[end - 1]:
                 start -= 1
             rows["finished"][start:end] = rows["finished"][end]
             if start == end or batch[start][1]:
@@ -218,7 +209,7 @@ def _belongs(member: tuple[str, bool, int, int], closing: tuple[str, bool, int, 
     return member[0] == closing[0] and (member[2] == closing[2] or (drifts and member[1]))
 
 
-def _settle_left_out(rows: Table, entries: list[DumpEntry], groups: Table) -> Table:
+def _resolve_active_only(rows: Table, entries: list[DumpEntry], groups: Table) -> Table:
     """A dump of active entries keeps a finished batch's messages, but not the `coalesced` entry that says so.
 
     Returns which rows are unknown: messages that may be a finished batch of one, or else an unfinished plain call.

@@ -1,8 +1,9 @@
-"""Sorts dumps into jobs, and gives each as tracks for the matcher and as one statement of what is unfinished."""
+"""Sorts dumps into jobs, and gives each as tracks for the matcher and as a summary of what is unfinished."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from hangdoctor.sources import names
 from hangdoctor.sources.flight.dump import Dump
 
 FAR_APART_NS = 3600 * 10**9  # between the last calls of two ranks of one job
-_PENDING, _RECENT = 128, 16
+_PENDING, _RECENT = 128, 16  # how many of the oldest unfinished calls, and of the last calls, a summary holds
 GroupRanks = dict[str, tuple[int, ...]]
 
 
@@ -26,14 +27,14 @@ def evidence(dumps: Sequence[Dump]) -> Iterator[Evidence]:
         store = f"dumps {number}"
         yield Evidence(facts=tuple(fact for dump in job for fact in _facts(dump, store, members)))
         for dump in job:
-            statement = _summary(dump, store, members, _counts(dump, mixed, hooked))
-            yield Evidence(log_events=(statement,), tracks=tuple(_tracks(dump, store, members)))
+            summary = _summary(dump, store, members, _counts(dump, mixed, hooked))
+            yield Evidence(log_events=(summary,), tracks=tuple(_tracks(dump, store, members)))
 
 
 def _jobs(dumps: Sequence[Dump]) -> list[list[Dump]]:
-    """Dumps of one folder and name belong together, unless some are left from an earlier job.
+    """Dumps in one folder whose names differ only in numbers are one job's, unless some are left from an earlier job.
 
-    The folders of a job's nodes have equal names and no rank in common.
+    Folders are joined as the nodes of one job if their dumps are named alike and have no rank in common.
     """
     folders: dict[str, list[Dump]] = {}
     copies = set()
@@ -91,15 +92,11 @@ def _facts(dump: Dump, store: str, members: GroupRanks) -> Iterator[facts.Fact]:
     backend = dump.backend or "nccl"
     yield facts.Started(process=process, observes=("calls",))
     for name, group in _numbers(dump).items():
+        opening = partial(facts.GroupOpening, process=process, group=group, how="found")
         if group == 0:
-            yield facts.GroupOpening(
-                process=process, group=0, how="found", store=store, rank=dump.rank, size=len(members["0"])
-            )
+            yield opening(store=store, rank=dump.rank, size=len(members["0"]))
         else:
-            ranks = dump.members.get(name) or members[name]
-            yield facts.GroupOpening(
-                process=process, group=group, how="found", world=0, ranks=ranks, role=dump.roles.get(name)
-            )
+            yield opening(world=0, ranks=dump.members.get(name) or members[name], role=dump.roles.get(name))
         yield facts.GroupNamed(process=process, group=group, name=name)
         yield facts.GroupOpened(process=process, group=group, backends=((_device(dump), backend, None),))
 
@@ -131,7 +128,7 @@ def _tracks(dump: Dump, store: str, members: GroupRanks) -> Iterator[Track]:
 
 
 def _counts(dump: Dump, mixed: set[str], hooked: bool) -> dict[str, int]:
-    """How many collectives it has enqueued on each group without messages. The hook numbers them from 0."""
+    """How many collectives it has enqueued on each group without messages. `FlightRecorderHook` counts from 0."""
     return {name: last + 1 if hooked else max(last, 0) for name, last in dump.counted.items() if name not in mixed}
 
 
@@ -149,19 +146,12 @@ def _summary(dump: Dump, store: str, members: GroupRanks, counts: dict[str, int]
     for name in sorted(used | dump.members.keys() | {"0"}):
         own = rows[(of_row == name) & (rows["seq"] > 0)] if name in used else rows[:0]
         pending = own["seq"][~own["finished"]]
-        reached = (
-            int(own["seq"].max()) if len(own) else 0 if dump.whole and not dump.wrapped and name not in used else None
-        )
-        groups.append(
-            DumpedGroup(
-                name,
-                dump.roles.get(name) if dump.roles.get(name) not in ("", "undefined", "default_pg") else None,
-                dump.members.get(name) or members[name],
-                reached,
-                int(pending.min()) - 1 if len(pending) else reached,
-                counts.get(name),
-            )
-        )
+        never_used = dump.whole and not dump.wrapped and name not in used
+        reached = int(own["seq"].max(initial=0)) if len(own) or never_used else None
+        finished_up_to = int(pending.min()) - 1 if len(pending) else reached
+        role = None if dump.roles.get(name) in ("", "undefined", "default_pg") else dump.roles.get(name)
+        ranks = dump.members.get(name) or members[name]
+        groups.append(DumpedGroup(name, role, ranks, reached, finished_up_to, counts.get(name)))
     return Dumped(
         process="",
         file=dump.file,

@@ -77,7 +77,7 @@ def _shapes(value: Any) -> tuple[tuple[int, ...], ...]:
 def _entries(entries: list[dict[str, Any]]) -> dict[str, Any]:
     """Column by column, which keeps most of the loops in C."""
     entries = [
-        entry if "collective_seq_id" in entry and "pg_id" in entry else _modern(entry, position)
+        entry if "collective_seq_id" in entry and "pg_id" in entry else _in_current_format(entry, position)
         for position, entry in enumerate(entries)
     ]
     sites, stacks, numbers = _sites(entries)
@@ -123,7 +123,7 @@ def _site(group: Any, name: Any, inputs: Any, outputs: Any, dtypes: Any, local_i
     return _text(group[0]), _text(group[1]), int(local_id), _text(name), _shapes(inputs), _shapes(outputs), dtype
 
 
-def _modern(entry: dict[str, Any], position: int) -> dict[str, Any]:
+def _in_current_format(entry: dict[str, Any], position: int) -> dict[str, Any]:
     """Before format 2.0 there was one `seq_id`, and at first no name for the group and no dtypes."""
     local_id = entry.get("pg_id", 0)
     defaults = {
@@ -138,7 +138,7 @@ def _modern(entry: dict[str, Any], position: int) -> dict[str, Any]:
     return {**defaults, **empty, **dict.fromkeys(("p2p_seq_id", "op_id", "time_created_ns"), 0), **entry}
 
 
-def _confine(size: int) -> None:
+def _limit_time_and_memory(size: int) -> None:
     if sys.platform == "win32":
         return
     import resource
@@ -169,7 +169,7 @@ def serve() -> None:
     requests, answers = sys.stdin.buffer, sys.stdout.buffer
     while len(header := requests.read(LENGTH.size)) == LENGTH.size:
         (size,) = LENGTH.unpack(header)
-        _confine(size)
+        _limit_time_and_memory(size)
         answer = _answer(requests.read(size))
         gc.collect()
         if sys.platform != "win32":

@@ -1,4 +1,4 @@
-"""Follows one process's log. Whatever cannot be read becomes a known loss, never a missing call."""
+"""Follows one process's log. What cannot be read is marked as lost, and never looks like a call that was not made."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ EVENT = np.dtype(
         ("again", "<u4"),
     ]
 )
-_FROM_OUTSIDE = (Stopped, Vitals, Sampled)  # these take no id, and bear that of the next record
+_FROM_OUTSIDE = (Stopped, Vitals, Sampled)  # written from outside, so `at` is the id of the process's next record
 _IS_MARK = np.isin(np.arange(256), [mark.value for mark in Mark if mark is not Mark.COMPLETED])  # by an event's kind
 _BLOCKING_P2P = ("send", "recv")
 
@@ -49,8 +49,9 @@ class LogReader:
         self._defined: dict[int, bytes] = {}
         self._seen: set[int] = set()  # permanent facts are written again after an overrun
         self._lost = False
-        self._last_event = self._promised = 0
-        self._cut: int | None = None
+        self._last_event = 0
+        self._expected_last = 0  # the id of the last event, as the head states it once the process has ended
+        self._cut: int | None = None  # the id at which the job was stopped; what follows is no evidence
 
     def head(self) -> list[Fact]:
         """The facts that the head has gained."""
@@ -92,10 +93,10 @@ class LogReader:
         return self._before_cut(facts), tracks
 
     def damage(self) -> list[Fact]:
-        """Once all has been read: what shows that the end of the log is not the end of the process's calls."""
+        """Call this last. It gives a `Blind` fact if the log ends before the process's calls did."""
         if self._head.damaged or not self._head.offset:
             reason = "the head of its log is missing or damaged"
-        elif self._last_event < self._promised or (self._segment is not None and self._segment.damaged):
+        elif self._last_event < self._expected_last or (self._segment is not None and self._segment.damaged):
             reason = "its log is cut short or damaged"
         else:
             return []
@@ -105,12 +106,13 @@ class LogReader:
         cut = self._cut
         if cut is None:
             return facts
-        return [f for f in facts if not isinstance(f, Ended) and f.at < cut + isinstance(f, _FROM_OUTSIDE)]
+        before = (fact for fact in facts if fact.at < cut or (fact.at == cut and isinstance(fact, _FROM_OUTSIDE)))
+        return [fact for fact in before if not isinstance(fact, Ended)]
 
     def _next_number(self) -> int | None:
         if (self.folder / wire.segment_name(self._number + 1)).exists():
             return self._number + 1
-        if self._segment is not None and not self._segment.damaged and self._last_event >= self._promised:
+        if self._segment is not None and not self._segment.damaged and self._last_event >= self._expected_last:
             if self._segment.path.exists():
                 return None
         try:
@@ -129,9 +131,9 @@ class LogReader:
                 if permanent and "thread" in raw:
                     self._seen.add(raw["at"])
                 if raw["type"] in ("ended", "stopped") and not self.closed:
-                    self.closed, self._promised = True, int(raw.get("upto", 0))
+                    self.closed, self._expected_last = True, int(raw.get("upto", 0))
                 if raw["type"] == "stopped" and self._cut is None:
-                    self._cut, self._promised = int(raw["at"]), int(raw.get("upto", 0))
+                    self._cut, self._expected_last = int(raw["at"]), int(raw.get("upto", 0))
                 fact = self._decoder.fact(raw)
             except MALFORMED:
                 fact = Blind(process=self.process, reason="its log holds a record that makes no sense")

@@ -6,7 +6,9 @@ import json
 import os
 from collections.abc import Iterable, Iterator
 
-from hangdoctor.model.diagnosis import Ending, Gap, Job
+import msgspec
+
+from hangdoctor.model.diagnosis import Gap, Job
 from hangdoctor.model.evidence import Evidence
 from hangdoctor.model.facts import Fact
 from hangdoctor.probe import wire
@@ -87,9 +89,7 @@ def reported(run: Run) -> list[str]:
 
 def _job(run: Run) -> Job:
     try:
-        raw = json.loads(run.ending.read_bytes())
-        code, signalled = (None if raw.get(name) is None else int(raw[name]) for name in ("exit_code", "signalled_ns"))
-        return Job(Ending(raw["ended"]), code, signalled)
+        return msgspec.json.decode(run.ending.read_bytes(), type=Job)
     except (OSError, *MALFORMED):
         return Job()
 
