@@ -33,7 +33,7 @@ def judged(stream):
 
 
 def cut(most_bytes=digest.MOST_BYTES, logs=slice(None), **more):
-    tails = [excerpt_cut.Tail(folder) for folder in sorted(RECORDED.logs.iterdir())[logs]]
+    tails = [excerpt_cut.LogTail(folder) for folder in sorted(RECORDED.logs.iterdir())[logs]]
     return excerpt_cut.cut(NodeExcerpt(**{"member": A, "serial": 1, **more}), tails, {}, most_bytes)
 
 
