@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 
 from hangdoctor.analysis.findings import describe, labels
 from hangdoctor.analysis.findings.context import CheckContext
-from hangdoctor.analysis.knowledge import advice
+from hangdoctor.analysis.knowledge import advice, exceptions
+from hangdoctor.analysis.knowledge.exceptions import Origin, is_of_communication
 from hangdoctor.analysis.matching.worlds import Call, Process
 from hangdoctor.analysis.waits import timeouts
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Label
@@ -19,12 +19,6 @@ from hangdoctor.model.grouping import group_by
 from hangdoctor.model.ranks import doing, named
 from hangdoctor.model.stacks import Stack
 
-_OF_COMMUNICATION = re.compile(
-    r"gloo/|Connection (closed|reset) by|Timed out waiting|Broken pipe|NCCL communicator was aborted|NCCL error"
-    r"|Application timeout caused pair closure|Socket Timeout|wait timeout after|Operation timed out"
-    r"|Detected mismatch between|monitoredBarrier"
-)
-_TORCH_ERRORS = ("DistBackendError", "DistNetworkError", "DistStoreError")
 RECENT_CALLS = 4
 AFTERMATH_NS = 1_000_000_000
 LAUNCHERS_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP")
@@ -32,6 +26,7 @@ LAUNCHERS_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP")
 
 class Death(Enum):
     EXCEPTION = auto()
+    LOST_CONNECTION = auto()  # an exception too, which the death of another rank would explain
     EXIT_CODE = auto()
     SIGNAL = auto()
     UNKNOWN = auto()
@@ -49,7 +44,8 @@ NO_KNOWN_CAUSE = Cause(Death.UNKNOWN, "no exception")
 def find(context: CheckContext) -> Iterator[Finding]:
     dead = [process for process in context.processes if _matters(context, process)]
     own = {process: cause for process in dead if (cause := _own_cause(context, process))}
-    own = own or _first_to_die(context, dead)
+    certain = {process: cause for process, cause in own.items() if cause.death is not Death.LOST_CONNECTION}
+    own = certain or _first_to_die(context, dead) or own
     victims = [process for process in dead if process not in own]
 
     def manner(process: Process) -> Hashable:
@@ -58,10 +54,6 @@ def find(context: CheckContext) -> Iterator[Finding]:
 
     for processes in group_by(own, manner).values():
         yield _finding(context, processes, own[processes[0]], victims)
-
-
-def is_of_communication(error: Raised) -> bool:
-    return error.type in _TORCH_ERRORS or bool(_OF_COMMUNICATION.search(f"{error.message} {error.cause or ''}"))
 
 
 def _error(process: Process) -> Raised | None:
@@ -91,9 +83,10 @@ def _own_cause(context: CheckContext, process: Process) -> Cause | None:
     if _follows_mismatch(context, process):
         return None
     if error is not None:
-        if is_of_communication(error) or error.type == "SignalException":
+        origin = exceptions.of_recorded(error)
+        if origin in (Origin.COMMUNICATION, Origin.SIGNAL):
             return None
-        return Cause(Death.EXCEPTION, error.type)
+        return Cause(Death.LOST_CONNECTION if origin is Origin.OWN_CONNECTION else Death.EXCEPTION, error.type)
     if any(map(is_of_communication, process.errors)):
         return None
     if code := (process.exiting and process.exiting.code) or (ended and ended.code):

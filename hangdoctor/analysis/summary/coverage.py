@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from hangdoctor.analysis.checks.crashes import is_of_communication
 from hangdoctor.analysis.checks.stuck import unseen_library
 from hangdoctor.analysis.findings import describe
+from hangdoctor.analysis.knowledge.exceptions import is_of_communication
 from hangdoctor.analysis.matching import rescaling
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.matching.worlds import Process, World

@@ -10,9 +10,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from hangdoctor.analysis.checks.crashes import AFTERMATH_NS, is_of_communication
+from hangdoctor.analysis.checks.crashes import AFTERMATH_NS
 from hangdoctor.analysis.findings.context import SIGNAL_SLACK_NS
-from hangdoctor.analysis.knowledge import stack_patterns
+from hangdoctor.analysis.knowledge import exceptions, stack_patterns
+from hangdoctor.analysis.knowledge.exceptions import Origin, is_of_communication
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.matching.worlds import Process
 from hangdoctor.analysis.summary.nodes import has_failed, newest_launch
@@ -178,7 +179,7 @@ def _is_watchdogs(trouble: Trouble, stall: Stall) -> bool:
 
 def _is_symptom(trouble: Trouble) -> bool:
     if isinstance(trouble, Raised):
-        return is_of_communication(trouble) or trouble.type in ("SignalException", "KeyboardInterrupt")
+        return exceptions.of_recorded(trouble) in (Origin.COMMUNICATION, Origin.SIGNAL)
     return trouble.code in _REQUESTS.values() or (isinstance(trouble, Ended) and trouble.signal in _REQUESTS)
 
 

@@ -6,7 +6,8 @@ import re
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
-from hangdoctor.analysis.knowledge.stack_patterns import call_in
+from hangdoctor.analysis.knowledge import exceptions
+from hangdoctor.analysis.knowledge.exceptions import Origin
 from hangdoctor.analysis.logs.context import LogContext, first_in_each_file, ranks_in
 from hangdoctor.model.diagnosis import Finding, Kind, Label
 from hangdoctor.model.log_events import (
@@ -20,17 +21,6 @@ from hangdoctor.model.log_events import (
 )
 from hangdoctor.model.ranks import doing
 
-_AFTERMATH_TYPES = re.compile(
-    r"KeyboardInterrupt|SystemExit|SignalException|ChildFailedError|Process(Raised|Exited)Exception|BrokenPipeError"
-    r"|Dist[A-Z]\w*Error|Rendezvous\w*Error|Ray\w*Error|Actor\w*Error|WorkerCrashedError"
-)
-_AFTERMATH = re.compile(
-    r"\bNCCL\b|\bnccl[A-Z]|\b[Gg]loo\b|Socket Timeout|TCPStore|signal: Terminated|^Aborted|got signal"
-    r"|Detected mismatch|DDP expects|finished reduction"
-)
-_LOOKS_OWN = re.compile(r"more than 1EB|peer GPU")
-_IS_OWN = re.compile(r"out of memory|CUDA error: |unhandled cuda error")
-_LOST_CONTACT = re.compile(r"EOFError|Connection|Broken pipe|[Tt]imed out|already in use")
 _LAUNCHERS = (
     "distributed/run.py",
     "distributed/launch.py",
@@ -49,6 +39,8 @@ def find(context: LogContext) -> Iterator[Finding]:
     alike: dict[str, list[PrintedException]] = {}
     errors = _attributed(context, _own_errors(context))
     deaths = [death for death in _deaths(context) if death.rank not in {error.rank for error in errors} - {None}]
+    certain = [error for error in errors if _origin(error) is Origin.OWN]
+    errors = certain if certain or deaths else errors  # a rank's death would explain a lost connection
     for error in errors:
         if error.rank is not None or not any(other.rank is not None for other in (*errors[:64], *deaths[:64])):
             alike.setdefault(error.type, []).append(error)
@@ -58,26 +50,16 @@ def find(context: LogContext) -> Iterator[Finding]:
         yield _killed(context, deaths)
 
 
-def _is_aftermath(error: PrintedException) -> bool:
-    if error.known or _LOOKS_OWN.search(error.message):
-        return True
-    if _IS_OWN.search(error.message):
-        return False
-    if _AFTERMATH_TYPES.search(error.type) or _AFTERMATH.search(error.message):
-        return True
-    if error.type == "RuntimeError" and (".wait(" in (error.source or "") or error.message.startswith(("[/", "[../"))):
-        return True  # from a backend, whatever became of its words
-    if _LOST_CONTACT.search(f"{error.type} {error.message}"):  # with a data server it is the rank's own trouble
-        files = [frame.file for frame in error.stack.frames[:4]] if error.stack else []
-        return not files or any("multiprocessing/" in file or "torch/distributed/" in file for file in files)
-    # Ranks that are out of step read each other's data as a size or a pickle.
-    return (call_in(error.stack) or "").endswith(("_object", "_object_list"))
+def _origin(error: PrintedException) -> Origin:
+    if error.known:  # its message is that of a timeout, a lost peer or the like
+        return Origin.COMMUNICATION
+    return exceptions.origin(error.type, error.message, error.stack, code=error.source)
 
 
 def _may_be_cut(error: PrintedException) -> bool:
     """Whether it may be a backend's error that has lost its telling words, as at the end of a cut file."""
     by_backend = error.stack is None or any(map(error.stack.passes, _BACKEND_CALLERS))
-    return error.type == "RuntimeError" and by_backend and not _IS_OWN.search(error.message)
+    return error.type == "RuntimeError" and by_backend and not exceptions.is_of_its_gpu(error.message)
 
 
 def _own_errors(context: LogContext) -> list[PrintedException]:
@@ -93,7 +75,8 @@ def _own_errors(context: LogContext) -> list[PrintedException]:
     own: dict[Hashable, PrintedException] = {}
     for error in context.of(PrintedException):
         process = error.rank if error.rank is not None else (error.file, error.process, error.type, error.message)
-        if _is_aftermath(error) or ((error.file, error.line) in last_lines and _may_be_cut(error)):
+        cut = (error.file, error.line) in last_lines and _may_be_cut(error)
+        if cut or _origin(error) not in (Origin.OWN, Origin.OWN_CONNECTION):
             if error.chained and process in own and own[process].type.endswith(_CONTROL_FLOW):
                 del own[process]
             continue

@@ -1,0 +1,56 @@
+"""A recording and a console log of the same event give the same answer."""
+
+import pytest
+
+from hangdoctor.analysis.diagnose import recordings
+from hangdoctor.model import facts
+from hangdoctor.model.diagnosis import Ending, Job
+from hangdoctor.model.stacks import Frame, Stack
+from tests.support.histories import History, at_line, replayed
+from tests.support.programs import all_reduce, program
+from tests.unit.foreign import logs
+from tests.unit.foreign.logs import found
+
+RESET = "ConnectionResetError: [Errno 104] Connection reset by peer"
+
+
+def recorded_crashes(errors, call=None):
+    """Of four ranks, those in `errors` raise them before the second call, in which the others wait."""
+    history = History(program(*([all_reduce()] * (1 if rank in errors else 2) for rank in range(4))))
+    stack = Stack((Frame(logs.C10D, 2900, call, "torch"),) * bool(call) + at_line(30).frames)
+    for rank in history.ranks:
+        if rank.rank in errors:
+            kind, _, message = errors[rank.rank].partition(": ")
+            rank.fact(facts.Raised, type=kind, message=message, stack=stack, ends="process")
+            rank.fact(facts.Ended, code=1)
+        else:
+            rank.fact(facts.Stopped)
+    return recordings.diagnose(replayed(history.evidence()), Job(Ending.EXITED, 1))
+
+
+def printed_crashes(errors, call=None):
+    codes = {**dict.fromkeys(errors, 1), **{rank: -15 for rank in range(4) if rank not in errors}}
+    return logs.analyze([logs.traceback(rank, error, call) for rank, error in errors.items()], logs.torchrun(codes))
+
+
+def crashed(diagnosis):
+    return [rank for kind, culprits in found(diagnosis) if kind == "rank-crashed" for rank in culprits]
+
+
+@pytest.mark.parametrize("diagnose", [recorded_crashes, printed_crashes])
+@pytest.mark.parametrize(
+    ("errors", "call", "culprits"),
+    [
+        ({2: "KeyError: 7"}, None, [2]),
+        ({2: RESET}, None, [2]),
+        ({2: RESET}, "barrier", []),
+        ({1: "KeyError: 7", 2: RESET}, None, [1]),
+        ({2: "RuntimeError: Connection reset by peer"}, None, []),  # as a store of torch 1.13 raises it
+        ({2: "TimeoutError: Timed out waiting for rank 0 to write the index"}, None, []),
+        ({2: "DistBackendError: NCCL error in: NCCLUtils.cpp:77, unhandled cuda error"}, "all_reduce", [2]),
+        ({2: "RuntimeError: CUDA error: Invalid access of peer GPU memory over nvlink"}, None, []),
+        ({2: logs.GLOO_CLOSED}, "all_reduce", []),
+    ],
+)
+def test_whose_fault_an_exception_is(diagnose, errors, call, culprits):
+    assert crashed(diagnose(errors, call)) == culprits
