@@ -54,3 +54,29 @@ def crashed(diagnosis):
 )
 def test_whose_fault_an_exception_is(diagnose, errors, call, culprits):
     assert crashed(diagnose(errors, call)) == culprits
+
+
+def recorded_sizes(sizes):
+    history = History(program(*([all_reduce(size=size, line=5)] for size in sizes))).finished()
+    unseen = [rank for rank, size in enumerate(sizes) if size is None]
+    return recordings.diagnose(replayed(history.evidence(without=unseen)), Job(Ending.TIMEOUT))
+
+
+def printed_sizes(sizes):
+    timeouts = [logs.timeout(rank, numel=(size, size)) for rank, size in enumerate(sizes) if size]
+    return logs.analyze(f"world_size={len(sizes)}", timeouts)
+
+
+@pytest.mark.parametrize("diagnose", [recorded_sizes, printed_sizes])
+@pytest.mark.parametrize(
+    ("sizes", "culprits"),
+    [
+        ([4, 4, 4, 8], [3]),
+        ([4, 4, 8, 8], []),
+        ([4, 4, 8, 9], []),  # sizes that depend on the data are equal by chance
+        ([4, 4, 8, None], []),  # the rank that was not seen may be on either side
+        ([4, 4, 4, 8, None], [3]),
+    ],
+)
+def test_who_is_the_minority(diagnose, sizes, culprits):
+    assert found(diagnose(sizes)) == [("argument-mismatch", culprits)]

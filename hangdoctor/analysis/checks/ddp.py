@@ -9,7 +9,7 @@ import numpy as np
 
 from hangdoctor.analysis.findings import describe, labels
 from hangdoctor.analysis.findings.context import CheckContext
-from hangdoctor.analysis.knowledge import purposes, stack_patterns
+from hangdoctor.analysis.knowledge import agreement, purposes, stack_patterns
 from hangdoctor.analysis.knowledge.purposes import Purpose
 from hangdoctor.analysis.matching import thread_waits
 from hangdoctor.analysis.matching.worlds import Call, Process
@@ -52,16 +52,14 @@ def _model_mismatch(
         text = f"{parameter[0]} {parameter[2]}{describe.shape_text(parameter[1])}" if parameter else "no such parameter"
         sides.setdefault(text, []).append(call.rank)
         shown.append(Label((call.rank,), text, "DistributedDataParallel", call.group.ref, stack=model.stack))
-    ordered = sorted(sides.values(), key=len)
     name = next(parameter[0] for parameter in parameters if parameter)
-    clear = len(ordered[-1]) > len(wrapped[0][0].group.members) / 2
     return context.finding(
         Kind.DDP_MODEL_MISMATCH,
         Certainty.PROVEN,
         wrapped[0][0].group.world,
         f"ranks wrap different models: the first parameter that differs is `{name}`",
         "build the model from settings that all ranks share, not from a rank's own data",
-        culprits=[rank for side in ordered[:-1] for rank in side] if clear else (),
+        culprits=agreement.minority(sides.values(), len(wrapped[0][0].group.members)),
         calls=shown,
     )
 

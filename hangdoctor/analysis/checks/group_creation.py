@@ -8,7 +8,7 @@ from itertools import zip_longest
 from hangdoctor.analysis.checks.exits import has_left, last_place
 from hangdoctor.analysis.findings import describe, labels
 from hangdoctor.analysis.findings.context import CheckContext
-from hangdoctor.analysis.knowledge import rule
+from hangdoctor.analysis.knowledge import agreement, rule
 from hangdoctor.analysis.matching.worlds import Membership, World
 from hangdoctor.analysis.waits.wait_graph import Wait
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Label, Note
@@ -113,7 +113,6 @@ def _different(context: CheckContext, world: World, sides: Sides) -> Finding:
         shown += [labels.of_creation(each) if each else _elsewhere(context, world, rank) for rank, each in side]
     example = _example(ordered)
     number = _creations(world)[example.rank].index(example) + 1
-    rest = [rank for side in ordered[:-1] for rank, _ in side]
     is_mesh = example.stack is not None and example.stack.passes("distributed/device_mesh.py")
     return context.finding(
         Kind.GROUP_CREATION_MISMATCH,
@@ -121,7 +120,7 @@ def _different(context: CheckContext, world: World, sides: Sides) -> Finding:
         world,
         f"ranks differ on the groups that they make, from number {number} on: {', '.join(texts[:3])}",
         "build the same device meshes in the same order on every rank" if is_mesh else HELP,
-        culprits=rest if len(ordered[-1]) > world.size / 2 else (),
+        culprits=agreement.minority(([rank for rank, _ in side] for side in ordered), world.size),
         calls=shown,
         details=[_skipped(world, ordered, number)],
     )

@@ -9,7 +9,7 @@ from hangdoctor.analysis.divergence import training_steps
 from hangdoctor.analysis.divergence.align import Shift, find_shift
 from hangdoctor.analysis.findings import arguments, describe, labels
 from hangdoctor.analysis.findings.context import CheckContext
-from hangdoctor.analysis.knowledge import frameworks, purposes
+from hangdoctor.analysis.knowledge import agreement, frameworks, purposes
 from hangdoctor.analysis.knowledge.purposes import Purpose
 from hangdoctor.analysis.matching import signatures
 from hangdoctor.analysis.matching.collectives import Channel
@@ -151,26 +151,24 @@ class Fork:
             excerpts=labels.excerpt(self.context.sources, branch.file, branch.lines, branch.line) if branch else None,
         )
 
-    def _culprits(self) -> list[int]:
+    def _culprits(self) -> Sequence[int]:
         ranks = [[each.rank for each in side] for side in self.sides]
-        rest = [rank for side in ranks[1:] for rank in side]
-        absent = len(self.channel.group.members) - len(ranks[0]) - len(rest)
-        made_elsewhere = self._made_by_most()
-        away = self._calls_elsewhere()
+        branch, made_by_most, away = self.branch, self._made_by_most(), self._calls_elsewhere()
+        kind = branch.kind if branch else None
         # In a cycle of waits, those who are in the collective may be the only ones who did right.
-        in_doubt = self.branch is None or (not self.branch.singles_out and any(c.signature.is_p2p for c in away))
-        if away and in_doubt and not made_elsewhere:
+        in_doubt = branch is None or (not branch.singles_out and any(call.signature.is_p2p for call in away))
+        if away and in_doubt and not made_by_most:
             return []
-        if len(ranks[0]) > len(rest) + absent // 2 or (len(ranks) > 2 and len(ranks[0]) > len(ranks[1]) and not absent):
-            # Making a call is no fault if most of the job makes it, or if the others were thrown off or merely left.
-            kind = self.branch.kind if self.branch else None
-            others_left = self.pair[0][0].call is None and kind != "if"
-            return [] if self.maker == 1 and (made_elsewhere or kind == "except" or others_left) else rest
+        # The extra call is no fault if most of the job makes it, or if an exception kept the others from it.
+        skippers_at_fault = made_by_most or kind == "except"
+        if minority := agreement.minority(ranks, len(self.channel.group.members)):
+            most_have_left = self.pair[0][0].call is None and kind != "if"  # as when their data ran out first
+            return [] if self.maker == 1 and (skippers_at_fault or most_have_left) else minority
         if self.maker is None or len(ranks) != 2:
             return []
-        if made_elsewhere or (self.branch and self.branch.kind == "except"):
+        if skippers_at_fault:
             return ranks[1 - self.maker]
-        return ranks[self.maker] if self.branch and self.branch.kind == "if" and self.branch.singles_out else []
+        return ranks[self.maker] if branch and kind == "if" and branch.singles_out else []
 
     def _made_by_most(self) -> bool:
         """Whether most ranks of the world make the extra call too, in their own groups."""
@@ -187,7 +185,7 @@ class Fork:
         advice = HELP["arms" if self.branch else "order"]
         return Kind.OP_MISMATCH, f"{', '.join(parts)} at {self.where}{self._step()}", advice
 
-    def _extra_call(self, culprits: list[int]) -> tuple[Kind, str, str]:
+    def _extra_call(self, culprits: Sequence[int]) -> tuple[Kind, str, str]:
         assert self.maker is not None
         makers, skippers = self.pair[self.maker], self.pair[1 - self.maker]
         making, skipping = [each.rank for each in makers], [each.rank for each in skippers]

@@ -1,10 +1,10 @@
-"""What the calls of one collective, or a send and its receive, must agree on."""
+"""What the calls of one collective, or a send and its receive, must agree on, and who is at fault if they do not."""
 
 from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from hangdoctor.model.ops import BARRIERS, COLLECTIVES, RECV, SEND, Shape, Signature, numel
@@ -77,3 +77,15 @@ def balance(signature: Signature, group_rank: int, group_size: int) -> int:
     sent, expected = exchange(signature, group_size) or ((), ())
     outgoing = sum(hash((group_rank, peer, count)) % _MODULUS for peer, count in enumerate(sent))
     return outgoing - sum(hash((peer, group_rank, count)) % _MODULUS for peer, count in enumerate(expected))
+
+
+def minority(sides: Iterable[Iterable[int]], size: int | None) -> tuple[int, ...]:
+    """The ranks to blame where sides disagree: those outside the one that holds more than half of the group.
+
+    Members that are on no side count against it. Without `size`, the highest rank gives the group's size.
+    """
+    groups = sorted(map(set, sides), key=len)
+    everyone: set[int] = set().union(*groups)
+    if not everyone or len(groups[-1]) * 2 <= max(size or max(everyone) + 1, len(everyone)):
+        return ()
+    return tuple(sorted(everyone - groups[-1]))

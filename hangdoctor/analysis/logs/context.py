@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
@@ -200,15 +200,6 @@ def group_size(event: TimedOut) -> int | None:
         "reduce_scatter": (event.numel_in, event.numel_out),
     }.get(event.op or "", (None, None))
     return whole // part if whole and part and whole > part and whole % part == 0 else None
-
-
-def minority(sides: Mapping[Any, Iterable[int]], size: int | None) -> tuple[int, ...]:
-    """The ranks outside the side that holds more than half of the group, also of its ranks that were not heard."""
-    groups = sorted((set(ranks) for ranks in sides.values()), key=len)
-    everyone: set[int] = set().union(*groups)
-    if not everyone or len(groups[-1]) * 2 <= max(size or max(everyone) + 1, len(everyone)):
-        return ()
-    return tuple(sorted(everyone - groups[-1]))
 
 
 def numbers(text: str) -> tuple[int, ...]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from hangdoctor.analysis.knowledge import stack_patterns
+from hangdoctor.analysis.knowledge import agreement, stack_patterns
 from hangdoctor.analysis.knowledge.advice import FIND_LINE, SAME_CALLS, SAME_SIZES
-from hangdoctor.analysis.logs.context import LogContext, minority
+from hangdoctor.analysis.logs.context import LogContext
 from hangdoctor.model.diagnosis import Citation, Finding, Kind, Label
 from hangdoctor.model.log_events import LogEvent
 from hangdoctor.model.ranks import doing
@@ -45,7 +45,7 @@ def disagreement(
         help if any(label.stack for label in labels) else f"{help}; {FIND_LINE}",
         on=on,
         proven=proven and kind is not Kind.UNEVEN_INPUTS,
-        culprits=minority(sides, size),
+        culprits=agreement.minority(sides.values(), size),
         waiting=set().union(*sides.values()),
         calls=ordered,
         details=details,

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from hangdoctor.analysis.logs.context import LogContext, minority
+from hangdoctor.analysis.knowledge import agreement
+from hangdoctor.analysis.logs.context import LogContext
 from hangdoctor.model.diagnosis import Finding, Kind, Label
 from hangdoctor.model.log_events import KnownMessage, MessageKind, TimedOut
 from hangdoctor.model.ranks import named
@@ -59,7 +60,7 @@ def _counts(context: LogContext, messages: list[KnownMessage]) -> Finding:
         _SAME_MODEL,
         on=messages,
         proven=True,
-        culprits=minority(sides, context.size) if is_world else (),
+        culprits=agreement.minority(sides.values(), context.size) if is_world else (),
         calls=[
             Label(tuple(sorted(ranks)) if is_world else (), f"{count} parameters", stack=messages[0].stack)
             for count, ranks in sides.items()
@@ -78,6 +79,6 @@ def _shapes(context: LogContext, messages: list[KnownMessage]) -> Finding:
         _SAME_MODEL,
         on=messages,
         proven=True,
-        culprits=minority({"like rank 0": agreeing, "unlike": ranks}, context.size) if context.size else (),
+        culprits=agreement.minority([agreeing, ranks], context.size) if context.size else (),
         calls=[Label(tuple(sorted(ranks)), "wraps its model", stack=messages[0].stack)] if messages[0].stack else (),
     )
