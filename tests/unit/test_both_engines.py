@@ -5,12 +5,13 @@ import pytest
 from hangdoctor.analysis.diagnose import recordings
 from hangdoctor.model import facts
 from hangdoctor.model.diagnosis import Ending, Job
-from hangdoctor.model.stacks import Frame, Stack
+from hangdoctor.model.stacks import Frame, Stack, package_of
 from tests.support.histories import History, at_line, replayed
 from tests.support.programs import all_reduce, program
 from tests.unit.foreign import logs
 from tests.unit.foreign.logs import found
 
+STDLIB = "/env/lib/python3.12"
 RESET = "ConnectionResetError: [Errno 104] Connection reset by peer"
 
 
@@ -54,6 +55,42 @@ def crashed(diagnosis):
 )
 def test_whose_fault_an_exception_is(diagnose, errors, call, culprits):
     assert crashed(diagnose(errors, call)) == culprits
+
+
+def recorded_stuck(frames):
+    history = History(program([all_reduce()], [], [all_reduce()]))
+    inner = [Frame(file, 30, function, package_of(file)) for file, function in frames]
+    for rank in history.ranks:
+        stack = Stack((*inner, *at_line(80).frames)) if rank.rank == 1 else at_line(10)
+        rank.fact(facts.Sampled, round=1, threads=(facts.ThreadSample(0, "MainThread", stack),), inside=True)
+    return recordings.diagnose(replayed(history.evidence()), Job(Ending.TIMEOUT))
+
+
+def printed_stuck(frames):
+    stacks = [[(logs.C10D, "all_reduce")], frames, [(logs.C10D, "all_reduce")]]
+    return logs.analyze(**{f"rank{rank}.log": logs.faulthandler(*stack) for rank, stack in enumerate(stacks)})
+
+
+@pytest.mark.parametrize("diagnose", [recorded_stuck, printed_stuck])
+@pytest.mark.parametrize(
+    ("frames", "text", "advice"),
+    [
+        ([(f"{STDLIB}/threading.py", "wait"), (f"{STDLIB}/queue.py", "get")], "waiting on a queue", "notify"),
+        ([(f"{STDLIB}/subprocess.py", "wait")], "waiting for a child process", "only slow"),
+        ([(f"{STDLIB}/pdb.py", "interaction")], "paused at a breakpoint", "remove the breakpoint"),
+        ([(f"{logs.SITE}/torch/serialization.py", "load")], "in `torch.load`", "only slow"),
+        (
+            [(f"{logs.SITE}/torch/utils/data/dataloader.py", "_get_data")],
+            "waiting for a DataLoader worker",
+            "num_workers",
+        ),
+    ],
+)
+def test_what_a_thread_is_doing(diagnose, frames, text, advice):
+    (finding,) = diagnose(frames).findings
+
+    assert (finding.kind.value, finding.culprits, finding.calls[0].text) == ("rank-stuck", (1,), text)
+    assert advice in finding.help
 
 
 def recorded_sizes(sizes):

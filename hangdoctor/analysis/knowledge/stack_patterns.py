@@ -1,4 +1,4 @@
-"""What a stack says of a thread: the call that it is in, or what else it does."""
+"""What a stack says of a thread: which call of torch.distributed it is in, or whether it may wait for one."""
 
 from __future__ import annotations
 
@@ -26,16 +26,6 @@ _OBJECT_CALLS = "all_gather_object gather_object scatter_object_list broadcast_o
 _DEBUGGERS = ("/bdb.py", "/pdb.py", "/pydevd.py", "/pudb/debugger.py")
 # Libraries that communicate without torch's dispatcher, so that the probe does not see their calls.
 _UNRECORDED = re.compile(r"pynccl|deep_ep|nvshmem|pplx_kernels|custom_all_reduce|mpi4py|horovod|cupy/cuda/nccl|nixl")
-_ACTIVITIES = (
-    (("pdb.py", "bdb.py", "pydevd.py"), "is paused in a debugger"),
-    (("torch/serialization.py",), "is in `torch.{function}`"),
-    (("utils/data/dataloader.py",), "waits for its DataLoader"),
-    (("subprocess.py",), "waits for a child process"),
-    (("/socket.py", "ssl.py", "http/client.py"), "waits on a socket"),
-    (("filelock/_api.py", "file_baton.py"), "waits for a file lock"),
-    (("queue.py", "queues.py"), "waits on a queue"),
-    (("threading.py",), "waits for another thread"),
-)
 
 
 def call_in(stack: Stack | None) -> str | None:
@@ -76,7 +66,7 @@ def receives_objects(stack: Stack | None) -> bool:
 
 
 def in_debugger(stack: Stack) -> bool:
-    return any(frame.file.endswith(_DEBUGGERS) for frame in stack.frames[:12])
+    return any(f"/{frame.file}".endswith(_DEBUGGERS) for frame in stack.frames[:12])
 
 
 def waits_for_loader_worker(stack: Stack) -> bool:
@@ -85,12 +75,3 @@ def waits_for_loader_worker(stack: Stack) -> bool:
 
 def unrecorded_library(stack: Stack) -> str | None:
     return next((found[0] for frame in stack.frames[:4] if (found := _UNRECORDED.search(frame.file))), None)
-
-
-def activity(stack: Stack) -> str | None:
-    """What the thread is doing, where its innermost frames leave no doubt that it is not communication."""
-    for files, text in _ACTIVITIES:
-        frames = [frame for frame in stack.frames[:8] if frame.file.endswith(files)]
-        if frames and (stack.frames[0].package is not None or files[0] == "pdb.py"):
-            return text.format(function=frames[-1].function)
-    return None

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
-from hangdoctor.analysis.knowledge import backends, stack_patterns
+from hangdoctor.analysis.knowledge import activities, backends, stack_patterns
+from hangdoctor.analysis.knowledge.activities import Activity
 from hangdoctor.analysis.logs.context import LogContext, ranks_in
 from hangdoctor.model.diagnosis import Label, ThreadStack
 from hangdoctor.model.grouping import group_by
@@ -25,13 +26,14 @@ class RankState:
     @property
     def text(self) -> str:
         if self.stopped or self.thread is None:
-            return "stopped by a signal" if self.stopped else "its stack could not be read"
+            return Activity.STOPPED.text if self.stopped else "its stack could not be read"
         if self.call:
             return self.call + "".join(_argument(name, value) for name, value in self.thread.arguments)
         if self.hidden_wait:
             in_backward = stack_patterns.in_backward(self.thread.stack)
             return "backward, which may wait for gradients" if in_backward else "in no call, but may wait for one"
-        return stack_patterns.activity(self.thread.stack) or self.thread.state or "in no call"
+        activity = activities.of_stack(self.thread.stack)
+        return activity.text if activity else self.thread.state or "in no call"
 
 
 def _argument(name: str, value: str) -> str:

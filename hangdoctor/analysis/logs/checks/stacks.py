@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from hangdoctor.analysis.knowledge import stack_patterns
+from hangdoctor.analysis.knowledge import activities, stack_patterns
+from hangdoctor.analysis.knowledge.activities import Activity
 from hangdoctor.analysis.knowledge.advice import SEND_FIRST
 from hangdoctor.analysis.logs.context import LogContext
 from hangdoctor.analysis.logs.coverage import covered
@@ -20,8 +21,8 @@ def find(context: LogContext) -> Iterator[Finding]:
     everyone = states(context)
     stopped = [state for state in everyone if state.stopped]
     if 0 < len(stopped) < len(everyone):
-        help = "continue it with `kill -CONT PID`, or end the debugger or the job control that stopped it"
-        yield _stuck(context, stopped, [state for state in everyone if not state.stopped], "stopped by a signal", help)
+        help = Activity.STOPPED.help.format(pid=stopped[0].event.pid or "PID")
+        yield _stuck(context, stopped, [state for state in everyone if not state.stopped], Activity.STOPPED.text, help)
         return
     waiting = [state for state in everyone if state.call or state.hidden_wait]
     outside = [state for state in everyone if state.thread and not state.call and not state.hidden_wait]
@@ -30,8 +31,8 @@ def find(context: LogContext) -> Iterator[Finding]:
     if not outside:
         yield from _all_in_calls(context, everyone)
     elif _surely_outside(outside, waiting):
-        help = "find out what keeps it at that line; if it is only slow, raise the group's `timeout`"
-        yield _stuck(context, outside, waiting, "outside communication", help)
+        activity = activities.of_stack(outside[0].thread.stack) if outside[0].thread else None
+        yield _stuck(context, outside, waiting, "outside communication", (activity or Activity.ASLEEP).help)
 
 
 def _surely_outside(outside: list[RankState], waiting: list[RankState]) -> bool:
@@ -39,7 +40,7 @@ def _surely_outside(outside: list[RankState], waiting: list[RankState]) -> bool:
 
     def plain(state: RankState) -> bool:
         on_cpu = isinstance(state.event, StacksDumped) and state.event.uses_gpu is False
-        return state.thread is not None and (on_cpu or stack_patterns.activity(state.thread.stack) is not None)
+        return state.thread is not None and (on_cpu or activities.of_stack(state.thread.stack) is not None)
 
     if any(state.moving for state in outside):
         return False
