@@ -36,7 +36,7 @@ def register(config: pytest.Config) -> None:
     except HangdoctorError as error:
         raise _usage_error(error) from None
     folder = settings.dir and config.invocation_params.dir / settings.dir.expanduser()
-    config.pluginmanager.register(Hooks(replace(settings, dir=folder)), "hangdoctor-watching")
+    config.pluginmanager.register(PytestHooks(replace(settings, dir=folder)), "hangdoctor-watching")
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(Summary(), "hangdoctor-tally")
 
@@ -45,7 +45,7 @@ def _usage_error(error: HangdoctorError) -> pytest.UsageError:
     return pytest.UsageError(f"hangdoctor: {error.message}\nhelp: {error.help}")
 
 
-class Hooks:
+class PytestHooks:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._client: SidecarClient | None = None
