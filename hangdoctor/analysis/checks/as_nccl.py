@@ -63,4 +63,4 @@ def notes(replay: Replay, *, truncated: bool) -> Iterator[Note]:
         more = f" and {len(names) - 4} more" if len(names) > 4 else ""
         yield Note(f"left on Gloo, as the job asked: {', '.join(names[:4])}{more}; `--as-all-groups` judges them too")
     if truncated:
-        yield Note(f"only about the first {PREDICTED_CALLS} calls of each rank were judged by NCCL's rules")
+        yield Note(f"only the first {PREDICTED_CALLS} calls of each rank were judged by NCCL's rules")

@@ -110,3 +110,8 @@ def test_a_known_message_is_not_crowded_out_by_others_of_the_same_rank():
     noise = ["[rank0]: world_size=3"] * 100
     cause = "[rank0]: Duplicate GPU detected : rank 0 and rank 2 both on CUDA device 1a000"
     assert [kind for kind, _ in found(analyze(noise, cause, noise))] == ["device-conflict"]
+
+
+def test_a_groups_name_is_printed_as_it_is():
+    timeouts = [timeout(rank, op=op, group="3(logits_tp)") for rank, op in enumerate(["ALLREDUCE", "BROADCAST"])]
+    assert "of group 3 (logits_tp)" in analyze(timeouts).findings[0].message
