@@ -57,6 +57,19 @@ def test_whose_fault_an_exception_is(diagnose, errors, call, culprits):
     assert crashed(diagnose(errors, call)) == culprits
 
 
+@pytest.mark.parametrize(
+    ("error", "advice"),
+    [
+        ("OutOfMemoryError: CUDA out of memory", "a smaller batch"),
+        ("KeyError: 7", "fix"),
+    ],
+)
+def test_the_advice_for_an_exception(error, advice):
+    (recorded,), (printed,) = recorded_crashes({2: error}).findings, printed_crashes({2: error}).findings
+
+    assert recorded.help == printed.help and advice in recorded.help
+
+
 def recorded_stuck(frames):
     history = History(program([all_reduce()], [], [all_reduce()]))
     inner = [Frame(file, 30, function, package_of(file)) for file, function in frames]

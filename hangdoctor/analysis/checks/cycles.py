@@ -11,6 +11,7 @@ from hangdoctor.analysis.divergence.fork import RankPosition
 from hangdoctor.analysis.findings import describe, labels
 from hangdoctor.analysis.findings.context import CheckContext
 from hangdoctor.analysis.knowledge import rule, thread_kinds
+from hangdoctor.analysis.knowledge.advice import TAKE_TURNS
 from hangdoctor.analysis.matching.process import token
 from hangdoctor.analysis.matching.worlds import Call
 from hangdoctor.analysis.user_code.branches import find_branch
@@ -144,7 +145,7 @@ def _plain_cycle(context: CheckContext, cycle: list[Wait]) -> Finding:
     if len(ops) == 1 and calls[0].signature.is_p2p:
         verb = "sends" if ops == {SEND} else "receives"
         message = f"{named(ranks)} wait for each other: each {verb} first"
-        advice = "let every other rank send first, or post both directions in one `batch_isend_irecv`"
+        advice = TAKE_TURNS
     elif any(call.signature.is_p2p for call in calls) or len(groups) < 2:
         message = f"{named(ranks)} wait for each other in a circle"
         advice = "make these calls in one order on all ranks"

@@ -10,6 +10,7 @@ import numpy as np
 from hangdoctor.analysis.findings import describe, labels
 from hangdoctor.analysis.findings.context import CheckContext
 from hangdoctor.analysis.knowledge import agreement, purposes, stack_patterns
+from hangdoctor.analysis.knowledge.advice import SAME_MODEL, USE_PARAMETERS
 from hangdoctor.analysis.knowledge.purposes import Purpose
 from hangdoctor.analysis.matching import thread_waits
 from hangdoctor.analysis.matching.worlds import Call, Process
@@ -58,7 +59,7 @@ def _model_mismatch(
         Certainty.PROVEN,
         wrapped[0][0].group.world,
         f"ranks wrap different models: the first parameter that differs is `{name}`",
-        "build the model from settings that all ranks share, not from a rank's own data",
+        SAME_MODEL,
         culprits=agreement.minority(sides.values(), len(wrapped[0][0].group.members)),
         calls=shown,
     )
@@ -82,7 +83,7 @@ def find_unused(context: CheckContext) -> Iterator[Finding]:
         Certainty.PROVEN,
         world,
         f"{subject} got no gradient {where}, so DDP's reduction never finishes",
-        "make every parameter take part in the loss, freeze it, or pass `find_unused_parameters=True`",
+        USE_PARAMETERS,
         culprits=names if differ else (),
         calls=[*(_where(context, each, world.ranks[each]) for each in affected), *map(labels.of_call, reducing)],
         excerpts=labels.excerpts_of(context.sources, [labels.of_call(call) for call in reducing[:1]]),

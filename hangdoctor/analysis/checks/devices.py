@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from hangdoctor.analysis.findings import describe, labels
 from hangdoctor.analysis.findings.context import CheckContext
+from hangdoctor.analysis.knowledge.advice import OWN_GPU
 from hangdoctor.analysis.matching.worlds import Call, Process
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind
 from hangdoctor.model.ops import BARRIERS, RECV
@@ -74,7 +75,7 @@ def _shared(context: CheckContext, calls: list[Call]) -> Iterator[Finding]:
             Certainty.PROVEN,
             call.group.world,
             f"{named(each.rank for each in sharing)} of {describe.group_text(call.group)} all use the GPU {gpu}",
-            "call `torch.cuda.set_device(local_rank)` first, and put the tensors on that device",
+            OWN_GPU,
             calls=[labels.of_call(each) for each in sharing],
         )
 

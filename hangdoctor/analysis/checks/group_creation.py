@@ -9,12 +9,12 @@ from hangdoctor.analysis.checks.exits import has_left, last_place
 from hangdoctor.analysis.findings import describe, labels
 from hangdoctor.analysis.findings.context import CheckContext
 from hangdoctor.analysis.knowledge import agreement, rule
+from hangdoctor.analysis.knowledge.advice import SAME_GROUPS
 from hangdoctor.analysis.matching.worlds import Membership, World
 from hangdoctor.analysis.waits.wait_graph import Wait
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Label, Note
 from hangdoctor.model.ranks import doing, named
 
-HELP = "make the same `new_group` calls in the same order on every rank, members or not"
 Side = list[tuple[int, Membership | None]]  # ranks, each with the group that it makes at this point, if any
 Sides = dict[object, Side]  # by the members that they pass
 
@@ -119,7 +119,7 @@ def _different(context: CheckContext, world: World, sides: Sides) -> Finding:
         Certainty.PROVEN if None not in sides else context.certainty,
         world,
         f"ranks differ on the groups that they make, from number {number} on: {', '.join(texts[:3])}",
-        "build the same device meshes in the same order on every rank" if is_mesh else HELP,
+        "build the same device meshes in the same order on every rank" if is_mesh else SAME_GROUPS,
         culprits=agreement.minority(([rank for rank, _ in side] for side in ordered), world.size),
         calls=shown,
         details=[_skipped(world, ordered, number)],
@@ -158,7 +158,7 @@ def _names(context: CheckContext, wait: Wait) -> Finding | None:
     if len({other.name for other in twins}) < 2:
         if not membership.opening.local_sync:
             return None
-        message, advice = f"{doing(wait.missing.ranks, 'does')} not call `{creation}`", HELP
+        message, advice = f"{doing(wait.missing.ranks, 'does')} not call `{creation}`", SAME_GROUPS
     else:
         message = f"{named(other.rank for other in twins)} all call `{creation}`, under different names"
         advice = "drop `use_local_synchronization=True`, and make every group on every rank"

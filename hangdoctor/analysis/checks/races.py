@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from hangdoctor.analysis.findings import describe, labels
 from hangdoctor.analysis.findings.context import CheckContext
+from hangdoctor.analysis.knowledge import advice
 from hangdoctor.analysis.matching.worlds import Call
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Note
 from hangdoctor.model.ranks import named
@@ -73,14 +74,13 @@ def _finding(context: CheckContext, races: list[Race]) -> Finding:
     names = " and ".join(f"`{call.process.thread_names.get(call.thread, call.thread)}`" for call in calls)
     communicators = f"{race.first.rules.name} communicators of one GPU"
     what = describe.group_text(race.first.group) if race.in_one_group else communicators
-    way_out = "a Gloo group" if race.first.rules.queued else "a group"
     ranks = {each.first.rank for each in races if each.first.group.world is world}
     return context.finding(
         Kind.THREAD_UNSAFE,
         Certainty.PROVEN if race.overlapped else Certainty.LIKELY,
         world,
         f"threads {names} of rank {race.first.rank} use {what} {'at once' if race.overlapped else 'in no fixed order'}",
-        f"communicate from one thread, fix the order with a queue or a join, or give the helper {way_out} of its own",
+        advice.for_threads() if race.first.rules.queued else advice.for_threads("a group"),
         calls=[labels.of_call(call, with_thread=True, with_group=not race.in_one_group) for call in calls],
         details=[f"the same happens on {named(ranks - {race.first.rank})}" if len(ranks) > 1 else None],
     )

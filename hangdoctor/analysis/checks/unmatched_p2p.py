@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 from hangdoctor.analysis.findings import describe, labels
 from hangdoctor.analysis.findings.context import CheckContext
+from hangdoctor.analysis.knowledge.advice import PAIR_MESSAGES
 from hangdoctor.analysis.matching.messages import RECEIVES, SENDS
 from hangdoctor.analysis.matching.worlds import Call
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Label
 from hangdoctor.model.ops import SEND
 
-HELP = "give every send one receive: check the peer's rank, and that both sides count their messages alike"
 SCHEDULE_HELP = "run as many schedule steps on every stage: give all stages equally many batches"
 
 
@@ -53,7 +53,7 @@ def finding(context: CheckContext, call: Call, certainty: Certainty) -> Finding:
         certainty,
         world,
         message,
-        SCHEDULE_HELP if call.stack and call.stack.passes("distributed/pipelining/schedules.py") else HELP,
+        SCHEDULE_HELP if call.stack and call.stack.passes("distributed/pipelining/schedules.py") else PAIR_MESSAGES,
         calls=[labels.of_call(call), *elsewhere],
     )
 

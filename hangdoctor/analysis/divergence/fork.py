@@ -10,6 +10,7 @@ from hangdoctor.analysis.divergence.align import Shift, find_shift
 from hangdoctor.analysis.findings import arguments, describe, labels
 from hangdoctor.analysis.findings.context import CheckContext
 from hangdoctor.analysis.knowledge import agreement, frameworks, purposes
+from hangdoctor.analysis.knowledge.advice import EVEN_BATCHES, SAME_CALLS
 from hangdoctor.analysis.knowledge.purposes import Purpose
 from hangdoctor.analysis.matching import signatures
 from hangdoctor.analysis.matching.collectives import Channel
@@ -25,14 +26,14 @@ HELP = {
     "rank": "make the call on every rank, or drop it",
     "if": "let all ranks decide alike: all-reduce the condition first, or make the call on every rank",
     "arms": "make the same calls in the same order in both branches",
-    "loop": "give every rank as many batches (`drop_last=True`, `DistributedSampler`), or wrap the loop in `Join`",
+    "loop": EVEN_BATCHES,
     "break": "share the decision to stop: all-reduce a stop flag, and leave the loop on that",
     "continue": "skip on every rank or on none: all-reduce the flag, or go on with a zero contribution",
     "return": "return on every rank or on none, or make the call before the `return`",
     "except": "let the error end the job, or all-reduce a failure flag and skip the step on every rank",
     "members": "make the call on every member of the group, or use a group of only the ranks that make it",
     "modules": "run the same sharded modules in the same order on every rank: seed what chooses them alike",
-    "order": "make the same calls in the same order on every rank",
+    "order": SAME_CALLS,
 }
 PURPOSE_HELP = {
     Purpose.BUFFER_BROADCAST: "call `model.module` for a forward pass on some ranks only, or run it on all",

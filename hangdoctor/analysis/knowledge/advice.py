@@ -1,4 +1,4 @@
-"""What to collect next time, and what to change."""
+"""The advice that the checks of recordings and of logs both give. Advice that only one check gives stands there."""
 
 CAPTURE = (
     "put `hangdoctor run` before the launch command, or set TORCH_FR_BUFFER_SIZE=2000 "
@@ -6,8 +6,17 @@ CAPTURE = (
     "and pass the dumps; while it hangs, run `hangdoctor attach PID`"
 )
 FIND_LINE = "put `hangdoctor run` before the launch command to see each rank's line"
+EVEN_BATCHES = "give every rank as many batches (`drop_last=True`, `DistributedSampler`), or wrap the loop in `Join`"
+OWN_GPU = (
+    'call `torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))` first, put the tensors on that device, '
+    "and start no more ranks on a node than it has visible GPUs"
+)
+PAIR_MESSAGES = "give every send one receive: check the peer's rank, and that both sides count their messages alike"
+SAME_GROUPS = "make the same `new_group` calls in the same order on every rank, members or not"
+SAME_MODEL = "build the model, and freeze its parameters, by settings that all ranks share, not by a rank's own data"
+USE_PARAMETERS = "make every parameter take part in the loss, freeze it, or pass `find_unused_parameters=True`"
 SAME_CALLS = "make the same calls in the same order on every rank"
-SEND_FIRST = "let one side receive first, or post both calls in one `batch_isend_irecv`"
+TAKE_TURNS = "let every other rank send first, or post both directions in one `batch_isend_irecv`"
 SAME_SIZES = "pad or reshape so that every rank passes the same size and dtype"
 WHERE_IT_IS = "find what keeps it from the call: `hangdoctor attach PID` while it hangs, or `hangdoctor run` next time"
 GPU_ERROR = "look for a GPU error there: the ranks' logs, `dmesg` for Xid lines, `nvidia-smi -q`"
@@ -34,4 +43,10 @@ def for_exception(type: str, message: str) -> str:
     """For a rank that died of its own exception."""
     if type.endswith("BdbQuit"):
         return "remove the forgotten breakpoint, or run the job on a terminal"
+    if "out of memory" in message:
+        return "lower that rank's memory use: a smaller batch, shorter sequences or activation checkpointing"
     return "fix this exception; the other ranks' errors only follow from it"
+
+
+def for_threads(group: str = "a Gloo group") -> str:
+    return f"communicate from one thread, fix the order with a queue or a join, or give the helper {group} of its own"

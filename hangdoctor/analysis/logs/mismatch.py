@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from hangdoctor.analysis.knowledge import agreement, stack_patterns
-from hangdoctor.analysis.knowledge.advice import FIND_LINE, SAME_CALLS, SAME_SIZES
+from hangdoctor.analysis.knowledge.advice import EVEN_BATCHES, FIND_LINE, SAME_CALLS, SAME_SIZES
 from hangdoctor.analysis.logs.context import LogContext
 from hangdoctor.model.diagnosis import Citation, Finding, Kind, Label
 from hangdoctor.model.log_events import LogEvent
@@ -37,7 +37,7 @@ def disagreement(
         calls = [f"{doing(sides[side.text], 'calls')} `{side.op}`" for side in (odd, usual)]
         message = f"{' and '.join(calls)} {where}"
     if odd.op == "barrier" and stack_patterns.in_backward(usual.stack):
-        kind, help = Kind.UNEVEN_INPUTS, "give every rank as many batches (`drop_last=True`), or use DDP's `Join`"
+        kind, help = Kind.UNEVEN_INPUTS, EVEN_BATCHES
         message = f"{doing(sides[odd.text], 'is')} in a `barrier` while the others reduce gradients {where}"
     return context.finding(
         kind,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from hangdoctor.analysis.knowledge.advice import NETWORK, SEND_FIRST
+from hangdoctor.analysis.knowledge.advice import NETWORK, TAKE_TURNS
 from hangdoctor.analysis.logs.context import LogContext
 from hangdoctor.analysis.logs.positions import positions
 from hangdoctor.model.diagnosis import Finding, Kind
@@ -18,7 +18,7 @@ def find(context: LogContext) -> Iterator[Finding]:
     if everyone and {wait.op for wait in waits} in ({SEND}, {RECV}):
         message = f"all {context.size} ranks wait in `{waits[0].op}`, so nobody makes the matching call"
         on = [wait.event for wait in waits]
-        yield context.finding(Kind.WAIT_CYCLE, message, SEND_FIRST, on=on, calls=context.wait_labels())
+        yield context.finding(Kind.WAIT_CYCLE, message, TAKE_TURNS, on=on, calls=context.wait_labels())
         return
     found = positions(context)
     # A rank that also timed out elsewhere may have had this call queued behind that one.

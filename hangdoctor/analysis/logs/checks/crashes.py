@@ -6,7 +6,7 @@ import re
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
-from hangdoctor.analysis.knowledge import exceptions
+from hangdoctor.analysis.knowledge import advice, exceptions
 from hangdoctor.analysis.knowledge.exceptions import Origin
 from hangdoctor.analysis.logs.context import LogContext, first_in_each_file, ranks_in
 from hangdoctor.model.diagnosis import Finding, Kind, Label
@@ -138,13 +138,10 @@ def _raised(context: LogContext, errors: list[PrintedException]) -> Finding:
     everywhere = len(ranks) > 1 and not context.symptoms and 2 * len(ranks) >= (context.size or len(context.ranks))
     what = re.split(r"(?<=[a-z])\. (?=[A-Z])", first.message)[0][:120]
     name = first.type.rpartition(".")[2]
-    memory = "out of memory" in first.message
     return context.finding(
         Kind.RANK_CRASHED,
         f"{doing(ranks, 'dies')} of `{name}{': ' if what else ''}{what}`",
-        "lower that rank's memory use: a smaller batch, shorter sequences or activation checkpointing"
-        if memory
-        else "fix this error; the other ranks' timeouts and lost connections only follow from it",
+        advice.for_exception(first.type, first.message),
         on=[*errors[:2], *context.symptoms[:1]],
         proven=bool(ranks) and bool(first.outermost),
         culprits=() if everywhere else ranks,
@@ -162,9 +159,7 @@ def _killed(context: LogContext, deaths: list[WorkerEnded]) -> Finding:
         Kind.RANK_CRASHED,
         f"{doing(ranks, 'dies') if ranks else f'{worker} dies'} of {first.signal}"
         + (": its host ran out of memory" if memory else ""),
-        "look for the kernel's out-of-memory killer (`dmesg -T`), and lower the job's use of host memory"
-        if first.signal == "SIGKILL"
-        else "rerun with PYTHONFAULTHANDLER=1, or under `hangdoctor run`, to see the rank and the line",
+        "lower the job's use of host memory" if memory else advice.for_signal(first.signal),
         on=[*deaths[:2], *memory[:1]],
         proven=bool(ranks),
         culprits=ranks,

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from hangdoctor.analysis.knowledge import agreement
+from hangdoctor.analysis.knowledge.advice import SAME_MODEL, USE_PARAMETERS
 from hangdoctor.analysis.logs.context import LogContext
 from hangdoctor.model.diagnosis import Finding, Kind, Label
 from hangdoctor.model.log_events import KnownMessage, MessageKind, TimedOut
 from hangdoctor.model.ranks import named
-
-_SAME_MODEL = "build the same model, with the same frozen parameters, on every rank before wrapping it"
 
 
 def find(context: LogContext) -> Iterator[Finding]:
@@ -38,7 +37,7 @@ def _unused(context: LogContext, messages: list[KnownMessage]) -> Finding:
     return context.finding(
         Kind.DDP_UNUSED_PARAMETERS,
         f"{f'parameters {shown}' if names else 'some parameters'} get no gradient on {named(ranks)}",
-        "use them in the loss, freeze them, or pass `find_unused_parameters=True`"
+        USE_PARAMETERS
         + ("; TORCH_DISTRIBUTED_DEBUG=INFO prints their names" if not names or names[0].isdigit() else ""),
         on=messages,
         proven=True,
@@ -57,7 +56,7 @@ def _counts(context: LogContext, messages: list[KnownMessage]) -> Finding:
     return context.finding(
         Kind.DDP_MODEL_MISMATCH,
         f"the ranks wrap models of {' and '.join(map(str, sorted(sides)[:4]))} parameters",
-        _SAME_MODEL,
+        SAME_MODEL,
         on=messages,
         proven=True,
         culprits=agreement.minority(sides.values(), context.size) if is_world else (),
@@ -76,7 +75,7 @@ def _shapes(context: LogContext, messages: list[KnownMessage]) -> Finding:
     return context.finding(
         Kind.DDP_MODEL_MISMATCH,
         f"parameter {index} has {aspect} [{sizes.replace(',', ', ')}] on {named(ranks)}, and others on rank 0",
-        _SAME_MODEL,
+        SAME_MODEL,
         on=messages,
         proven=True,
         culprits=agreement.minority([agreeing, ranks], context.size) if context.size else (),

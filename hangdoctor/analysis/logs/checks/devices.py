@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from hangdoctor.analysis.knowledge.advice import OWN_GPU
 from hangdoctor.analysis.logs.context import GROUP_RANKS, LogContext
 from hangdoctor.model.diagnosis import Finding, Kind
 from hangdoctor.model.log_events import MessageKind
@@ -24,8 +25,7 @@ def find(context: LogContext) -> Iterator[Finding]:
     yield context.finding(
         Kind.DEVICE_CONFLICT,
         f"{who} use the same GPU" + (f" (bus id {', '.join(buses[:4])})" if buses else ""),
-        'call `torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))` before the first call, '
-        "and start no more ranks on a node than it has visible GPUs",
+        OWN_GPU,
         on=messages,
         proven=True,
         culprits=ranks,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import zip_longest
 
-from hangdoctor.analysis.knowledge.advice import SAME_SIZES, SEND_FIRST
+from hangdoctor.analysis.knowledge.advice import PAIR_MESSAGES, SAME_SIZES, TAKE_TURNS
 from hangdoctor.analysis.logs.communicators import joined, lines_lost
 from hangdoctor.analysis.logs.context import LogContext, ranks_in
 from hangdoctor.model.diagnosis import Citation, Finding, Kind, Label
@@ -74,9 +74,9 @@ def _stuck(context: LogContext, members: list[Communicator]) -> Finding | None:
     first = next(iter(heads.values()))
     ranks = named(ranks_in([comm for comm, _, _ in heads.values()]))
     if all(call.root in heads for _, call, _ in heads.values()):
-        kind, message, help = Kind.WAIT_CYCLE, f"{ranks} wait for each other, first in `{first[1].op}`", SEND_FIRST
+        kind, message, help = Kind.WAIT_CYCLE, f"{ranks} wait for each other, first in `{first[1].op}`", TAKE_TURNS
     else:
-        kind, help = Kind.UNMATCHED_P2P, "give every send one receive, on the same group and in the same order"
+        kind, help = Kind.UNMATCHED_P2P, PAIR_MESSAGES
         message = f"no call of the peer matches the `{first[1].op}` of {ranks}"
     return context.finding(
         kind, message, help, on=[*_cited(list(heads.values())[:3]), *context.symptoms[:1]], calls=labels

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from hangdoctor.analysis.knowledge.advice import WHERE_IT_IS
+from hangdoctor.analysis.knowledge.advice import SAME_GROUPS, WHERE_IT_IS
 from hangdoctor.analysis.knowledge.stack_patterns import call_in
 from hangdoctor.analysis.logs.context import LogContext, ranks_in
 from hangdoctor.model.diagnosis import Finding, Kind, Label
@@ -14,7 +14,6 @@ from hangdoctor.model.log_events import KnownMessage, LogEvent, MessageKind, Pri
 from hangdoctor.model.ranks import doing, named
 
 _START_ALL = "check that every node started, with the same MASTER_ADDR, MASTER_PORT and world size"
-_SAME_GROUPS = "call `new_group` on every rank, members or not, in the same order"
 _ENDLESS = 5  # times that a wait is logged before the log ends
 _LAST_LINES = 10
 _START_FAILED = re.compile(r"Timeout|[Tt]imed out|already in use|Connection refused")
@@ -92,7 +91,7 @@ def _barrier(context: LogContext) -> Finding | None:
     if key in ("0", "1"):
         return _finding(context, f"only {arrived} of {size} ranks reach `init_process_group`", _START_ALL, failed)
     message = f"only {arrived} of {size} ranks reach group creation {key}"
-    return _finding(context, message, _SAME_GROUPS, failed, Kind.GROUP_CREATION_MISMATCH)
+    return _finding(context, message, SAME_GROUPS, failed, Kind.GROUP_CREATION_MISMATCH)
 
 
 def _count(context: LogContext) -> Finding | None:
@@ -131,7 +130,7 @@ def _other(context: LogContext) -> Finding | None:
         creating = any(call_in(each.stack) == "new_group" for each in messages)
         message = f"nobody sets the store key `{messages[0].values[0]}` that a rank waits for"
         if creating:
-            return _finding(context, message + " in `new_group`", _SAME_GROUPS, messages, Kind.GROUP_CREATION_MISMATCH)
+            return _finding(context, message + " in `new_group`", SAME_GROUPS, messages, Kind.GROUP_CREATION_MISMATCH)
         return _finding(context, message, _START_ALL, messages)
     if messages := context.known(MessageKind.RENDEZVOUS_FAILED):
         return _finding(context, "too few nodes join the launcher's rendezvous", _START_ALL, messages)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from hangdoctor.analysis.knowledge import activities, stack_patterns
 from hangdoctor.analysis.knowledge.activities import Activity
-from hangdoctor.analysis.knowledge.advice import SEND_FIRST
+from hangdoctor.analysis.knowledge.advice import TAKE_TURNS
 from hangdoctor.analysis.logs.context import LogContext
 from hangdoctor.analysis.logs.coverage import covered
 from hangdoctor.analysis.logs.mismatch import disagreement
@@ -83,7 +83,7 @@ def _all_in_calls(context: LogContext, everyone: list[RankState]) -> Iterator[Fi
     on = [state.event for state in {state.call: state for state in everyone}.values()]
     if ops in ({SEND}, {RECV}):
         message = f"all {size} ranks wait in `{everyone[0].call}`, so nobody makes the matching call"
-        yield context.finding(Kind.WAIT_CYCLE, message, SEND_FIRST, on=on, waiting=ranks, calls=labels(everyone))
+        yield context.finding(Kind.WAIT_CYCLE, message, TAKE_TURNS, on=on, waiting=ranks, calls=labels(everyone))
     elif len(ops) > 1 and ops <= COLLECTIVES | set(stack_patterns.SET_UP):
         sides = [replace(label, text=label.op or "") for label in labels(everyone)]
         details = ["stacks do not show positions, and the calls may be on different groups"]

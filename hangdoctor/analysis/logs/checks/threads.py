@@ -4,20 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
 
+from hangdoctor.analysis.knowledge import advice
 from hangdoctor.analysis.knowledge.stack_patterns import call_in, family
 from hangdoctor.analysis.logs.context import LogContext, ranks_in
 from hangdoctor.model.diagnosis import Finding, Kind, Label
 from hangdoctor.model.log_events import MessageKind, PrintedException
 from hangdoctor.model.ranks import named
 
-_HELP = "make all calls from one thread, fix their order with a queue, or give the helper threads a Gloo group"
-
 
 def find(context: LogContext) -> Iterator[Finding]:
     if raced := context.known(MessageKind.THREADS_RACED):
         ranks = set(ranks_in(raced))
         message = f"threads of {named(ranks)} race to launch NCCL on one GPU"
-        yield context.finding(Kind.THREAD_UNSAFE, message, _HELP, on=raced, proven=True, culprits=ranks)
+        yield context.finding(Kind.THREAD_UNSAFE, message, advice.for_threads(), on=raced, proven=True, culprits=ranks)
         return
     failed: dict[Hashable, dict[str, PrintedException]] = {}
     for error in context.of(PrintedException):
@@ -32,7 +31,7 @@ def find(context: LogContext) -> Iterator[Finding]:
     yield context.finding(
         Kind.THREAD_UNSAFE,
         f"{len(errors)} threads of {named(ranks)} fail inside concurrent `{calls[0][1]}` calls",
-        _HELP,
+        advice.for_threads(),
         on=errors,
         culprits=ranks,
         calls=[
