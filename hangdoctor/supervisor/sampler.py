@@ -19,60 +19,49 @@ ANSWER_S = 1.0
 MOST_WORKERS = 4
 
 
-class Sampler:
-    def __init__(self, collector: Collector) -> None:
-        self.collector = collector
-        self.round = 0
+def take(collector: Collector, round: int, thorough: bool, unclear: Collection[str]) -> None:
+    """One round. Ranks answer from inside, which needs no ptrace and pauses nothing.
 
-    def take(self, *, thorough: bool = False, hiding: Collection[str] = ()) -> None:
-        """One round. Ranks answer from inside, which needs no ptrace and pauses nothing.
-
-        A thorough round turns py-spy on those that cannot (stopped, or holding the GIL) and on their DataLoader
-        workers, and has the Flight Recorder's dumps saved. Any round turns py-spy on the ranks named in `hiding`.
-        """
-        self.round += 1
-        with self.collector.ranks() as ranks:
-            for rank in ranks:
-                rank.copier.ring.ask(self.round + (spool.WITH_DUMPS if thorough else 0))
-        silent = self._silent()
-        outside: dict[Rank, dict[str, Any] | None] = {}
-        workers: dict[Rank, list[Any]] = {}
-        if chosen := [rank for rank in ranks if thorough or rank.name in hiding]:
-            silent = [rank for rank in silent if rank in chosen]
-            with ThreadPoolExecutor(4) as pool:
-                outside = dict(zip(silent, pool.map(self._from_outside, silent), strict=True))
-                workers = dict(zip(chosen, pool.map(_workers, chosen), strict=True))
-        with self.collector.ranks() as ranks:
-            for rank in ranks:
-                if (sample := outside.get(rank)) and rank.copier.answered != self.round:
-                    rank.copier.note(sample)
-                if rank.process and (vitals := _vitals(rank.process)):
-                    rank.copier.note(
-                        {"type": "vitals", "round": self.round, "children": workers.get(rank, []), **vitals}
-                    )
-
-    def _silent(self) -> list[Rank]:
-        deadline = time.monotonic() + ANSWER_S
-        while True:
-            time.sleep(0.05)
-            with self.collector.ranks() as ranks:
-                silent = [rank for rank in ranks if rank.copier.answered != self.round]
-                busy = any(rank.copier.ring.answering for rank in ranks)
-            if not (silent or busy) or time.monotonic() > deadline:
-                return silent
-
-    def _from_outside(self, rank: Rank) -> dict[str, Any] | None:
-        threads: list[dict[str, Any]] = [
-            {"name": thread.get("thread_name"), "native_id": thread.get("os_thread_id"), "stack": stack}
-            for thread in _dump(rank.process)
-            if (stack := pyspy.frames(thread)) and not stack[-1][0].startswith(_run_folder(rank))
-        ]
-        keep = sorted({frame[0] for thread in threads for frame in thread["stack"] if "/lib/python" not in frame[0]})
-        return {"type": "sample", "round": self.round, "threads": threads, "keep": keep} if threads else None
+    A thorough round turns py-spy on those that cannot (stopped, or holding the GIL) and on their DataLoader
+    workers, and has the Flight Recorder's dumps saved. Any round turns py-spy on the ranks named in `unclear`.
+    """
+    with collector.ranks() as ranks:
+        for rank in ranks:
+            rank.copier.ring.ask(round + (spool.WITH_DUMPS if thorough else 0))
+    chosen = [rank for rank in ranks if thorough or rank.name in unclear]
+    silent = [rank for rank in _await_answers(collector, round) if rank in chosen]
+    with ThreadPoolExecutor(4) as pool:
+        outside = dict(zip(silent, pool.map(_from_outside, silent), strict=True))
+        workers = dict(zip(chosen, pool.map(_workers, chosen), strict=True))
+    with collector.ranks() as ranks:
+        for rank in ranks:
+            if (sample := outside.get(rank)) and rank.copier.answered != round:
+                rank.copier.note({"type": "sample", "round": round, **sample})
+            if rank.process and (vitals := _vitals(rank.process)):
+                rank.copier.note({"type": "vitals", "round": round, "children": workers.get(rank, []), **vitals})
 
 
-def _run_folder(rank: Rank) -> str:
-    return os.path.dirname(os.path.dirname(rank.copier.ring.log))
+def _await_answers(collector: Collector, round: int) -> list[Rank]:
+    """Returns the ranks that have given none."""
+    deadline = time.monotonic() + ANSWER_S
+    while True:
+        time.sleep(0.05)
+        with collector.ranks() as ranks:
+            silent = [rank for rank in ranks if rank.copier.answered != round]
+            busy = any(rank.copier.ring.answering for rank in ranks)
+        if not (silent or busy) or time.monotonic() > deadline:
+            return silent
+
+
+def _from_outside(rank: Rank) -> dict[str, Any] | None:
+    run_folder = os.path.dirname(os.path.dirname(rank.copier.ring.log))  # where our probe's own threads start
+    threads: list[dict[str, Any]] = [
+        {"name": thread.get("thread_name"), "native_id": thread.get("os_thread_id"), "stack": stack}
+        for thread in _dump(rank.process)
+        if (stack := pyspy.frames(thread)) and not stack[-1][0].startswith(run_folder)
+    ]
+    keep = sorted({frame[0] for thread in threads for frame in thread["stack"] if "/lib/python" not in frame[0]})
+    return {"threads": threads, "keep": keep} if threads else None
 
 
 def _dump(process: psutil.Process | None) -> list[dict[str, Any]]:

@@ -17,7 +17,7 @@ from hangdoctor.settings import Settings
 from hangdoctor.supervisor import launch
 from hangdoctor.supervisor.collector import Collector
 from hangdoctor.supervisor.signals import ENDING, Forwarder
-from hangdoctor.watch.cluster.watcher import LAST_WORDS_S, LEAVE_S, JobWatcher
+from hangdoctor.watch.cluster.watcher import LEAVE_S, VERDICT_S, JobWatcher
 from hangdoctor.watch.disk_wait import DiskWait, GaveUp
 from hangdoctor.watch.outcome import Listener, Outcome, inconclusive
 from hangdoctor.watch.reports import ReportWriter
@@ -60,7 +60,7 @@ class Supervision:
         held_up = self._disk_wait().join(watching)
         diagnosis = self._after_stop(child, self.stopped) if self.stopped else self._after_exit(child, held_up)
         interrupted = self.signalled is not None and self.signalled[1] == signal.SIGINT
-        told, reporter = self._was_told(diagnosis), self.watcher.reporter
+        told, reporter = self._was_told(diagnosis), self.watcher.node.reporter
         return Outcome(diagnosis, self.run.path, interrupted, told, reporter.host if reporter else None)
 
     def say(self, line: str) -> None:
@@ -134,7 +134,7 @@ class Supervision:
         stem = f"report-attempt-{len(self.restarted)}"
         self.restarted.append(diagnosis)
         self.reports.save_as(stem, diagnosis)
-        if self.watcher.reporter is None:
+        if self.watcher.node.reporter is None:
             self._report_stop(diagnosis)
             self.reports.call_hook(self.watcher.stalls, stem)
         self.say(f"ending the ranks for the launcher to restart them; the report is in {self.run.path / stem}.txt")
@@ -144,10 +144,10 @@ class Supervision:
         self.watcher.begin_attempt()
 
     def _after_stop(self, child: subprocess.Popen[bytes], diagnosis: Diagnosis) -> Diagnosis:
-        if not self.settings.gate and self.watcher.reporter is None:
+        if not self.settings.gate and self.watcher.node.reporter is None:
             self._report_stop(diagnosis)
         self._disk_wait().call(lambda: self.reports.save(diagnosis))
-        if self.watcher.reporter is None:
+        if self.watcher.node.reporter is None:
             self.reports.call_hook(self.watcher.stalls)
         if not self.failure:
             self._disk_wait(LEAVE_S + PATIENCE_S).call(self.watcher.take_leave)
@@ -164,7 +164,7 @@ class Supervision:
         outcome: Diagnosis | GaveUp | None = inconclusive(job, self.failure) if self.failure else held_up
         if outcome is None:
             limit_s = GATE_PATIENCE_S if self.settings.gate else PATIENCE_S
-            limit_s += 2 * LAST_WORDS_S if self.watcher.node.peers else 0
+            limit_s += 2 * VERDICT_S if self.watcher.node.peers else 0
             outcome = self._disk_wait(limit_s).call(lambda: self._conclude(job))
         if self.settings.gate:
             launch.end(self._processes, self.settings.grace_s)

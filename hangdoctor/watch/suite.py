@@ -132,7 +132,7 @@ class Suite:
 
     def _look(self, settings: Settings) -> None:
         self._watcher.settings = settings
-        if ended := self._watcher.tick():
+        if ended := self._watcher.judge():
             diagnosis = self._watcher.freeze(ended)
             self.stopped = replace(diagnosis, findings=self._new(diagnosis.findings) or diagnosis.findings)
             self._frozen = True
@@ -140,7 +140,7 @@ class Suite:
             self.end_ranks()
 
     def _judge(self, passed: bool) -> Diagnosis:
-        diagnosis = self._watcher.diagnose(Job(Ending.EXITED, 0 if passed else 1))
+        diagnosis = self._watcher.role.diagnose(Job(Ending.EXITED, 0 if passed else 1))
         findings = diagnosis.findings
         if self.others():  # they may be waiting for the next test, which looks like being stuck
             findings = tuple(finding for finding in findings if finding.certainty != Certainty.LIKELY)

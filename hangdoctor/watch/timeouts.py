@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from hangdoctor.analysis.waits.progress import Progress
+from hangdoctor.model.cluster import NodeProgress
 from hangdoctor.model.diagnosis import Gap
 from hangdoctor.settings import Settings
 from hangdoctor.watch.clock import Ages, Clock
@@ -12,11 +13,17 @@ class Timeouts:
     def __init__(self, clock: Clock) -> None:
         self.silence, self.no_world, self.collectives = Ages(clock), Ages(clock), Ages(clock)
 
-    def update(self, progress: Progress, settings: Settings) -> None:
-        timed = [progress.progress] if progress.sees_progress or settings.gate else []  # a gate always ends
-        self.silence.update(timed if progress.has_world else [])
-        self.no_world.update([] if progress.has_world else timed)
-        self.collectives.update(progress.collectives)
+    def update(self, own: Progress, others: list[NodeProgress], settings: Settings) -> None:
+        nodes: list[Progress | NodeProgress] = [own, *others]
+        has_world = any(node.has_world for node in nodes)
+        is_timed = settings.gate or all(node.sees_progress for node in nodes)  # a gate always ends
+        counters = [tuple(node.progress for node in nodes)] if is_timed else []
+        self.silence.update(counters if has_world else [])
+        self.no_world.update([] if has_world else counters)
+        self.collectives.update(own.collectives)
+
+    def without_progress_s(self, others: list[NodeProgress]) -> float:
+        return max(self.silence.oldest_s, self.collectives.oldest_s, *(node.collective_s for node in others))
 
     def restart(self) -> None:
         for ages in (self.silence, self.no_world, self.collectives):

@@ -8,8 +8,9 @@ from dataclasses import replace
 from hangdoctor.analysis.diagnose import recordings
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.summary import endings
-from hangdoctor.analysis.waits.progress import Progress, measure_progress, paused_ranks
+from hangdoctor.analysis.waits.progress import measure_progress, paused_ranks
 from hangdoctor.analysis.waits.proof import Proof, find_proof, may_be_deadlocked
+from hangdoctor.model.cluster import NodeProgress
 from hangdoctor.model.diagnosis import Diagnosis, Ending, Finding, Gap, Job
 from hangdoctor.model.evidence import Evidence
 from hangdoctor.model.facts import Blind
@@ -17,8 +18,8 @@ from hangdoctor.model.ranks import doing
 from hangdoctor.rundir import Run
 from hangdoctor.settings import Settings
 from hangdoctor.sources.recording.reader import RunReader
+from hangdoctor.supervisor import sampler
 from hangdoctor.supervisor.collector import Collector
-from hangdoctor.supervisor.sampler import Sampler
 from hangdoctor.watch import confirmation
 from hangdoctor.watch.clock import Ages, Clock
 from hangdoctor.watch.confirmation import MOST_DOUBTS, Confirmation
@@ -35,14 +36,51 @@ FIRST_LOOK_S = 3.0
 STRAGGLERS_S = 10.0  # a deadlock of some ranks waits this long for the others: with them, the culprit is clearer
 
 
+class Alone:
+    """The role of a supervisor that knows of no other. `Leader` and `Follower` override what differs for them."""
+
+    def __init__(self, watcher: Watcher) -> None:
+        self.watcher = watcher
+
+    @property
+    def view(self) -> Replay:
+        """What is known of the whole job."""
+        return self.watcher.replay
+
+    def other_nodes(self) -> list[NodeProgress]:
+        """Those whose progress counts for the timeouts."""
+        return []
+
+    def tick(self) -> Ending | None:
+        return self.watcher.judge()
+
+    def stall_state(self) -> tuple[bool, bool]:
+        """Whether the whole job is stalled, and whether it is deadlocked."""
+        deadlocked = self.watcher.confirmation is not None or self.watcher.left_deadlocked
+        return deadlocked or self.watcher.held_up_s >= FIRST_LOOK_S - 1, deadlocked
+
+    def may_be_deadlocked(self) -> bool:
+        return may_be_deadlocked(self.view)
+
+    def sample(self, rounds: int, thorough: bool) -> None:
+        for remaining in reversed(range(rounds)):
+            self.watcher.take_round(self.watcher.rounds_taken + 1, thorough and not remaining)
+            time.sleep(BETWEEN_ROUNDS_S if remaining else 0)
+
+    def diagnose(self, job: Job) -> Diagnosis:
+        return recordings.diagnose(self.view, job)
+
+
 class Watcher:
     def __init__(self, run: Run, settings: Settings, collector: Collector, listener: Listener) -> None:
         self.settings, self.collector, self.listener = settings, collector, listener
         self.replay = Replay(settings.judging)
         self.stalled_s = 0.0  # how long some rank has been waiting in one call
+        self.progress = measure_progress(self.replay)
+        self.rounds_taken = 0
         self.stalls = 0  # counts up each time that a stall is over
         self.confirmation: Confirmation | None = None  # of a deadlock that has been reported
-        self._reader, self._sampler, self._clock = RunReader(run), Sampler(collector), Clock()
+        self._reader, self._clock = RunReader(run), Clock()
         self._timeouts, self._pending = Timeouts(self._clock), Ages(self._clock)
         self._sampled_s = 0.0
         self._unsupervised = UnsupervisedRanks(run, collector, self.poll)
@@ -51,16 +89,25 @@ class Watcher:
         self._end_stall()
 
     @property
-    def view(self) -> Replay:
-        """What is known of the whole job."""
-        return self.replay
+    def role(self) -> Alone:
+        return Alone(self)
+
+    @property
+    def is_seeking_nodes(self) -> bool:
+        """While more nodes may show up, no deadlock is looked for and no warning is given."""
+        return False
 
     @property
     def pause_s(self) -> float:
         ending = any(process.exiting and not process.gone for process in self.replay.processes.values())
         return TICK_S if self.stalled_s or ending or not self.replay.processes else CALM_TICK_S
 
-    def tick(self) -> Ending | None:
+    @property
+    def held_up_s(self) -> float:
+        """A thread that listens for a message may wait for days in a job that moves, so the shorter time counts."""
+        return min(self.stalled_s, self._without_progress_s())
+
+    def judge(self) -> Ending | None:
         """Call this after each `pause_s`. It returns why the job must be stopped, if it must."""
         self.poll()
         if self.confirmation is not None:
@@ -81,25 +128,29 @@ class Watcher:
         for evidence in self._reader.poll(last=last):
             self.replay.advance(evidence)
         for process, reason in list(self.collector.errors.items()):
-            if self._first_time(process):
+            if self.first_time(process):
                 self.replay.advance(Evidence(facts=(Blind(process=process, reason=reason),)))
-                if self._first_time(reason):
+                if self.first_time(reason):
                     self.listener.say(f"{reason}; the job runs on, unrecorded")
         self._clock.advance()
-        progress = self._progress()
-        self._timeouts.update(progress, self.settings)
-        self._pending.update(progress.pending)
+        self.progress = measure_progress(self.replay)
+        self._timeouts.update(self.progress, self.role.other_nodes(), self.settings)
+        self._pending.update(self.progress.pending)
         self.stalled_s = self._pending.oldest_s
 
-    def diagnose(self, job: Job) -> Diagnosis:
-        return recordings.diagnose(self.view, job)
+    def take_round(self, number: int, thorough: bool) -> None:
+        """Writes stacks of this run folder's ranks into their logs."""
+        self.rounds_taken += 1
+        with self._unsupervised.round(self.replay, number, thorough):
+            sampler.take(self.collector, number, thorough, endings.need_outside_stacks(self.replay))
+        self.poll()
 
     def freeze(self, ended: Ending) -> Diagnosis:
         """The last word on a job that is about to be stopped. What follows in the logs will not count."""
         self.collector.note_all({"type": "stopped"})
         self._unsupervised.stop(self.replay)
         self.poll(last=True)
-        return self.diagnose(Job(ended))
+        return self.role.diagnose(Job(ended))
 
     def restart_timeouts(self) -> None:
         self._timeouts.restart()
@@ -107,17 +158,8 @@ class Watcher:
     def _end_stall(self) -> None:
         self.stalls += 1
         self._look_at_s, self._warn_at_s = FIRST_LOOK_S, self.settings.warn_after_s
-        self._prove_at_s, self._left_deadlocked = 0.0, False
+        self._prove_at_s, self.left_deadlocked = 0.0, False
         self.confirmation = None
-
-    def _progress(self) -> Progress:
-        return measure_progress(self.replay)
-
-    def _longest_collective_s(self) -> float:
-        return self._timeouts.collectives.oldest_s
-
-    def _suspect(self) -> bool:
-        return may_be_deadlocked(self.view)
 
     def _tell(self, diagnosis: Diagnosis) -> None:
         self._told.update(map(place_of, diagnosis.findings))
@@ -127,22 +169,10 @@ class Watcher:
         """What is to become of a deadlock, or has become of it."""
         self.listener.say(news)
 
-    def _take_round(self, number: int, thorough: bool) -> None:
-        own, self._sampler.round = self._sampler.round, number - 1
-        with self._unsupervised.round(self.replay, number, thorough):
-            self._sampler.take(thorough=thorough, hiding=endings.need_outside_stacks(self.replay))
-        self._sampler.round = own + 1  # a leading node's numbers lie far above our own
-        self.poll()
-
-    def _sample_rounds(self, rounds: int, thorough: bool) -> None:
-        for remaining in reversed(range(rounds)):
-            self._take_round(self._sampler.round + 1, thorough and not remaining)
-            time.sleep(BETWEEN_ROUNDS_S if remaining else 0)
-
     def _sample(self, rounds: int, *, thorough: bool = False) -> None:
-        self._sample_rounds(rounds, thorough)
+        self.role.sample(rounds, thorough)
         self._sampled_s = self._clock.now_s
-        if (paused := paused_ranks(self.view)) and self._first_time(("paused", self.stalls)):
+        if (paused := paused_ranks(self.role.view)) and self.first_time(("paused", self.stalls)):
             self.listener.say(f"{doing(paused, 'is paused')} in a debugger; timeouts are held")
 
     def _look(self) -> None:
@@ -160,9 +190,9 @@ class Watcher:
         if self._clock.now_s < self._prove_at_s:
             return False
         proof: Proof | None = None
-        if self._suspect():
+        if not self.is_seeking_nodes and self.role.may_be_deadlocked():
             self._sample(3)
-            proof = find_proof(self.view)
+            proof = find_proof(self.role.view)
             self._prove_at_s = self._clock.now_s + min(BETWEEN_PROOFS_S + self.stalled_s / 60, 30)
         else:
             self._prove_at_s = self._clock.now_s + SUSPECT_AFTER_S
@@ -173,20 +203,20 @@ class Watcher:
             return False
         if proof.needs_dumps:
             self._sample(1, thorough=True)
-            if (proof := find_proof(self.view)) is None:
+            if (proof := find_proof(self.role.view)) is None:
                 return False
         delay_s = confirmation.delay_s(proof, self.settings)
         if delay_s:
             self.confirmation = Confirmation(proof, self._clock.now_s + delay_s)
-            self._tell(replace(self.diagnose(Job()), deadlocked=True))
+            self._tell(replace(self.role.diagnose(Job()), deadlocked=True))
             left_s = (self.settings.timeout_s or float("inf")) - self._without_progress_s()
             self._announce(confirmation.notice(proof, min(delay_s, left_s)))
         return not delay_s
 
     def _leave_for_a_debugger(self, proof: Proof) -> None:
-        if self._first_time(proof.identity):
-            self._warn_at_s, self._left_deadlocked = None, True
-            self._tell(self.diagnose(Job()))
+        if self.first_time(proof.identity):
+            self._warn_at_s, self.left_deadlocked = None, True
+            self._tell(self.role.diagnose(Job()))
             self.listener.say("the deadlocked job is left running for a debugger")
         self._prove_at_s += 10
 
@@ -194,14 +224,16 @@ class Watcher:
         """The ranks are left in peace until it is due, and must then give the proof once more."""
 
         def has_moved() -> bool:
-            return self.stalled_s < SUSPECT_AFTER_S or waiting.has_moved(self.replay) or waiting.has_moved(self.view)
+            return (
+                self.stalled_s < SUSPECT_AFTER_S or waiting.has_moved(self.replay) or waiting.has_moved(self.role.view)
+            )
 
         if self._clock.now_s >= waiting.due_s and not has_moved():
             self._sample(3, thorough=waiting.proof.needs_dumps)
-            if waiting.is_upheld_by(find_proof(self.view)):
+            if waiting.is_upheld_by(find_proof(self.role.view)):
                 return True
             waiting.doubts, waiting.due_s = waiting.doubts + 1, self._clock.now_s + BETWEEN_PROOFS_S
-        if waiting.has_lost_a_rank(self.replay) or waiting.has_lost_a_rank(self.view):
+        if waiting.has_lost_a_rank(self.replay) or waiting.has_lost_a_rank(self.role.view):
             self._call_off("a rank of the deadlock has ended, so hangdoctor does not stop the job")
         elif has_moved():
             self._call_off("the deadlock has dissolved; the job is left running")
@@ -216,22 +248,18 @@ class Watcher:
         self._announce(why)
 
     def _without_progress_s(self) -> float:
-        return max(self._timeouts.silence.oldest_s, self._longest_collective_s())
-
-    def _held_up_s(self) -> float:
-        """A thread that listens for a message may wait for days in a job that moves."""
-        return min(self.stalled_s, self._without_progress_s())
+        return self._timeouts.without_progress_s(self.role.other_nodes())
 
     def _warn(self) -> None:
-        held_up_s = self._held_up_s()
-        if self._warn_at_s is None or held_up_s < self._warn_at_s:
+        held_up_s = self.held_up_s
+        if self.is_seeking_nodes or self._warn_at_s is None or held_up_s < self._warn_at_s:
             return
         self._warn_at_s, stalls = self._warn_at_s * 2 + held_up_s, self.stalls
         self._sample(2, thorough=True)
-        if self.stalled_s >= SUSPECT_AFTER_S and stalls == self.stalls and not paused_ranks(self.view):
-            if recordings.anybody_waits(self.view):
+        if self.stalled_s >= SUSPECT_AFTER_S and stalls == self.stalls and not paused_ranks(self.role.view):
+            if recordings.anybody_waits(self.role.view):
                 self.listener.say(f"ranks have been waiting for {held_up_s:.0f} s; the job is left running")
-                self._tell(self.diagnose(Job()))
+                self._tell(self.role.diagnose(Job()))
 
     def _tell_wrong_results(self) -> None:
         """A call may yet be rejected, or turn out to hang, so a mismatch is told only once it has stood a while."""
@@ -242,7 +270,7 @@ class Watcher:
             return
         self._tell_at_s = float("inf")
         diagnosis = recordings.mismatches(self.replay)
-        new = tuple(finding for finding in diagnosis.findings if self._first_time(place_of(finding)))
+        new = tuple(finding for finding in diagnosis.findings if self.first_time(place_of(finding)))
         if new:
             self.listener.report(Diagnosis(verdict=diagnosis.verdict, findings=new, root=diagnosis.root), stall=False)
 
@@ -250,20 +278,20 @@ class Watcher:
         if self._overdue() is None:
             return None
         self._sample(3, thorough=True)
-        if paused_ranks(self.view):
+        if paused_ranks(self.role.view):
             self.restart_timeouts()
             return None
         if (gap := self._overdue()) is None:
             return None
-        if self.confirmation is not None and self.confirmation.is_upheld_by(find_proof(self.view)):
+        if self.confirmation is not None and self.confirmation.is_upheld_by(find_proof(self.role.view)):
             return Ending.DEADLOCK
-        self.view.advance(Evidence(gaps=(gap,)))
+        self.role.view.advance(Evidence(gaps=(gap,)))
         return Ending.TIMEOUT
 
     def _overdue(self) -> Gap | None:
         return self._timeouts.overdue(self.settings, self._without_progress_s())
 
-    def _first_time(self, key: object) -> bool:
+    def first_time(self, key: object) -> bool:
         new = key not in self._told
         self._told.add(key)
         return new

@@ -123,7 +123,7 @@ def test_the_leader_proves_a_deadlock_from_rounds_on_both_nodes_and_both_stop(st
     assert (diagnosis.job.ended, diagnosis.findings[0].culprits, diagnosis.calls_seen) == (Ending.DEADLOCK, (1,), 22)
     assert followed[0].findings == diagnosis.findings
     assert rank0.rounds[-3:] == rank1.rounds[-3:] and len(rank1.rounds) >= 3
-    assert (leader.reporter, follower.reporter.ranks) == (None, (0,))
+    assert (leader.node.reporter, follower.node.reporter.ranks) == (None, (0,))
 
 
 def test_only_the_leader_reports_a_deadlock_and_both_say_when_it_will_be_stopped(start):
@@ -142,8 +142,8 @@ def test_both_nodes_get_the_leaders_verdict_on_ranks_that_have_ended(start):
     meet(leader, follower)
     rank0.exit()
     rank1.exit()
-    with repeating(lambda: follower.tick() or follower.reporter):
-        tick_until(leader, lambda: follower.reporter)
+    with repeating(lambda: follower.tick() or follower.node.reporter):
+        tick_until(leader, lambda: follower.node.reporter)
     first, second = (each.conclude(Job(Ending.EXITED, 0)) for each in (leader, follower))
 
     assert first.findings == second.findings and first.findings[0].culprits == (1,)
@@ -166,7 +166,7 @@ def test_a_follower_takes_a_decision_once_and_keeps_its_ranks_until_the_go_ahead
 
     assert follower.tick() is Ending.DEADLOCK
     assert follower.freeze(Ending.DEADLOCK) == diagnosis
-    assert (follower.tick(), follower.reporter, follower.restarts) == (None, FIRST, False)
+    assert (follower.tick(), follower.node.reporter, follower.restarts) == (None, FIRST, False)
     beat = until(lambda: leader.heard.obeyed == 1 and leader.heard.beat)
     with ThreadPoolExecutor() as pool:
         leaving = pool.submit(follower.take_leave)
@@ -183,7 +183,7 @@ def test_after_a_restart_a_follower_does_not_take_the_same_decision_again(led):
     assert follower.restarts
     follower.begin_attempt()
 
-    assert (follower.tick(), follower.reporter) == (None, None)
+    assert (follower.tick(), follower.node.reporter) == (None, None)
 
 
 @pytest.mark.parametrize(
@@ -202,7 +202,7 @@ def test_a_follower_refuses_a_stop_that_rests_on_another_round_or_that_its_user_
     leader, follower, _ = led(**settings)
     leader.decide(Action.STOP, ended, round)
 
-    assert (follower.tick(), follower.reporter) == (None, None)
+    assert (follower.tick(), follower.node.reporter) == (None, None)
     until(lambda: leader.heard.obeyed == 1)
 
 
@@ -241,7 +241,7 @@ def test_a_node_that_missed_the_last_round_proves_nothing(start):
     meet(leader, follower)
     with repeating(follower.tick):
         tick_until(leader, lambda: leader.confirmation)
-    leader._leader.patience_s, leader.confirmation.due_s = 0.1, 0
+    leader.role.patience_s, leader.confirmation.due_s = 0.1, 0
 
     assert (leader.tick(), leader.confirmation.doubts) == (None, 1)
-    assert len(leader.view.processes) == 1
+    assert len(leader.role.view.processes) == 1

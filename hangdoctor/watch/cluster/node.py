@@ -11,15 +11,16 @@ from typing import Any
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.matching.worlds import Membership, Process
 from hangdoctor.analysis.summary import nodes
-from hangdoctor.model.cluster import CallChecksum, Member, NodeExcerpt, Phase
-from hangdoctor.model.diagnosis import Job
+from hangdoctor.model.cluster import CallChecksum, Decision, Member, NodeExcerpt, NodeProgress, Phase
+from hangdoctor.model.diagnosis import Diagnosis, Job
 from hangdoctor.model.stacks import package_of
 from hangdoctor.rundir import Run
 from hangdoctor.sources.cluster import digest, excerpt_cut
 from hangdoctor.sources.cluster.nodes import NodeInfo
 from hangdoctor.supervisor.collector import Collector
 from hangdoctor.supervisor.kv_store import TorchKVStore, node_name
-from hangdoctor.watch.cluster.peers import ALERT_S, Peers, key_of
+from hangdoctor.watch.cluster.peers import Peers, key_of
+from hangdoctor.watch.outcome import Listener
 from hangdoctor.watch.stall import Cuts
 
 EXCERPT_BYTES = 256 << 10
@@ -28,8 +29,8 @@ STARTED_S, STARTING_S = 0.5, 10.0
 
 
 class Node:
-    def __init__(self, run: Run, run_id: str | None, collector: Collector) -> None:
-        self.run, self.run_id, self.collector = run, run_id, collector
+    def __init__(self, run: Run, run_id: str | None, collector: Collector, listener: Listener) -> None:
+        self.run, self.run_id, self.collector, self.listener = run, run_id, collector, listener
         self.peers: Peers | None = None
         self.processes: list[Process] = []
         self.spans_nodes = False  # its newest world has ranks that this run folder does not hold
@@ -37,6 +38,10 @@ class Node:
         self.round = 0
         self.cuts: Cuts = []  # where the logs end, while a stalled job is being ended
         self.phase = Phase.RUNNING
+        self.progress = NodeProgress()
+        self.stop: Decision | None = None  # the decision to stop that this node has accepted
+        self.verdict: Diagnosis | None = None  # on the whole job, whose ranks have all ended
+        self.reporter: Member | None = None  # the other node that has printed the newest report
         self._member: Member | None = None
         self._store: str | None = None
         self._sought: set[str] = set()  # the processes for which a store has been tried
@@ -116,8 +121,11 @@ class Node:
             self._offered = state
             self.publish(asked=False)
 
-    def digest(self) -> list[str]:
-        return digest.lines(self.excerpt(digest.MOST_BYTES)) if self.spans_nodes and self.processes else []
+    def print_digest(self) -> None:
+        if self.spans_nodes and self.processes:
+            with contextlib.suppress(OSError):
+                for line in digest.lines(self.excerpt(digest.MOST_BYTES)):
+                    self.listener.say(line)
 
     def release_exits(self, replay: Replay) -> None:
         """The last ranks to leave keep their launcher's store alive until the nodes have compared their calls."""
@@ -127,13 +135,6 @@ class Node:
             if peers.seeking or (peers.present and peers.name not in request.finished):
                 return
         self.collector.release_exits([process.name for process in replay.processes.values() if process.exiting])
-
-    def await_go(self, decision: int, patience_s: float) -> None:
-        """Until the leading node lets the others act on that ruling."""
-        peers, deadline = self.peers, time.monotonic() + patience_s
-        while peers and (leader := peers.leader) and leader.request.go < decision and time.monotonic() < deadline:
-            peers.alert()
-            time.sleep(ALERT_S / 2)
 
     def close(self) -> None:
         if self.peers is not None:

@@ -12,6 +12,7 @@ import hashlib
 import os
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -45,7 +46,7 @@ class Peers:
     def __init__(self, member: Member, runs: Path, run_id: str | None) -> None:
         self.name, self.status, self.size = member.name, Status(member=member), 0
         self.key = None if run_id is None else key_of(run_id)
-        self.decision: tuple[Member, Decision] | None = None  # the newest that another node has made
+        self._decision: tuple[Member, Decision] | None = None  # the newest that another node has made
         self.client: TorchKVStore | None = None
         self.lost_after_s = LOST_AFTER_S
         self._runs, self._by_id = runs, run_id is not None
@@ -80,9 +81,26 @@ class Peers:
         """Look often for a while."""
         self._alert_s = time.monotonic()
 
+    def wait_until(self, condition: Callable[[], bool], limit_s: float) -> None:
+        deadline = time.monotonic() + limit_s
+        while not condition() and time.monotonic() < deadline:
+            self.alert()
+            time.sleep(ALERT_S / 2)
+
+    @property
+    def new_decision(self) -> tuple[Member, Decision] | None:
+        """One that this node has not handled yet, and who made it. That leader may have left since."""
+        newest = self._decision
+        return newest if newest and newest[1].number > self.status.obeyed else None
+
     @property
     def peers(self) -> list[Peer]:
         return [peer for _, peer in sorted(self._peers.copy().items()) if peer.live]
+
+    @property
+    def statuses(self) -> list[Status]:
+        """Of this node and all its peers."""
+        return [self.status, *(peer.status for peer in self.peers)]
 
     @property
     def present(self) -> list[Peer]:
@@ -102,7 +120,7 @@ class Peers:
     @property
     def members(self) -> list[Member]:
         """All that have been heard, or heard of."""
-        statuses = [self.status, *(peer.status for peer in self.peers)]
+        statuses = self.statuses
         known = [*(member for status in statuses for member in status.request.members), *(s.member for s in statuses)]
         return sorted({member.name: member for member in known}.values(), key=lambda member: member.name)
 
@@ -225,7 +243,7 @@ class Peers:
             self.alert()
         if peer.live and self.leader is None and status.excerpt != (peer.excerpt.serial if peer.excerpt else 0):
             peer.excerpt = codec.unpack(NodeExcerpt, self._get([f"{name}.excerpt"])[0]) or peer.excerpt
-        if peer.live and status.request.decision > (self.decision[1].number if self.decision else 0):
+        if peer.live and status.request.decision > (self._decision[1].number if self._decision else 0):
             if decision := codec.unpack(Decision, self._get([f"{name}.ruling"])[0]):
-                self.decision = status.member, decision
+                self._decision = status.member, decision
         peer.status = status
