@@ -1,10 +1,11 @@
-"""pytest's end of the line to the sidecar, the process that does the watching.
+"""pytest's end of the connection to the sidecar, the process that does the watching.
 
 The watching is not done on a thread of pytest's, because tests fork, patch the clock, and may be ranks themselves.
 """
 
 from __future__ import annotations
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -24,10 +25,10 @@ class Result(TypedDict, total=False):
     watched: bool  # every rank of a world was recorded, or enough of them for a finding
     stopped: bool
     failure: str
-    commands: str  # for GitHub, as is the summary
-    summary: str
+    commands: str  # GitHub's workflow commands
+    summary: str  # for GitHub's job summary
     accepted: list[str]
-    unmatched: list[str]  # acceptances
+    unmatched: list[str]  # the acceptances that matched no finding
     gaps: list[str]
     broken: str  # why nothing is being watched any more
 
@@ -40,7 +41,7 @@ def interrupt_signal() -> signal.Signals:
 class SidecarClient:
     def __init__(self) -> None:
         self._has_stopped = False
-        self._line, theirs = Pipe()
+        self._connection, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "hangdoctor.pytest_plugin.sidecar", str(theirs.fileno()), str(os.getpid())],
@@ -53,8 +54,8 @@ class SidecarClient:
 
     def ask(self, *request: object) -> Any:
         try:
-            self._line.send(request)
-            while (answer := self._line.recv()) == STOPPING:
+            self._connection.send(request)
+            while (answer := self._connection.recv()) == STOPPING:
                 self._has_stopped = True
         except (EOFError, OSError):
             raise HangdoctorError("the process that watches the ranks has died", help="please report this") from None
@@ -63,18 +64,16 @@ class SidecarClient:
         return answer
 
     def is_interrupted(self) -> bool:
-        return not self._line.closed and self._line.poll() and self._process.poll() is None
+        return not self._connection.closed and self._connection.poll() and self._process.poll() is None
 
     def has_stopped_ranks(self) -> bool:
         """In this test or an earlier one. Any thread may ask."""
         return self.is_interrupted() or self._has_stopped
 
     def close(self) -> None:
-        try:
-            self._line.send(("close",))  # a fork of ours may hold the line open, so closing it is not enough
-        except OSError:
-            pass
-        self._line.close()
+        with contextlib.suppress(OSError):
+            self._connection.send(("close",))  # a fork of ours may hold it open, so closing it is not enough
+        self._connection.close()
         try:
             self._process.wait(EXIT_PATIENCE_S)
         except subprocess.TimeoutExpired:

@@ -38,7 +38,7 @@ def register(config: pytest.Config) -> None:
     folder = settings.dir and config.invocation_params.dir / settings.dir.expanduser()
     config.pluginmanager.register(PytestHooks(replace(settings, dir=folder)), "hangdoctor-watching")
     if not hasattr(config, "workerinput"):
-        config.pluginmanager.register(Summary(), "hangdoctor-tally")
+        config.pluginmanager.register(Summary(), "hangdoctor-summary")
 
 
 def _usage_error(error: HangdoctorError) -> pytest.UsageError:
@@ -68,8 +68,8 @@ class PytestHooks:
         for name, value in {**variables, WATCHED_BY: str(self._pid)}.items():
             patch.setenv(name, value)
         patch.setattr(os, "kill", self._sparing_pytest(os.kill))
-        own_process.join(probe)
-        self._undo.callback(own_process.leave)
+        own_process.load_probe(probe)
+        self._undo.callback(own_process.stop_recording)
         if threading.current_thread() is threading.main_thread():
             earlier = signal.signal(interrupt_signal(), self._interrupt)
             self._undo.callback(signal.signal, interrupt_signal(), earlier or signal.SIG_DFL)
@@ -108,7 +108,7 @@ class PytestHooks:
             own_process.end_log()
         answer = self._ask("end", report.passed, report.skipped)
         result: Result = answer or (Result(broken=self._broken) if self._broken else Result())
-        if self._stopped and report.failed:  # it trips over the ranks that we have ended
+        if self._stopped and report.failed:  # a later phase fails only because we have ended the ranks
             report.outcome, report.longrepr = "passed", None
         self._stopped |= result.get("stopped", False)
         if failure := result.pop("failure", None):

@@ -12,7 +12,7 @@ _C10D = "torch.distributed.distributed_c10d"
 _hook: Any = None  # the probe's start-up hook, if it was we who loaded it
 
 
-def join(folder: str) -> None:
+def load_probe(folder: str) -> None:
     """A process that runs under `hangdoctor run` has a probe already, and keeps it."""
     global _hook
     if _hook is None and not has_probe():
@@ -47,7 +47,7 @@ def end_log() -> None:
     sys.modules[_BOOT].end_log()
 
 
-def leave() -> None:
+def stop_recording() -> None:
     if _hook is not None and _BOOT in sys.modules:
         sys.modules[_BOOT].record_into(None)
     elif _hook is not None:
@@ -58,7 +58,7 @@ def _export_wrappers() -> None:
     """Where torch was imported before us, its other modules still hold the functions that the probe has wrapped."""
     if _C10D not in sys.modules:
         return
-    wrappers = {name: value for name, value in vars(sys.modules[_C10D]).items() if type(value) is type(join)}
+    wrappers = {name: value for name, value in vars(sys.modules[_C10D]).items() if type(value) is type(load_probe)}
     for module_name, module in list(sys.modules.items()):
         if module_name.startswith("torch.distributed"):
             held = getattr(module, "__dict__", {})

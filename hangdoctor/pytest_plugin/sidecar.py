@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from multiprocessing.connection import Connection
-from typing import Any
 
 import psutil
 
@@ -21,10 +20,9 @@ from hangdoctor.pytest_plugin.client import STOPPING, Result, interrupt_signal
 from hangdoctor.report import github, terminal
 from hangdoctor.report.plain import one_line
 from hangdoctor.report.wording import headline
-from hangdoctor.settings import Settings
 from hangdoctor.supervisor import inject
 from hangdoctor.supervisor.collector import Collector
-from hangdoctor.watch.suite import PytestPhase, Suite
+from hangdoctor.watch.suite import Suite
 from hangdoctor.watch.watcher import TICK_S
 
 TEST_PATIENCE_S = 2.0  # how long a test has to notice by itself that its ranks are gone
@@ -33,41 +31,39 @@ UNHEARD_INTERRUPTS = 5
 
 
 class Sidecar:
-    def __init__(self, line: Connection, runner: psutil.Process, settings: Settings, suite: Suite) -> None:
-        self.line, self.runner, self.settings, self.suite = line, runner, settings, suite
+    def __init__(self, connection: Connection, suite: Suite) -> None:
+        self.connection, self.runner, self.settings, self.suite = connection, suite.runner, suite.settings, suite
         self.test_stopped = False
         self.interrupt_at_s: float | None = None
         self.interrupts = 0
-        suite.before_stop = lambda: line.send(STOPPING)
+        suite.before_stop = lambda: connection.send(STOPPING)
 
     def serve(self) -> None:
+        """Raises EOFError if pytest ends without closing the connection."""
+        actions: dict[str, Callable[..., object]] = {
+            "begin": self._begin,
+            "end": self._end,
+            "hold": self.suite.hold_timeouts,
+            "alone": lambda: not self.suite.other_ranks(),
+        }
         tick_at_s = 0.0
         while os.getppid() == self.runner.pid:
-            if self.line.poll(max(tick_at_s - time.monotonic(), 0)):
-                verb, *arguments = self.line.recv()
+            if self.connection.poll(max(tick_at_s - time.monotonic(), 0)):
+                verb, *arguments = self.connection.recv()
                 if verb == "close":
                     return
-                self.line.send(self._answer(verb, *arguments))
+                self.connection.send(actions[verb](*arguments))
             else:
                 self.suite.tick()
                 self._interrupt_if_stuck()
                 tick_at_s = time.monotonic() + TICK_S
         raise EOFError
 
-    def _answer(self, verb: str, *arguments: Any) -> object:
-        actions: dict[str, Callable[..., object]] = {
-            "begin": self._begin,
-            "end": self._end,
-            "hold": self.suite.hold_timeouts,
-            "alone": lambda: not self.suite.others(),
-        }
-        return actions[verb](*arguments)
-
     def _begin(self, name: str, exempt: bool) -> None:
         self.test_stopped &= name != "setup"
         self.interrupt_at_s = time.monotonic() + TEARDOWN_PATIENCE_S if self.test_stopped else None
         self.interrupts = 0
-        self.suite.begin(PytestPhase(name, exempt))
+        self.suite.begin(name, exempt)
 
     def _interrupt_if_stuck(self) -> None:
         """A test may wait for ever for an answer from the ranks that were stopped."""
@@ -82,30 +78,30 @@ class Sidecar:
             print(f"\n{terminal.text(self.suite.stopped)}", file=sys.stderr)
             _Console().say("pytest's own process cannot be interrupted where it waits; it goes on when torch times out")
         if self.interrupts == 1:
-            self.line.send(STOPPING)
+            self.connection.send(STOPPING)
         with contextlib.suppress(psutil.Error):
             self.runner.send_signal(interrupt_signal())
 
     def _end(self, passed: bool, skipped: bool) -> Result:
-        exempt = self.suite.phase is None or self.suite.phase.exempt
+        exempt = self.suite.exempt
         diagnosis = self.suite.end(passed=passed)
         result = Result(stopped=True) if self.suite.stopped else Result()
         self.test_stopped |= bool(result)
         if diagnosis is not None and not exempt:
             result.update(self._result(diagnosis, skipped))
-        self.suite.tidy()
+        self.suite.clear_ended_logs()
         return result
 
     def _result(self, diagnosis: Diagnosis, skipped: bool) -> Result:
         # Whether an acceptance matches nothing is known only after the last test.
-        of_none = {accepted.unmatched(acceptance) for acceptance in self.settings.judging.accepted}
-        notes = tuple(note for note in diagnosis.notes if note not in of_none)
+        unmatched = {accepted.unmatched(acceptance) for acceptance in self.settings.judging.accepted}
+        notes = tuple(note for note in diagnosis.notes if note not in unmatched)
         failed = diagnosis.verdict == Verdict.FAULT or self.suite.stopped is not None
         watched = failed or 0 < diagnosis.ranks_seen == diagnosis.ranks_expected
         result = Result(
             watched=watched,
             accepted=[one_line(note.message) for note in notes if note.message.startswith(accepted.PREFIX)],
-            unmatched=[one_line(note.message) for note in diagnosis.notes if note in of_none],
+            unmatched=[one_line(note.message) for note in diagnosis.notes if note in unmatched],
             gaps=[] if watched else [one_line(gap.message) for gap in diagnosis.gaps],
         )
         if failed and (self.suite.stopped or not skipped):  # ranks may skip a test by an exit code, as torch's do
@@ -128,8 +124,8 @@ class _Console:
         self.say(": ".join(headline(diagnosis)))
 
 
-def main(line: Connection, runner: psutil.Process) -> None:
-    _, settings = line.recv()
+def main(connection: Connection, runner: psutil.Process) -> None:
+    _, settings = connection.recv()
     with contextlib.ExitStack() as stack:
         try:
             run = rundir.create(settings.dir)
@@ -138,18 +134,19 @@ def main(line: Connection, runner: psutil.Process) -> None:
             collector = stack.enter_context(Collector())
             inject.install(run, collector.folder)
         except OSError as error:
-            line.send(HangdoctorError(f"cannot record: {error}", help="pass a `--hangdoctor-dir` that can be written"))
+            advice = "pass a `--hangdoctor-dir` that can be written"
+            connection.send(HangdoctorError(f"cannot record: {error}", help=advice))
             return
         suite = Suite(run, settings, collector, _Console(), runner)
-        line.send((str(run.probe), inject.variables(run, os.environ)))
+        connection.send((str(run.probe), inject.variables(run, os.environ)))
         try:
-            Sidecar(line, runner, settings, suite).serve()
+            Sidecar(connection, suite).serve()
         except (EOFError, ConnectionError):  # pytest was killed, and nobody else knows of its ranks
             suite.end_ranks()
         except Exception as error:
             suite.end_ranks()  # unwatched, they could hang the run for ever
-            line.send(HangdoctorError(f"hangdoctor itself failed: {error!r}", help="please report this"))
-        if suite.others():  # they go on recording by themselves; marked as ended, the folder makes room in its turn
+            connection.send(HangdoctorError(f"hangdoctor itself failed: {error!r}", help="please report this"))
+        if suite.other_ranks():  # they go on recording by themselves; marked as ended, the folder is removed later
             discarding.pop_all()
             run.save_json(run.ending.name, {"ended": Ending.EXITED})
 

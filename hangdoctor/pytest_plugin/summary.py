@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 from typing import Any
 
 import pytest
@@ -57,12 +56,8 @@ class Summary:
         if problem:
             terminalreporter.write_line(f"error: {problem}", red=True)
         if self._faults:
-            terminalreporter.write(self._for_github())
+            from hangdoctor.report import github
 
-    def _for_github(self) -> str:
-        from hangdoctor.report import github
-
-        log = io.StringIO()
-        for result in list(self._faults.values())[: github.MOST_ANNOTATIONS] if github.running() else ():
-            github.publish(result["commands"], result["summary"], log)
-        return log.getvalue()
+            if github.running():
+                for result in list(self._faults.values())[: github.MOST_ANNOTATIONS]:
+                    github.publish(result["commands"], result["summary"], terminalreporter)

@@ -1,1 +1,1 @@
-"""Owns processes and the clock, and concludes nothing."""
+"""Starts, samples and ends a job's processes, and copies their logs. It concludes nothing."""

@@ -20,7 +20,7 @@ from hangdoctor.probe.copier import Copier
 from hangdoctor.probe.writer import LogWriter
 from hangdoctor.supervisor import exit_status
 
-PERIOD_S = 0.25  # the fastest loop of calls needs about twice as long to lap a spool
+PERIOD_S = 0.25  # the fastest loop of calls needs about twice as long to fill a spool's ring buffer
 BUSY_PERIOD_S = 0.1
 DYING_S = 0.5
 
@@ -54,8 +54,8 @@ class Collector:
         self._lock = threading.RLock()
         self._closing = threading.Event()
         self._selector = selectors.DefaultSelector()
-        self._bell = os.pipe()  # wakes the thread when it is time to end
-        self._selector.register(self._bell[0], selectors.EVENT_READ)
+        self._wake_pipe = os.pipe()  # wakes the thread when it is time to end
+        self._selector.register(self._wake_pipe[0], selectors.EVENT_READ)
         self._thread = threading.Thread(target=self._run, name="hangdoctor-collector", daemon=True)
         lock = os.path.join(self.folder, spool.SUPERVISOR_LOCK)
         self._alive = os.open(lock + ".new", os.O_RDWR | os.O_CREAT, 0o600)
@@ -68,14 +68,14 @@ class Collector:
 
     def __exit__(self, *_: object) -> None:
         self._closing.set()
-        os.close(self._bell[1])
+        os.close(self._wake_pipe[1])
         self._thread.join(timeout=2)  # it may be caught in a disk that has stalled
         survivors = [rank for rank in list(self._ranks.values()) if rank.process and rank.process.is_running()]
         if not self._thread.is_alive():
             for rank in list(self._ranks.values()):
                 self._release(rank, remove=False)
             self._selector.close()
-            os.close(self._bell[0])
+            os.close(self._wake_pipe[0])
         os.close(self._alive)
         if not survivors and (self._thread.is_alive() or not copier.spools_in(self.folder)):
             shutil.rmtree(self.folder, ignore_errors=True)
@@ -105,7 +105,7 @@ class Collector:
                 rank.copier.note(fact, permanent=True)
 
     def release_exits(self, names: Collection[str] | None) -> None:
-        """Of those processes, or of all."""
+        """Lets those processes, or all, finish their exit."""
         with self._lock:
             for rank in self._ranks.values():
                 if names is None or rank.name in names:
@@ -129,7 +129,7 @@ class Collector:
                 before = {rank: rank.copier.ring.cursor for rank in self._ranks.values()}
                 self._collect()
                 busy = any(rank.copier.ring.cursor - cursor > spool.SLOTS // 32 for rank, cursor in before.items())
-            # A death wakes us at once: its order, and its status while it is a zombie, say who took whom down.
+            # A death wakes us at once: the order of deaths shows who failed first, and only a zombie has a status.
             self._selector.select(BUSY_PERIOD_S if busy else PERIOD_S)
 
     def _collect(self) -> None:

@@ -6,12 +6,13 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
 
 from hangdoctor.errors import EvidenceError
+from hangdoctor.supervisor import procfs
 
 # Rank and world size, by launcher. The first that any rank has applies to all.
 _NUMBERINGS = (
@@ -28,7 +29,7 @@ _BACKEND_THREAD = re.compile(r"gloo|nccl", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
-class Found:
+class RankProcess:
     process: psutil.Process
     environ: dict[str, str]
     job: str | None
@@ -36,7 +37,7 @@ class Found:
     world_size: int | None = None
 
 
-def find_ranks(pid: int) -> list[Found]:
+def find_ranks(pid: int) -> list[RankProcess]:
     try:
         given = psutil.Process(pid)
         if given.status() == psutil.STATUS_ZOMBIE:
@@ -47,17 +48,16 @@ def find_ranks(pid: int) -> list[Found]:
         ) from None
     ranks = list(_ranks_under(given))
     if given in ranks:
-        ranks = list(dict.fromkeys([*ranks, *_peers(given)]))
+        ranks = list(dict.fromkeys([*ranks, *_other_ranks(given)]))
     if not ranks:
         raise EvidenceError(
             f"neither process {pid} nor any below it is a rank that has loaded torch",
             help="give the pid of the launcher or of a rank; for another user's job, use sudo",
         )
     found = _numbered(ranks)
-    if len(jobs := {each.job for each in found} - {None}) > 1:
-        examples = ", ".join(
-            str(next(each.process.pid for each in found if each.job == job)) for job in sorted(jobs, key=str)
-        )
+    jobs = {each.job: each.process.pid for each in reversed(found) if each.job is not None}  # each with its first rank
+    if len(jobs) > 1:
+        examples = ", ".join(str(jobs[job]) for job in sorted(jobs))
         raise EvidenceError(f"{len(jobs)} jobs run below process {pid}", help=f"give a rank of one of them: {examples}")
     return found
 
@@ -78,7 +78,7 @@ def _ranks_under(process: psutil.Process) -> Iterator[psutil.Process]:
             yield from _ranks_under(child)
 
 
-def _peers(rank: psutil.Process) -> Iterator[psutil.Process]:
+def _other_ranks(rank: psutil.Process) -> Iterator[psutil.Process]:
     """The ranks with the same rendezvous, wherever they were started; without one, `mp.spawn`'s other children."""
     job = _job(_environ(rank))
     with suppress(psutil.Error):
@@ -108,11 +108,9 @@ def has_loaded(process: psutil.Process, library: str) -> bool | None:
 
 
 def _communicates(process: psutil.Process) -> bool:
-    for name in Path(f"/proc/{process.pid}/task").glob("*/comm"):
-        with suppress(OSError):
-            if name.parent.name != str(process.pid) and _BACKEND_THREAD.search(name.read_text(errors="replace")):
-                return True
-    return False
+    """Whether it has a thread of Gloo or NCCL."""
+    threads = [folder.name for folder in Path(f"/proc/{process.pid}/task").glob("*") if folder.name != str(process.pid)]
+    return any(_BACKEND_THREAD.search(procfs.read(process.pid, f"task/{thread}/comm")) for thread in threads)
 
 
 def _environ(process: psutil.Process) -> dict[str, str]:
@@ -123,24 +121,23 @@ def _environ(process: psutil.Process) -> dict[str, str]:
 
 
 def _job(environ: dict[str, str]) -> str | None:
-    keys = next((keys for keys in _JOB_KEYS if all(key in environ for key in keys)), None)
-    return keys and ":".join(environ[key] for key in keys) or None
+    for keys in _JOB_KEYS:
+        if all(key in environ for key in keys):
+            return ":".join(environ[key] for key in keys) or None
+    return None
 
 
-def _numbered(ranks: list[psutil.Process]) -> list[Found]:
+def _numbered(ranks: list[psutil.Process]) -> list[RankProcess]:
     """A numbering holds only if it tells the ranks apart: under `mp.spawn` they all inherit one Slurm task's."""
     environs = [_environ(process) for process in ranks]
-    numbers: list[tuple[int | None, int | None]] = [(None, None)] * len(ranks)
-    for names in _NUMBERINGS:
-        given = [(_number(environ.get(names[0])), _number(environ.get(names[1]))) for environ in environs]
-        if None not in (values := [rank for rank, _ in given]) and len(set(values)) == len(values):
-            numbers = given
-            break
-    return [
-        Found(process, environ, _job(environ), *pair)
-        for process, environ, pair in zip(ranks, environs, numbers, strict=True)
-    ]
+    found = [RankProcess(process, environ, _job(environ)) for process, environ in zip(ranks, environs, strict=True)]
+    for rank, size in _NUMBERINGS:
+        numbered = [replace(each, rank=_number(each, rank), world_size=_number(each, size)) for each in found]
+        if len({each.rank for each in numbered} - {None}) == len(found):
+            return numbered
+    return found
 
 
-def _number(text: str | None) -> int | None:
-    return int(text) if text and re.fullmatch(r"[0-9]{1,6}", text) else None
+def _number(found: RankProcess, variable: str) -> int | None:
+    text = found.environ.get(variable, "")
+    return int(text) if re.fullmatch(r"[0-9]{1,6}", text) else None

@@ -1,6 +1,6 @@
 """Places where the supervisors of a job leave values for each other: a shared folder, and the job's own store.
 
-Each key has one writer. A board that fails raises OSError, and the job never notices.
+Each key has one writer. A store that fails raises OSError, and the job never notices.
 """
 
 from __future__ import annotations
@@ -75,19 +75,18 @@ class TorchKVStore:
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             env={**os.environ, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"},
-            start_new_session=True,  # a signal to the job's group must leave it for the last words
+            start_new_session=True,  # it must outlive a signal to the job's group, for the final exchange
         )
-        self.pid = self._client.pid
         self._prefix = f"hangdoctor/{prefix}/"
         self._names: dict[int, str] = {}
 
     def join(self, name: str) -> str:
-        """Sign in. Returns a word that is the same for all who use this very store, and for nobody else."""
-        word = str(self._ask("claim", self._prefix + "job", secrets.token_hex(8)))
-        if not re.fullmatch("[0-9a-f]{16}", word):
+        """Registers this node. Returns a random id that is shared by exactly those who use this very store."""
+        job_id = str(self._ask("claim", self._prefix + "job", secrets.token_hex(8)))
+        if not re.fullmatch("[0-9a-f]{16}", job_id):
             raise OSError("the store holds something else under our keys")
         self.put(f"node/{self._ask('add', self._prefix + 'nodes', '1')}", name.encode())
-        return word
+        return job_id
 
     def names(self) -> list[str]:
         count = min(self._ask("add", self._prefix + "nodes", "0"), MOST_NODES)

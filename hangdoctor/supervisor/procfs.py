@@ -1,5 +1,7 @@
 """What Linux's /proc says of a process or thread. One that has gone, or that we may not see, is never an error."""
 
+from __future__ import annotations
+
 from pathlib import Path
 
 

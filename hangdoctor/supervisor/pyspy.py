@@ -17,21 +17,23 @@ class NoStacks(Exception):
     """py-spy is missing, was denied, or could not read the process."""
 
 
-def dump(pid: int, *options: str) -> list[dict[str, Any]]:
+def dump(pid: int, *, with_locals: bool = False) -> list[dict[str, Any]]:
     """py-spy's threads, as its JSON has them. The process is never paused, so this works on a stopped one too."""
     folders = [sysconfig.get_path("scripts"), os.path.dirname(sys.executable), os.environ.get("PATH", "")]
     program = shutil.which("py-spy", path=os.pathsep.join(folders))
     if program is None:
         raise NoStacks("py-spy is not installed")
-    command = [program, "dump", "--json", "--full-filenames", "--nonblocking", *options, "--pid", str(pid)]
-    try:
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=PATIENCE_S)
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise NoStacks(str(error)) from None
-    try:
-        return list(json.loads(done.stdout))
-    except ValueError:
-        raise NoStacks(" ".join(done.stderr.decode(errors="replace").split())[:300]) from None
+    wanted = ["--locals"] if with_locals else []
+    for options in (wanted, wanted, []):  # a running process can change while py-spy reads it
+        command = [program, "dump", "--json", "--full-filenames", "--nonblocking", *options, "--pid", str(pid)]
+        try:
+            done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=PATIENCE_S)
+            return list(json.loads(done.stdout))
+        except (OSError, subprocess.TimeoutExpired) as error:
+            reason = str(error)
+        except ValueError:
+            reason = " ".join(done.stderr.decode(errors="replace").split())[:300]
+    raise NoStacks(reason.partition(" Stack backtrace")[0])
 
 
 def frames(thread: dict[str, Any]) -> list[list[Any]]:

@@ -65,9 +65,8 @@ def _from_outside(rank: Rank) -> dict[str, Any] | None:
 
 
 def _dump(process: psutil.Process | None) -> list[dict[str, Any]]:
-    for _ in range(3):  # a process that is not paused can change under py-spy's hands
-        with contextlib.suppress(pyspy.NoStacks):
-            return pyspy.dump(process.pid) if process and process.is_running() else []
+    with contextlib.suppress(pyspy.NoStacks):
+        return pyspy.dump(process.pid) if process and process.is_running() else []
     return []
 
 

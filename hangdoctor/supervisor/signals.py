@@ -27,8 +27,8 @@ class Forwarder:
     """
 
     def __init__(self, *, own_process: bool) -> None:
-        self._own_process = own_process
-        self.hears_children = False  # the end of a child cuts `receive` short
+        self.own_process = own_process
+        self.wakes_on_child_exit = False  # the end of a child cuts `receive` short
         self._received: queue.SimpleQueue[int | None] = queue.SimpleQueue()
         self._earlier: dict[int, Any] = {}
         self._witness: subprocess.Popen[bytes] | None = None
@@ -39,14 +39,14 @@ class Forwarder:
             for number in (getattr(signal, name) for name in FORWARDED):
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):  # under nohup the job ignores it too
                     self._catch(number)
-            if self._own_process and signal.getsignal(signal.SIGCHLD) == signal.SIG_DFL:
+            if self.own_process and signal.getsignal(signal.SIGCHLD) == signal.SIG_DFL:
                 self._earlier[signal.SIGCHLD] = signal.signal(signal.SIGCHLD, lambda *_: self.wake())
-                self.hears_children = True
-            self._call_witness()
+                self.wakes_on_child_exit = True
+            self._replace_witness()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._dismiss_witness()
+        self._end_witness()
         for number, handler in self._earlier.items():
             signal.signal(number, handler)
 
@@ -54,12 +54,11 @@ class Forwarder:
         """The job has inherited what we ignore, but it may set a handler of its own, as torchrun does."""
         numbers = (getattr(signal, name) for name in IGNORED_IN_BACKGROUND)
         ignored = [number for number in numbers if signal.getsignal(number) == signal.SIG_IGN]
-        if ignored and self._own_process and threading.current_thread() is threading.main_thread():
+        if ignored and self.own_process and threading.current_thread() is threading.main_thread():
             self._job_pid = job.pid
-            self._dismiss_witness()  # it ignores them too
             for number in ignored:
                 self._catch(number)
-            self._call_witness()
+            self._replace_witness()  # the first one has inherited that we ignored them
         return job
 
     @property
@@ -95,17 +94,17 @@ class Forwarder:
             code = self._witness.wait(WITNESS_S) if self._witness else None
         except subprocess.TimeoutExpired:
             return False
-        self._dismiss_witness()
-        self._call_witness()
+        self._replace_witness()
         return code == -number
 
-    def _call_witness(self) -> None:
+    def _replace_witness(self) -> None:
+        self._end_witness()
         with contextlib.suppress(OSError):
             silent = subprocess.DEVNULL
             command = ["/bin/sh", "-c", "ulimit -c 0; read _"]
             self._witness = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=silent, stderr=silent, env={})
 
-    def _dismiss_witness(self) -> None:
+    def _end_witness(self) -> None:
         witness, self._witness = self._witness, None
         if witness:
             witness.kill()

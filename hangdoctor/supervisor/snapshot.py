@@ -19,7 +19,7 @@ from typing import Any
 import psutil
 
 from hangdoctor.supervisor import procfs, pyspy
-from hangdoctor.supervisor.discovery import Found, has_loaded
+from hangdoctor.supervisor.discovery import RankProcess, has_loaded
 
 ROUNDS = 4
 _KEPT_LOCALS = ("group", "src", "dst", "group_src", "group_dst", "tag")
@@ -27,7 +27,7 @@ _DUMP_PREFIXES = ("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE")
 Threads = list[dict[str, Any]]
 
 
-def snapshot(ranks: list[Found], seconds: float) -> dict[str, Any]:
+def snapshot(ranks: list[RankProcess], seconds: float) -> dict[str, Any]:
     started = time.monotonic()
     switches = [_switches(found.process.pid) for found in ranks]
     rounds: list[list[Threads | str]] = []
@@ -35,25 +35,22 @@ def snapshot(ranks: list[Found], seconds: float) -> dict[str, Any]:
         for number in range(ROUNDS):
             time.sleep(max(0.0, started + seconds * number / (ROUNDS - 1) - time.monotonic()))
             rounds.append(list(pool.map(_dump, ranks)))
-    processes = [
-        _process(found, list(samples), before) for found, before, *samples in zip(ranks, switches, *rounds, strict=True)
-    ]
+    by_rank = zip(ranks, switches, *rounds, strict=True)
+    processes = [_process(found, samples, before) for found, before, *samples in by_rank]
     if len({process["rank"] for process in processes}) < len(processes):
         processes = [process | {"rank": None} for process in processes]
     return {"host": socket.gethostname(), "watched_s": round(time.monotonic() - started, 1), "processes": processes}
 
 
-def _dump(found: Found) -> Threads | str:
-    reason = ""
-    for options in (["--locals"], ["--locals"], []):  # a running process can change under py-spy's hands
-        try:
-            return pyspy.dump(found.process.pid, *options)
-        except pyspy.NoStacks as error:
-            reason = str(error).partition(" Stack backtrace")[0]
-    return reason
+def _dump(found: RankProcess) -> Threads | str:
+    """The threads, or why they could not be read."""
+    try:
+        return pyspy.dump(found.process.pid, with_locals=True)
+    except pyspy.NoStacks as error:
+        return str(error)
 
 
-def _process(found: Found, samples: list[Any], switches: int | None) -> dict[str, Any]:
+def _process(found: RankProcess, samples: list[Any], switches: int | None) -> dict[str, Any]:
     pid = found.process.pid
     read: list[Threads] = [sample for sample in samples if not isinstance(sample, str)]
     mains = [_main(threads, pid) for threads in read]
@@ -78,14 +75,15 @@ def _main(threads: Threads, pid: int) -> list[dict[str, Any]]:
 
 
 def _differ(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> bool:
-    if [(frame["filename"], frame["line"]) for frame in before] != [
-        (frame["filename"], frame["line"]) for frame in after
-    ]:
-        return True
-    return any(a["locals"] and b["locals"] and a["locals"] != b["locals"] for a, b in zip(before, after, strict=True))
+    for a, b in zip(before, after, strict=False):
+        if (a["filename"], a["line"]) != (b["filename"], b["line"]):
+            return True
+        if a["locals"] and b["locals"] and a["locals"] != b["locals"]:
+            return True
+    return len(before) != len(after)
 
 
-def _spawned_rank(frames: list[dict[str, Any]], found: Found) -> int | None:
+def _spawned_rank(frames: list[dict[str, Any]], found: RankProcess) -> int | None:
     """`mp.spawn` sets no variable. Its index is the rank on one node, unless the job's own locals say otherwise."""
     values = {
         local["repr"]
@@ -117,9 +115,9 @@ def _thread(pid: int, thread: dict[str, Any]) -> dict[str, Any]:
 def _source(pid: int, frame: dict[str, Any]) -> str:
     """The statement at that line, which may go on for a few more."""
     path = os.path.join(f"/proc/{pid}/cwd", frame["filename"])
-    lines = (
-        [linecache.getline(path, frame["line"] + more).strip() for more in range(4)] if os.path.isfile(path) else [""]
-    )
+    if not os.path.isfile(path):
+        return ""
+    lines = [linecache.getline(path, frame["line"] + more).strip() for more in range(4)]
     while len(lines) > 1 and lines[0].count("(") > lines[0].count(")"):
         lines[:2] = [lines[0] + lines[1]]
     return lines[0][:300]
@@ -129,25 +127,16 @@ def _arguments(frames: list[dict[str, Any]], index: int) -> list[dict[str, Any]]
     if not frames[index]["filename"].endswith("distributed_c10d.py"):
         return []
     kept = [local for local in frames[index].get("locals") or () if local["arg"] and local["name"] in _KEPT_LOCALS]
-    return [
-        {
-            "name": local["name"],
-            "arg": True,
-            "repr": _group(local, frames[index + 1 :]) if local["name"] == "group" else local["repr"],
-        }
-        for local in kept
-    ]
+    texts = [_group(local, frames[index + 1 :]) if local["name"] == "group" else local["repr"] for local in kept]
+    return [{"name": local["name"], "arg": True, "repr": text} for local, text in zip(kept, texts, strict=True)]
 
 
 def _group(local: dict[str, Any], callers: list[dict[str, Any]]) -> str:
     """A group's repr is only an address, so it goes by the name that a caller has for it."""
     theirs = [(frame["filename"], other) for frame in callers for other in frame.get("locals") or ()]
     names = [other["name"] for file, other in theirs if other["addr"] == local["addr"] and "/torch/" not in file]
-    passed = [
-        str(other["repr"])
-        for file, other in theirs
-        if file.endswith("c10d_logger.py") and other["name"] in ("args", "kwargs")
-    ]
+    wrappers = [other for file, other in theirs if file.endswith("c10d_logger.py")]
+    passed = [str(other["repr"]) for other in wrappers if other["name"] in ("args", "kwargs")]
     if local["repr"] == "None" or (passed and not any("ProcessGroup" in text or "..." in text for text in passed)):
         return "None"  # torch has replaced it with the default group
     return f"the group in `{names[-1]}`" if names else "a group that its caller passed"
@@ -164,9 +153,9 @@ def _state(process: psutil.Process) -> str:
         return "stopped"
     letters = Counter(procfs.thread_state(process.pid, thread.id)[0] for thread in threads)
     wait = procfs.thread_state(process.pid, process.pid)[1]
-    others = f"{letters['R']} of {len(threads)} threads run" + (
-        f", {letters['D']} wait for a disk or a driver" if letters["D"] else ""
-    )
+    others = f"{letters['R']} of {len(threads)} threads run"
+    if letters["D"]:
+        others += f", {letters['D']} wait for a disk or a driver"
     return f"its main thread is {status}{f' in `{wait}`' if wait else ''}; {others}"
 
 
@@ -177,7 +166,7 @@ def _switches(pid: int) -> int | None:
     return None
 
 
-def written_dumps(ranks: list[Found]) -> dict[int, Path]:
+def written_dumps(ranks: list[RankProcess]) -> dict[int, Path]:
     """By rank, the Flight Recorder dump that it wrote. An older file is another job's."""
     found = {}
     for each in ranks:

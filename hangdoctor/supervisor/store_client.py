@@ -1,4 +1,4 @@
-"""Runs in the job's own Python, from 3.7 on, and lends its supervisor torch's client for the job's store.
+"""Runs in the job's own Python, from 3.7 on, so that a supervisor without torch can use the job's TCPStore.
 
 It reads one JSON request a line and answers each. It opens no port, never waits for a key, and ends with its input.
 """

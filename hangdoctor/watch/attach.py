@@ -43,17 +43,16 @@ def collect(pid: int, *, seconds: float, folder: Path | None = None) -> Path:
 
 
 def _new_folder(folder: Path | None) -> Path:
-    stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
+    prefix = time.strftime("attach-%Y%m%d-%H%M%S-", time.gmtime())
     if folder is None:
         for place in rundir.default_folders()[:-1]:
             with suppress(OSError):
                 place.mkdir(0o700, parents=True, exist_ok=True)
-                return Path(tempfile.mkdtemp(prefix=f"attach-{stamp}-", dir=place))
+                return Path(tempfile.mkdtemp(prefix=prefix, dir=place))
     try:
         if folder is not None:
             folder.mkdir(parents=True, exist_ok=True)
-        return Path(tempfile.mkdtemp(prefix=f"attach-{stamp}-", dir=folder))
+        return Path(tempfile.mkdtemp(prefix=prefix, dir=folder))
     except OSError as error:
-        raise UsageError(
-            f"cannot write to {folder or 'the temporary folder'}: {error.strerror}", help="choose another `--dir`"
-        ) from None
+        where = folder or "the temporary folder"
+        raise UsageError(f"cannot write to {where}: {error.strerror}", help="choose another `--dir`") from None

@@ -1,4 +1,4 @@
-"""A deadlock between its report and the stop of the job. A proof covers only what we see, so it gets time to fail."""
+"""A deadlock between its report and the stop. A proof covers only what we see, so the job gets time to refute it."""
 
 from __future__ import annotations
 
@@ -16,9 +16,8 @@ MOST_DOUBTS = 3  # a busy host can miss a round of sampling, and that is no sign
 
 def delay_s(proof: Proof, settings: Settings) -> float:
     """From the report to the stop. A timeout that the job may mean to catch gets to fire first."""
-    queued = proof.needs_dumps  # which it does where a backend queues its calls
     own_s = 0 if proof.own_timeout_s is None else proof.own_timeout_s + PAST_OWN_TIMEOUT_S
-    return max(settings.confirmation_s(queued=queued), own_s)
+    return max(settings.confirmation_s(queued=proof.needs_dumps), own_s)  # only backends that queue have dumps
 
 
 def notice(proof: Proof, stop_in_s: float) -> str:

@@ -17,50 +17,43 @@ from hangdoctor.settings import Settings
 from hangdoctor.supervisor import launch
 from hangdoctor.supervisor.collector import Collector
 from hangdoctor.supervisor.signals import ENDING, Forwarder
-from hangdoctor.watch.cluster.watcher import LEAVE_S, VERDICT_S, JobWatcher
+from hangdoctor.watch.cluster.watcher import RAS_S, VERDICT_S, JobWatcher
 from hangdoctor.watch.disk_wait import DiskWait, GaveUp
 from hangdoctor.watch.outcome import Listener, Outcome, inconclusive
 from hangdoctor.watch.reports import ReportWriter
-from hangdoctor.watch.watcher import place_of
 
-PATIENCE_S = 10.0  # for work that has ceased to advance
+PATIENCE_S = 10.0  # for disk work that no longer advances
 GATE_PATIENCE_S = 600.0  # a gate is worth nothing without its verdict
 
 
 class Supervision:
     def __init__(
-        self,
-        run: Run,
-        settings: Settings,
-        collector: Collector,
-        listener: Listener,
-        signals: Forwarder,
-        own: bool,
-        strangers: set[psutil.Process],
+        self, run: Run, settings: Settings, collector: Collector, listener: Listener, signals: Forwarder
     ) -> None:
-        self.run, self.settings, self.collector, self.listener = run, settings, collector, listener
-        self.signals, self.own_process, self.strangers = signals, own, strangers
+        self.run, self.settings, self.collector = run, settings, collector
+        self.listener, self.signals = listener, signals
         self.watcher = JobWatcher(run, settings, collector, self)
         self.reports = ReportWriter(run, settings.on_hang, listener)
-        self.restarted: list[Diagnosis] = []
+        self.restarted: list[Diagnosis] = []  # of the attempts that we ended for the launcher to restart
         self.done = threading.Event()
         self.stopped: Diagnosis | None = None
         self.failure: Gap | None = None
         self.signalled: tuple[int, signal.Signals] | None = None
         self.signal_noted = False
-        self.told: set[object] = set()
+        self.strangers: set[psutil.Process] = set()  # our children that are not the job's
         self.seen: set[psutil.Process] = set()
 
-    def see_through(self, child: subprocess.Popen[bytes]) -> Outcome:
+    def watch_to_the_end(self, child: subprocess.Popen[bytes], strangers: set[psutil.Process]) -> Outcome:
+        self.strangers = strangers
         self.seen.add(psutil.Process(child.pid))
         watching = threading.Thread(target=self._watch, name="hangdoctor-watcher", daemon=True)
         watching.start()
         self._wait(child)
         self.done.set()
-        held_up = self._disk_wait().join(watching)
-        diagnosis = self._after_stop(child, self.stopped) if self.stopped else self._after_exit(child, held_up)
+        gave_up = self._disk_wait().join(watching)
+        diagnosis = self._after_stop(child, self.stopped) if self.stopped else self._after_exit(child, gave_up)
         interrupted = self.signalled is not None and self.signalled[1] == signal.SIGINT
-        told, reporter = self._was_told(diagnosis), self.watcher.node.reporter
+        told, reporter = self.watcher.has_reported(diagnosis), self.watcher.node.reporter
         return Outcome(diagnosis, self.run.path, interrupted, told, reporter.host if reporter else None)
 
     def say(self, line: str) -> None:
@@ -68,33 +61,29 @@ class Supervision:
 
     def report(self, diagnosis: Diagnosis, *, stall: bool) -> None:
         self.listener.report(diagnosis, stall=stall)
-        self.told.update(map(place_of, diagnosis.findings))
         if stall:
             self.reports.save(diagnosis)
             self.reports.call_hook(self.watcher.stalls)
 
-    def _was_told(self, diagnosis: Diagnosis) -> bool:
-        return self.told >= set(map(place_of, diagnosis.findings))
-
     def _report_stop(self, diagnosis: Diagnosis) -> None:
-        if not (self.watcher.confirmation and self._was_told(diagnosis)):
+        if not (self.watcher.confirmation and self.watcher.has_reported(diagnosis)):
             self.listener.report(diagnosis, stall=True)
 
     def _wait(self, child: subprocess.Popen[bytes]) -> None:
         # `check` also waits for ranks that a successful launcher left in the background.
-        while self.stopped is None and (child.poll() is None or self._has_stragglers(child)):
-            woken = self.signals.hears_children and child.returncode is None
+        while self.stopped is None and (child.poll() is None or self._has_ranks_left(child)):
+            woken = self.signals.wakes_on_child_exit and child.returncode is None
             if received := self.signals.receive(0.4 if woken else 0.05):
                 if received.name in ENDING:
                     self._take_signal(time.time_ns(), received)
                 self.signals.forward(received, child)
-            if self.own_process:
+            if self.signals.own_process:
                 hooks = (hook.pid for hook in self.reports.hooks)
                 launch.reap_orphans([child.pid, self.signals.witness_pid or 0, *hooks])
         if (received := self.signals.receive(0)) and received.name in ENDING:
             self._take_signal(time.time_ns() - int(1e9), received)
 
-    def _has_stragglers(self, child: subprocess.Popen[bytes]) -> bool:
+    def _has_ranks_left(self, child: subprocess.Popen[bytes]) -> bool:
         healthy = child.returncode == 0 and not self.signalled and not self.failure
         return self.settings.gate and healthy and bool(self.collector.processes())
 
@@ -138,7 +127,7 @@ class Supervision:
             self._report_stop(diagnosis)
             self.reports.call_hook(self.watcher.stalls, stem)
         self.say(f"ending the ranks for the launcher to restart them; the report is in {self.run.path / stem}.txt")
-        self.watcher.take_leave()
+        self.watcher.prepare_to_signal()
         ranks = self.collector.processes()
         launch.end(lambda: launch.family(ranks), self.settings.grace_s)
         self.watcher.begin_attempt()
@@ -150,18 +139,18 @@ class Supervision:
         if self.watcher.node.reporter is None:
             self.reports.call_hook(self.watcher.stalls)
         if not self.failure:
-            self._disk_wait(LEAVE_S + PATIENCE_S).call(self.watcher.take_leave)
+            self._disk_wait(RAS_S + PATIENCE_S).call(self.watcher.prepare_to_signal)
         launch.end(self._processes, self.settings.grace_s)
         child.poll()
         self._disk_wait().call(self.collector.settle)
         self.reports.await_hooks(max(self.settings.grace_s, PATIENCE_S))
         return diagnosis
 
-    def _after_exit(self, child: subprocess.Popen[bytes], held_up: GaveUp | None) -> Diagnosis:
+    def _after_exit(self, child: subprocess.Popen[bytes], gave_up: GaveUp | None) -> Diagnosis:
         code = launch.shell_code(child.returncode)
         by_signal = self.signalled is not None and (code != 0 or time.time_ns() - self.signalled[0] < 60e9)
         job = Job(Ending.SIGNAL if by_signal else Ending.EXITED, code, self.signalled[0] if self.signalled else None)
-        outcome: Diagnosis | GaveUp | None = inconclusive(job, self.failure) if self.failure else held_up
+        outcome: Diagnosis | GaveUp | None = inconclusive(job, self.failure) if self.failure else gave_up
         if outcome is None:
             limit_s = GATE_PATIENCE_S if self.settings.gate else PATIENCE_S
             limit_s += 2 * VERDICT_S if self.watcher.node.peers else 0
@@ -194,7 +183,7 @@ class Supervision:
 
     def _processes(self) -> list[psutil.Process]:
         self.seen.update(self.collector.processes())
-        if self.own_process:
+        if self.signals.own_process:
             ours = {self.signals.witness_pid, *(hook.pid for hook in self.reports.hooks)}
             self.seen.update(child for child in psutil.Process().children() if child.pid not in ours)
         return launch.family(self.seen - self.strangers)

@@ -1,5 +1,7 @@
 """What the caller of a watched job gets: messages while it runs, and an outcome. This imports nothing heavy."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol

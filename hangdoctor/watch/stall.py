@@ -18,8 +18,8 @@ from hangdoctor.sources.recording import reader
 from hangdoctor.supervisor.collector import Collector
 from hangdoctor.watch.clock import Clock
 
-AFTERMATH_S = 10.0  # a job that still gets on this long after what looked like its end has outlived it
-Cuts = list[tuple[str, dict[str, Any]]]
+AFTERMATH_S = 10.0  # a job that still makes progress this long after what looked like its end has recovered
+Cuts = list[tuple[str, dict[str, Any]]]  # a log's folder, and the fact that ends the log
 
 
 class StallKeeper:
@@ -29,25 +29,25 @@ class StallKeeper:
         self._signalled_ns: int | None = None
         self._stall: Stall | None = None
         self._cuts: Cuts = []
-        self._fate = StallState.UNCHANGED
-        self._shaken_s: float | None = None  # when the stall was first seen to be ending
+        self._state = StallState.UNCHANGED
+        self._ending_since_s: float | None = None  # when the stall was first seen to be ending
         self._completions = 0
-        self._nobody_waited_in: object = None
+        self._nobody_waited_in: list[int] | None = None  # the rounds in which no rank was found waiting
 
     @property
     def cuts(self) -> Cuts:
         """Where the logs end, while a stalled job is being ended."""
-        return self._cuts if self._fate in (StallState.ENDED, StallState.SIGNALLED) else []
+        return self._cuts if self._state in (StallState.ENDED, StallState.SIGNALLED) else []
 
     @property
     def is_signalled(self) -> bool:
-        """Whether what moves the ranks of a stalled job is a signal."""
+        """Whether the stalled job is being ended by a signal, so that ranks which move have not recovered."""
         return bool(self.cuts or self.notes) and self._signalled_ns is not None
 
     @property
     def awaits_watchdog(self) -> bool:
         """Whether ranks that have moved may only have been freed by the abort of their communicator."""
-        return self._fate is StallState.ENDING and self._stall is not None and self._stall.overdue
+        return self._state is StallState.ENDING and self._stall is not None and self._stall.overdue
 
     def take_signal(self, time_ns: int) -> None:
         """Any thread may call this. Of the signals that a stalled job gets, the first is the one that counts."""
@@ -58,18 +58,18 @@ class StallKeeper:
         """Call this after each poll. Another node's ranks may be the ones that wait, and may die first."""
         if (stall := self._stall) is None:
             return
-        self._fate = endings.stall_state(replay, stall, self._signalled_ns)
-        if self._fate is StallState.UNCHANGED:
+        self._state = endings.stall_state(replay, stall, self._signalled_ns)
+        if self._state is StallState.UNCHANGED:
             if not stalled and stall.whole:
                 self.forget()
-        elif self._fate is StallState.OVER or self._is_outlived(replay):
+        elif self._state is StallState.OVER or self._has_recovered(replay):
             self.forget()
         elif all(replay.processes[name].gone for name in stall.cuts):  # the launcher may be about to start others
             self.cut(replay)
 
     def remember(self, replay: Replay, cuts: Cuts, stalled_s: float, *, proven: bool, whole: bool) -> None:
         """The job is stalled. `cuts` were taken before the poll that `replay` has just had."""
-        if self._fate is not StallState.UNCHANGED or not cuts:
+        if self._state is not StallState.UNCHANGED or not cuts:
             return
         ids = {folder.rpartition("/")[2]: fact["at"] for folder, fact in cuts}
         stall = endings.stall_of(replay, ids, cuts[0][1]["time_ns"], stalled_s, proven=proven, whole=whole)
@@ -86,7 +86,7 @@ class StallKeeper:
         self.forget()
 
     def forget(self) -> None:
-        self._stall, self._cuts, self._fate, self._shaken_s = None, [], StallState.UNCHANGED, None
+        self._stall, self._cuts, self._state, self._ending_since_s = None, [], StallState.UNCHANGED, None
 
     def rewound(self, run: Run, replay: Replay) -> Replay:
         """`replay` without what the cuts have taken off its logs."""
@@ -100,12 +100,10 @@ class StallKeeper:
         forgotten = lossy and recordings.mismatches(replay).findings and not recordings.mismatches(again).findings
         return replay if forgotten else again
 
-    def _is_outlived(self, replay: Replay) -> bool:
-        self._shaken_s = self.clock.now_s if self._shaken_s is None else self._shaken_s
+    def _has_recovered(self, replay: Replay) -> bool:
+        self._ending_since_s = self.clock.now_s if self._ending_since_s is None else self._ending_since_s
         moved, self._completions = replay.completions != self._completions, replay.completions
-        if self.clock.now_s - self._shaken_s < AFTERMATH_S:
-            return False
-        return moved or not self.cuts
+        return self.clock.now_s - self._ending_since_s >= AFTERMATH_S and (moved or not self.cuts)
 
     def _anybody_waits(self, replay: Replay) -> bool:
         """This is not cheap, so it is asked once for each round of sampling."""

@@ -1,4 +1,4 @@
-"""Starts a job before anything heavy is imported, so that it need not wait for us, and then hands it to the watch."""
+"""Starts a job before anything heavy is imported, so that it need not wait for us, and then hands it to `job.py`."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def supervise(command: Sequence[str], settings: Settings, listener: Listener, *,
         try:
             from hangdoctor.watch.job import Supervision
 
-            supervision = Supervision(run, settings, collector, listener, forwarder, own_process, strangers)
+            supervision = Supervision(run, settings, collector, listener, forwarder)
         except Exception as error:  # a broken numpy, say
             gap = Gap(f"hangdoctor cannot watch the job: {error!r}", "reinstall it, best in an environment of its own")
             if settings.gate:
@@ -55,7 +55,7 @@ def supervise(command: Sequence[str], settings: Settings, listener: Listener, *,
             listener.say(f"{gap.message}; it is only recorded")
             return _unwatched(child, forwarder, gap)
         stack.callback(supervision.watcher.node.close)
-        return supervision.see_through(child)
+        return supervision.watch_to_the_end(child, strangers)
 
 
 def _unwatched(child: subprocess.Popen[bytes], forwarder: Forwarder, gap: Gap) -> Outcome:

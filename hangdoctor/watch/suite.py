@@ -10,7 +10,7 @@ import contextlib
 import shutil
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -26,14 +26,8 @@ from hangdoctor.supervisor.collector import Collector
 from hangdoctor.watch.outcome import Listener
 from hangdoctor.watch.watcher import TICK_S, Watcher
 
-LAST_LOOK_S = 5.0
-_DEPARTURES = (Kind.RANK_CRASHED, Kind.RANK_EXITED)
-
-
-@dataclass(frozen=True, slots=True)
-class PytestPhase:
-    name: str  # setup, call or teardown
-    exempt: bool = False
+LAST_LOOK_S = 5.0  # how long a phase that has ended waits for the proof of a suspected deadlock
+_RANK_ENDINGS = (Kind.RANK_CRASHED, Kind.RANK_EXITED)
 
 
 class Suite:
@@ -41,32 +35,33 @@ class Suite:
         self, run: Run, settings: Settings, collector: Collector, listener: Listener, runner: psutil.Process
     ) -> None:
         self.run, self.settings, self.collector, self.listener, self.runner = run, settings, collector, listener, runner
-        self.phase: PytestPhase | None = None
+        self.phase: str | None = None  # setup, call or teardown
+        self.exempt = True  # between phases, and in a test that is marked `no_hangdoctor`
         self.stopped: Diagnosis | None = None  # why this phase's ranks were stopped
         self.before_stop: Callable[[], None] = lambda: None
         self._start_afresh()
         self._progress_before, self._children_before = 0, set(runner.children())
 
-    def begin(self, phase: PytestPhase) -> None:
-        self.phase, self.stopped, self._debugging = phase, None, False
-        if phase.name == "setup":
+    def begin(self, phase: str, exempt: bool) -> None:
+        self.phase, self.exempt, self.stopped, self._debugging = phase, exempt, None, False
+        if phase == "setup":
             self._progress_before = self._watcher.replay.progress
             self._children_before = set(self.runner.children())
-        self._watcher.restart_timeouts()
+        self._watcher.timeouts.restart()
 
     def hold_timeouts(self) -> None:
         """The runner has entered a debugger."""
         self._debugging = True
 
     def tick(self) -> None:
-        if self.phase is None or self.phase.exempt or self._frozen:
+        if self.exempt or self._frozen:
             self._watcher.poll()
             return
         # Ranks that are kept for later tests idle, rightly, through a test that does not use them.
         timed = self._watcher.replay.progress != self._progress_before and not self._debugging
-        self._look(self.settings if timed else replace(self.settings, timeout_s=None))
+        self._watch(self.settings if timed else replace(self.settings, timeout_s=None))
 
-    def others(self) -> list[psutil.Process]:
+    def other_ranks(self) -> list[psutil.Process]:
         """The live ranks but for the runner itself."""
         self.collector.settle()
         return [process for process in self.collector.processes() if process != self.runner]
@@ -78,12 +73,12 @@ class Suite:
         # A test that gave up on its ranks must not leave their deadlock to the next one.
         deadline = time.monotonic() + LAST_LOOK_S
         while not self._frozen and self._moved() and may_be_deadlocked(self._watcher.replay):
-            self._look(replace(self.settings, timeout_s=None))
+            self._watch(replace(self.settings, timeout_s=None))
             time.sleep(TICK_S)
             if time.monotonic() > deadline and self._watcher.confirmation is None:
                 break
         diagnosis = self.stopped or (self._judge(passed) if self._moved() and not self._frozen else None)
-        self._judged, self.phase = self._state(), None
+        self._judged, self.phase, self.exempt = self._state(), None, True
         return diagnosis
 
     def keep(self, diagnosis: Diagnosis) -> Path:
@@ -98,7 +93,7 @@ class Suite:
             kept.save(name, FORMATS[format](diagnosis))
         return kept.path
 
-    def tidy(self) -> None:
+    def clear_ended_logs(self) -> None:
         with self.collector.ranks() as ranks:
             if ranks or not self._watcher.replay.processes:
                 return
@@ -108,7 +103,7 @@ class Suite:
 
     def end_ranks(self) -> None:
         """Also the launchers that this test has started: they would wait for the ranks, or start them again."""
-        known = set(self.others())
+        known = set(self.other_ranks())
         for rank in list(known):
             with contextlib.suppress(psutil.Error):
                 parents = rank.parents()
@@ -130,7 +125,7 @@ class Suite:
     def _moved(self) -> bool:
         return self._state() != self._judged
 
-    def _look(self, settings: Settings) -> None:
+    def _watch(self, settings: Settings) -> None:
         self._watcher.settings = settings
         if ended := self._watcher.judge():
             diagnosis = self._watcher.freeze(ended)
@@ -142,13 +137,13 @@ class Suite:
     def _judge(self, passed: bool) -> Diagnosis:
         diagnosis = self._watcher.role.diagnose(Job(Ending.EXITED, 0 if passed else 1))
         findings = diagnosis.findings
-        if self.others():  # they may be waiting for the next test, which looks like being stuck
+        if self.other_ranks():  # they may be waiting for the next test, which looks like being stuck
             findings = tuple(finding for finding in findings if finding.certainty != Certainty.LIKELY)
             if diagnosis.ranks_seen == diagnosis.ranks_expected:  # nor is it a gap that their logs have no end
                 diagnosis = replace(diagnosis, gaps=())
         findings = self._new(findings)
-        if self.phase and self.phase.name == "teardown":  # where ranks are ended, by whatever means
-            findings = tuple(finding for finding in findings if finding.kind not in _DEPARTURES)
+        if self.phase == "teardown":  # where ranks are ended, by whatever means
+            findings = tuple(finding for finding in findings if finding.kind not in _RANK_ENDINGS)
         verdict = Verdict.INCONCLUSIVE if diagnosis.findings and not findings else diagnosis.verdict
         return replace(diagnosis, verdict=verdict, findings=findings)
 

@@ -36,7 +36,7 @@ class UnsupervisedRanks:
     def _ask(self, replay: Replay, request: str) -> dict[Process, int]:
         with self.collector.ranks() as ranks:
             near = {rank.name for rank in ranks}
-        self.poll()  # a rank of this node that has just ended is not a distant one
+        self.poll()  # a rank of this node that has just ended is not an unsupervised one
         far = [each for each in replay.processes.values() if each.name not in near and not each.gone and not each.blind]
         with contextlib.suppress(OSError):
             if far:

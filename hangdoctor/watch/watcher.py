@@ -11,7 +11,7 @@ from hangdoctor.analysis.summary import endings
 from hangdoctor.analysis.waits.progress import measure_progress, paused_ranks
 from hangdoctor.analysis.waits.proof import Proof, find_proof, may_be_deadlocked
 from hangdoctor.model.cluster import NodeProgress
-from hangdoctor.model.diagnosis import Diagnosis, Ending, Finding, Gap, Job
+from hangdoctor.model.diagnosis import Diagnosis, Ending, Finding, Job
 from hangdoctor.model.evidence import Evidence
 from hangdoctor.model.facts import Blind
 from hangdoctor.model.ranks import doing
@@ -21,10 +21,9 @@ from hangdoctor.sources.recording.reader import RunReader
 from hangdoctor.supervisor import sampler
 from hangdoctor.supervisor.collector import Collector
 from hangdoctor.watch import confirmation
-from hangdoctor.watch.clock import Ages, Clock
+from hangdoctor.watch.clock import Ages, Clock, Timeouts
 from hangdoctor.watch.confirmation import MOST_DOUBTS, Confirmation
 from hangdoctor.watch.outcome import Listener
-from hangdoctor.watch.timeouts import Timeouts
 from hangdoctor.watch.unsupervised import UnsupervisedRanks
 
 TICK_S = 0.2
@@ -32,7 +31,7 @@ CALM_TICK_S = 0.6  # a tick's cost hardly depends on how many calls it reads
 SUSPECT_AFTER_S = 0.5
 BETWEEN_ROUNDS_S = 0.4
 BETWEEN_PROOFS_S = 1.5
-FIRST_LOOK_S = 3.0
+FIRST_STACKS_S = 3.0
 STRAGGLERS_S = 10.0  # a deadlock of some ranks waits this long for the others: with them, the culprit is clearer
 
 
@@ -57,7 +56,7 @@ class Alone:
     def stall_state(self) -> tuple[bool, bool]:
         """Whether the whole job is stalled, and whether it is deadlocked."""
         deadlocked = self.watcher.confirmation is not None or self.watcher.left_deadlocked
-        return deadlocked or self.watcher.held_up_s >= FIRST_LOOK_S - 1, deadlocked
+        return deadlocked or self.watcher.held_up_s >= FIRST_STACKS_S - 1, deadlocked
 
     def may_be_deadlocked(self) -> bool:
         return may_be_deadlocked(self.view)
@@ -81,11 +80,11 @@ class Watcher:
         self.stalls = 0  # counts up each time that a stall is over
         self.confirmation: Confirmation | None = None  # of a deadlock that has been reported
         self._reader, self._clock = RunReader(run), Clock()
-        self._timeouts, self._pending = Timeouts(self._clock), Ages(self._clock)
+        self.timeouts, self._pending = Timeouts(self._clock), Ages(self._clock)
         self._sampled_s = 0.0
         self._unsupervised = UnsupervisedRanks(run, collector, self.poll)
         self._told: set[object] = set()
-        self._mismatches, self._tell_at_s = 0, float("inf")
+        self._mismatches, self._report_at_s = 0, float("inf")
         self._end_stall()
 
     @property
@@ -105,7 +104,7 @@ class Watcher:
     @property
     def held_up_s(self) -> float:
         """A thread that listens for a message may wait for days in a job that moves, so the shorter time counts."""
-        return min(self.stalled_s, self._without_progress_s())
+        return min(self.stalled_s, self.timeouts.without_progress_s(self.role.other_nodes()))
 
     def judge(self) -> Ending | None:
         """Call this after each `pause_s`. It returns why the job must be stopped, if it must."""
@@ -118,10 +117,10 @@ class Watcher:
         elif self._deadlocked():
             return Ending.DEADLOCK
         else:
-            self._look()
+            self._leave_stacks()
         if not self.settings.gate and self.confirmation is None:
             self._warn()
-            self._tell_wrong_results()
+            self._report_wrong_results()
         return self._timed_out()
 
     def poll(self, *, last: bool = False) -> None:
@@ -134,7 +133,7 @@ class Watcher:
                     self.listener.say(f"{reason}; the job runs on, unrecorded")
         self._clock.advance()
         self.progress = measure_progress(self.replay)
-        self._timeouts.update(self.progress, self.role.other_nodes(), self.settings)
+        self.timeouts.update(self.progress, self.role.other_nodes(), self.settings)
         self._pending.update(self.progress.pending)
         self.stalled_s = self._pending.oldest_s
 
@@ -146,27 +145,32 @@ class Watcher:
         self.poll()
 
     def freeze(self, ended: Ending) -> Diagnosis:
-        """The last word on a job that is about to be stopped. What follows in the logs will not count."""
+        """The final diagnosis of a job that is about to be stopped. What follows in the logs will not count."""
         self.collector.note_all({"type": "stopped"})
         self._unsupervised.stop(self.replay)
         self.poll(last=True)
         return self.role.diagnose(Job(ended))
 
-    def restart_timeouts(self) -> None:
-        self._timeouts.restart()
+    def first_time(self, key: object) -> bool:
+        new = key not in self._told
+        self._told.add(key)
+        return new
+
+    def has_reported(self, diagnosis: Diagnosis) -> bool:
+        return self._told >= set(map(_place_of, diagnosis.findings))
 
     def _end_stall(self) -> None:
         self.stalls += 1
-        self._look_at_s, self._warn_at_s = FIRST_LOOK_S, self.settings.warn_after_s
+        self._stacks_at_s, self._warn_at_s = FIRST_STACKS_S, self.settings.warn_after_s
         self._prove_at_s, self.left_deadlocked = 0.0, False
         self.confirmation = None
 
-    def _tell(self, diagnosis: Diagnosis) -> None:
-        self._told.update(map(place_of, diagnosis.findings))
+    def _report_stall(self, diagnosis: Diagnosis) -> None:
+        self._told.update(map(_place_of, diagnosis.findings))
         self.listener.report(diagnosis, stall=True)
 
     def _announce(self, news: str) -> None:
-        """What is to become of a deadlock, or has become of it."""
+        """Says when a deadlocked job will be stopped, or why it will not."""
         self.listener.say(news)
 
     def _sample(self, rounds: int, *, thorough: bool = False) -> None:
@@ -175,27 +179,27 @@ class Watcher:
         if (paused := paused_ranks(self.role.view)) and self.first_time(("paused", self.stalls)):
             self.listener.say(f"{doing(paused, 'is paused')} in a debugger; timeouts are held")
 
-    def _look(self) -> None:
+    def _leave_stacks(self) -> None:
         """Leaves stacks in the logs, for a job that may be ended before it is warned of."""
-        if self.stalled_s >= self._look_at_s:
-            self._look_at_s *= 2
-        elif not FIRST_LOOK_S <= self._timeouts.silence.oldest_s < self._clock.now_s - self._sampled_s:
-            return  # else the job has fallen silent anew, inside a wait that is older
-        hiding = endings.need_outside_stacks(self.replay)
+        if self.stalled_s >= self._stacks_at_s:
+            self._stacks_at_s *= 2
+        elif not FIRST_STACKS_S <= self.timeouts.silence.oldest_s < self._clock.now_s - self._sampled_s:
+            return  # unless the job has moved since the last stacks and stopped again, while one older wait goes on
+        unclear = endings.need_outside_stacks(self.replay)
         self._sample(1)
-        if endings.need_outside_stacks(self.replay) - hiding:
+        if endings.need_outside_stacks(self.replay) - unclear:  # the next round turns py-spy on these
             self._sample(1)
 
     def _deadlocked(self) -> bool:
+        """Whether to stop the job at once. A deadlock that must first stand a while is reported instead."""
         if self._clock.now_s < self._prove_at_s:
             return False
-        proof: Proof | None = None
-        if not self.is_seeking_nodes and self.role.may_be_deadlocked():
-            self._sample(3)
-            proof = find_proof(self.role.view)
-            self._prove_at_s = self._clock.now_s + min(BETWEEN_PROOFS_S + self.stalled_s / 60, 30)
-        else:
+        if self.is_seeking_nodes or not self.role.may_be_deadlocked():
             self._prove_at_s = self._clock.now_s + SUSPECT_AFTER_S
+            return False
+        self._sample(3)
+        proof = find_proof(self.role.view)
+        self._prove_at_s = self._clock.now_s + min(BETWEEN_PROOFS_S + self.stalled_s / 60, 30)
         if proof is None or not (proof.whole or self.stalled_s > STRAGGLERS_S):
             return False
         if not self.settings.kill_on_deadlock:
@@ -208,25 +212,24 @@ class Watcher:
         delay_s = confirmation.delay_s(proof, self.settings)
         if delay_s:
             self.confirmation = Confirmation(proof, self._clock.now_s + delay_s)
-            self._tell(replace(self.role.diagnose(Job()), deadlocked=True))
-            left_s = (self.settings.timeout_s or float("inf")) - self._without_progress_s()
+            self._report_stall(replace(self.role.diagnose(Job()), deadlocked=True))
+            idle_s = self.timeouts.without_progress_s(self.role.other_nodes())
+            left_s = (self.settings.timeout_s or float("inf")) - idle_s
             self._announce(confirmation.notice(proof, min(delay_s, left_s)))
         return not delay_s
 
     def _leave_for_a_debugger(self, proof: Proof) -> None:
         if self.first_time(proof.identity):
             self._warn_at_s, self.left_deadlocked = None, True
-            self._tell(self.role.diagnose(Job()))
+            self._report_stall(self.role.diagnose(Job()))
             self.listener.say("the deadlocked job is left running for a debugger")
         self._prove_at_s += 10
 
     def _confirmed(self, waiting: Confirmation) -> bool:
-        """The ranks are left in peace until it is due, and must then give the proof once more."""
+        """The ranks are not sampled until the stop is due, and then the deadlock must be proven once more."""
 
         def has_moved() -> bool:
-            return (
-                self.stalled_s < SUSPECT_AFTER_S or waiting.has_moved(self.replay) or waiting.has_moved(self.role.view)
-            )
+            return self.stalled_s < SUSPECT_AFTER_S or any(map(waiting.has_moved, (self.replay, self.role.view)))
 
         if self._clock.now_s >= waiting.due_s and not has_moved():
             self._sample(3, thorough=waiting.proof.needs_dumps)
@@ -247,9 +250,6 @@ class Watcher:
             self._end_stall()
         self._announce(why)
 
-    def _without_progress_s(self) -> float:
-        return self._timeouts.without_progress_s(self.role.other_nodes())
-
     def _warn(self) -> None:
         held_up_s = self.held_up_s
         if self.is_seeking_nodes or self._warn_at_s is None or held_up_s < self._warn_at_s:
@@ -259,43 +259,35 @@ class Watcher:
         if self.stalled_s >= SUSPECT_AFTER_S and stalls == self.stalls and not paused_ranks(self.role.view):
             if recordings.anybody_waits(self.role.view):
                 self.listener.say(f"ranks have been waiting for {held_up_s:.0f} s; the job is left running")
-                self._tell(self.role.diagnose(Job()))
+                self._report_stall(self.role.diagnose(Job()))
 
-    def _tell_wrong_results(self) -> None:
-        """A call may yet be rejected, or turn out to hang, so a mismatch is told only once it has stood a while."""
+    def _report_wrong_results(self) -> None:
+        """A call may yet be rejected, or turn out to hang, so a mismatch is reported only once it has stood a while."""
         count = self.replay.mismatches
         if count != self._mismatches:
-            self._mismatches, self._tell_at_s = count, min(self._tell_at_s, self._clock.now_s + 1)
-        if self._clock.now_s < self._tell_at_s or (self._prove_at_s and self.stalled_s < FIRST_LOOK_S + 2):
+            self._mismatches, self._report_at_s = count, min(self._report_at_s, self._clock.now_s + 1)
+        if self._clock.now_s < self._report_at_s or (self._prove_at_s and self.stalled_s < FIRST_STACKS_S + 2):
             return
-        self._tell_at_s = float("inf")
+        self._report_at_s = float("inf")
         diagnosis = recordings.mismatches(self.replay)
-        new = tuple(finding for finding in diagnosis.findings if self.first_time(place_of(finding)))
+        new = tuple(finding for finding in diagnosis.findings if self.first_time(_place_of(finding)))
         if new:
             self.listener.report(Diagnosis(verdict=diagnosis.verdict, findings=new, root=diagnosis.root), stall=False)
 
     def _timed_out(self) -> Ending | None:
-        if self._overdue() is None:
+        if self.timeouts.overdue(self.settings, self.role.other_nodes()) is None:
             return None
         self._sample(3, thorough=True)
         if paused_ranks(self.role.view):
-            self.restart_timeouts()
+            self.timeouts.restart()
             return None
-        if (gap := self._overdue()) is None:
+        if (gap := self.timeouts.overdue(self.settings, self.role.other_nodes())) is None:
             return None
         if self.confirmation is not None and self.confirmation.is_upheld_by(find_proof(self.role.view)):
             return Ending.DEADLOCK
         self.role.view.advance(Evidence(gaps=(gap,)))
         return Ending.TIMEOUT
 
-    def _overdue(self) -> Gap | None:
-        return self._timeouts.overdue(self.settings, self._without_progress_s())
 
-    def first_time(self, key: object) -> bool:
-        new = key not in self._told
-        self._told.add(key)
-        return new
-
-
-def place_of(finding: Finding) -> object:
+def _place_of(finding: Finding) -> object:
     return finding.kind, frozenset(label.stack for label in finding.calls)

@@ -125,7 +125,7 @@ def test_one_rank_leads_to_the_others_and_nodes_are_joined(sleeper, tmp_path):
 
 
 def test_without_ptrace_it_says_how_to_allow_it_and_gives_states_and_dumps(sleeper, tmp_path, monkeypatch):
-    def denied(pid, *options):
+    def denied(pid, **options):
         raise pyspy.NoStacks("Permission Denied: Try running again with elevated permissions")
 
     monkeypatch.setattr(pyspy, "dump", denied)

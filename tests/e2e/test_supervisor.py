@@ -180,7 +180,7 @@ def test_idle_threads_do_not_prevent_a_proof(tmp_path):
     assert result.code == 86, result.err
 
 
-# In each of these the ranks stand in a circle until the test creates the file `go`.
+# In each of these the ranks wait in a cycle until the test creates the file `go`.
 UNTIL_GO = "\ndef until_go():\n    while not os.path.exists('go'):\n        time.sleep(0.05)\n"
 NOT_YET_DEADLOCKED = {
     "a slow checkpoint": """

@@ -21,8 +21,8 @@ def torchrun(node, port, script):
 
 def elastic(count, script, *options):
     """The nodes' commands, which meet in a rendezvous and get their ranks there."""
-    sync_point = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"]
-    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={count}", *sync_point, *options]
+    rendezvous = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"]
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={count}", *rendezvous, *options]
     return [[*launcher, f"--rdzv-conf=is_host={int(node == 0)}", str(script)] for node in range(count)]
 
 

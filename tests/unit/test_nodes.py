@@ -45,7 +45,7 @@ def gathered(*texts, chunk=100):
     return digests.newest()
 
 
-def test_a_ruling_arrives_as_it_was_sent():
+def test_a_decision_arrives_as_it_was_sent():
     decision = Decision(number=1, action=Action.STOP, round=2, diagnosis=api.analyze(RECORDED.path))
     assert codec.unpack(Decision, codec.pack(decision)) == decision
 

@@ -25,7 +25,7 @@ FIRST = Member("0000000-aaaaaaaa", "node-first", (0,), "run-first")
 def stack(monkeypatch):
     """With quick heartbeats, and deadlines that a busy machine does not miss."""
     monkeypatch.setattr(peers_module, "BEAT_S", 0.1)
-    for module, name in ((peers_module, "SEEK_S"), (leader_module, "OBEY_S"), (leader_module, "ANSWER_S")):
+    for module, name in ((peers_module, "SEEK_S"), (leader_module, "HANDLE_S"), (leader_module, "ANSWER_S")):
         monkeypatch.setattr(module, name, DEADLINE_S)
     with contextlib.ExitStack() as stack:
         yield stack
@@ -101,7 +101,7 @@ def stop(watcher):
     """What a supervisor does with its watcher on each tick."""
     if ended := watcher.tick():
         diagnosis = watcher.freeze(ended)
-        watcher.take_leave()
+        watcher.prepare_to_signal()
         return diagnosis
 
 
@@ -169,7 +169,7 @@ def test_a_follower_takes_a_decision_once_and_keeps_its_ranks_until_the_go_ahead
     assert (follower.tick(), follower.node.reporter, follower.restarts) == (None, FIRST, False)
     beat = until(lambda: leader.heard.obeyed == 1 and leader.heard.beat)
     with ThreadPoolExecutor() as pool:
-        leaving = pool.submit(follower.take_leave)
+        leaving = pool.submit(follower.prepare_to_signal)
         until(lambda: leader.heard.beat > beat + 3)
         assert not leaving.done()
         leader.request(go=1)

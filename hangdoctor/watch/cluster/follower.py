@@ -16,7 +16,7 @@ class Follower(Alone):
 
     def tick(self) -> Ending | None:
         self.watcher.poll()
-        self.watcher.restart_timeouts()  # the leader keeps them for the whole job
+        self.watcher.timeouts.restart()  # the leader keeps them for the whole job
         if decided := self.peers.new_decision:
             return self._handle(*decided)
         if leader := self.peers.leader:

@@ -20,7 +20,7 @@ from hangdoctor.watch.watcher import STRAGGLERS_S, SUSPECT_AFTER_S, Alone, Watch
 
 FIRST_ROUND = 1 << 24  # above any that a node counts by itself
 ANSWER_S = 15.0
-OBEY_S = 4.0
+HANDLE_S = 4.0  # for the followers to handle a decision
 FIRST_QUIET_S, LONGEST_QUIET_S = 1.0, 20.0
 
 
@@ -108,7 +108,7 @@ class Leader(Alone):
         packed = codec.pack(Decision(number=number, action=action, round=self.node.round, diagnosis=brief))
         request = replace(self.peers.status.request, decision=number)
         self.peers.update(values={"ruling": packed}, request=request, obeyed=number)
-        self.peers.wait_until(lambda: all(peer.status.obeyed == number for peer in self.peers.present), OBEY_S)
+        self.peers.wait_until(lambda: all(peer.status.obeyed == number for peer in self.peers.present), HANDLE_S)
         if action in (Action.STOP, Action.END):  # beside logs that go on, an excerpt would soon be a stale view
             self._keep_excerpts()
 
@@ -158,10 +158,10 @@ class Leader(Alone):
         return [status.progress.calls for status in self.peers.statuses]
 
     def _gap(self, member: Member) -> Gap:
-        """When the store goes, a node that was well is suspect only if our own ranks have failed."""
+        """Once the store has ended, a node that was running is called lost only if our own ranks have failed."""
         last = next((p.status for p in self.peers.peers if p.status.member == member), None)
         was_well = last is not None and last.phase is Phase.RUNNING and not last.left
-        if self.peers.reaches(member) or (was_well and self.node.tripped):
+        if self.peers.reaches(member) or (was_well and self.node.has_failed_rank):
             return member.lost
         message = f"node {member.host} ({named(member.ranks)}) could not be asked: the job's store has ended"
         return Gap(message, "give all nodes one shared `--dir`, or pass their output or run folders to `analyze`")
@@ -170,7 +170,7 @@ class Leader(Alone):
         """With these, this node's folder alone covers the whole job."""
         with contextlib.suppress(OSError):
             folder = self.node.run.path / nodes.EXCERPTS
-            shutil.rmtree(folder, ignore_errors=True)  # those of an earlier round must not meet these
+            shutil.rmtree(folder, ignore_errors=True)  # those of an earlier round must not be mixed with these
             folder.mkdir(0o700)
             for number, each in enumerate(self._excerpts):
                 (folder / str(number)).write_bytes(codec.pack(each))

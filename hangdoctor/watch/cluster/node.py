@@ -1,4 +1,4 @@
-"""One node's part in a job that spans several: it finds the others, says how its ranks do, and cuts its excerpts."""
+"""One node's part in a job that spans several: it finds the others, and publishes its phase and its excerpts."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Node:
         self.processes: list[Process] = []
         self.spans_nodes = False  # its newest world has ranks that this run folder does not hold
         self.job = Job()
-        self.round = 0
+        self.round = 0  # the newest of the whole job's rounds of sampling
         self.cuts: Cuts = []  # where the logs end, while a stalled job is being ended
         self.phase = Phase.RUNNING
         self.progress = NodeProgress()
@@ -44,9 +44,9 @@ class Node:
         self.reporter: Member | None = None  # the other node that has printed the newest report
         self._member: Member | None = None
         self._store: str | None = None
-        self._sought: set[str] = set()  # the processes for which a store has been tried
-        self._too_early = False
-        self._lacking_s = 0.0
+        self._tried: set[str] = set()  # the processes for which a store has been tried
+        self._tried_too_early = False
+        self._incomplete_since_s = 0.0  # since when the world has lacked ranks
         self._serial = 0
         self._offered: object = None
         self._saved: NodeInfo | None = None
@@ -59,33 +59,32 @@ class Node:
         if not memberships or (world := memberships[0].world) is None:
             self.processes = []
             return
-        self.processes, self._sources = (
-            list(dict.fromkeys(membership.process for membership in memberships)),
-            replay.sources,
-        )
+        self.processes = list(dict.fromkeys(membership.process for membership in memberships))
+        self._sources = replay.sources
         self.phase = Phase.FINISHED if self.cuts else nodes.phase(self.processes)
         self._checksums = nodes.checksums(replay, world) if self.phase is Phase.FINISHED else ()
         local = memberships[0].process.variable("LOCAL_WORLD_SIZE")
-        self.spans_nodes = len(world.claims) < world.size != local
-        self._lacking_s = (self._lacking_s or time.monotonic()) if self.spans_nodes else 0
+        self.spans_nodes = len(world.claims) < world.size and local != world.size
+        self._incomplete_since_s = (self._incomplete_since_s or time.monotonic()) if self.spans_nodes else 0
         ranks, started = tuple(sorted(world.claims)), memberships[0].process.started
         name = self.peers.name if self.peers else node_name(ranks[0])
         self._member = Member(name, (started and started.host) or socket.gethostname(), ranks, self.run.path.name)
-        self._store = _address(world.store)
+        store = world.store  # a launcher adds prefixes to a TCP store's address
+        self._store = store.partition("/")[0] if store and store.startswith("tcp:") else store
         if self._should_seek(memberships[0]):
             self._seek(memberships[0], self._member)
         if self.peers is not None:
             self.peers.size = world.size
             self.peers.update(member=self._member, phase=self.phase)
-            self._save_membership(self.peers)
+            self._save_node_info(self.peers)
 
     @property
-    def tripped(self) -> bool:
+    def has_failed_rank(self) -> bool:
         """Whether a rank has failed with no signal from outside to account for it."""
         return self.job.signalled_ns is None and any(map(nodes.has_failed, self.processes))
 
     def excerpt(self, most_bytes: int = EXCERPT_BYTES, *, asked: bool = True) -> bytes:
-        """Stacks say that a rank still stands where its log ends, so they go only into an excerpt that is used now."""
+        """Stacks claim that a rank is still where its log ends, so an excerpt that may be read later has none."""
         assert self._member is not None
         self._serial += 1
         blank = NodeExcerpt(
@@ -100,12 +99,14 @@ class Node:
             checksums=self._checksums,
         )
         with self.collector.ranks():
-            folders = [self.run.logs / process.name for process in self.processes]
             tails = [
-                excerpt_cut.LogTail(f, [cut for log, cut in self.cuts if log == str(f)]) for f in folders if f.is_dir()
+                excerpt_cut.LogTail(folder, [cut for log, cut in self.cuts if log == str(folder)])
+                for process in self.processes
+                if (folder := self.run.logs / process.name).is_dir()
             ]
-        for tail in () if asked or blank.final else tails:
-            tail.forget_stacks()
+        if not (asked or blank.final):
+            for tail in tails:
+                tail.forget_stacks()
         own = {file: text for file, text in self._sources.items() if package_of(file) is None}
         return excerpt_cut.cut(blank, tails, own, most_bytes)
 
@@ -130,7 +131,7 @@ class Node:
     def release_exits(self, replay: Replay) -> None:
         """The last ranks to leave keep their launcher's store alive until the nodes have compared their calls."""
         peers = self.peers
-        if peers and peers.needs_store and self.phase is Phase.FINISHED and not self.tripped:
+        if peers and peers.client and self.phase is Phase.FINISHED and not self.has_failed_rank:
             request = (peers.leader or peers.status).request
             if peers.seeking or (peers.present and peers.name not in request.finished):
                 return
@@ -143,12 +144,12 @@ class Node:
     def _should_seek(self, membership: Membership) -> bool:
         if not self.spans_nodes or (not self.collector.processes() and self.run_id is None):
             return False
-        if self.peers and not self._sought.isdisjoint(process.name for process in self.processes):
+        if self.peers and not self._tried.isdisjoint(process.name for process in self.processes):
             # A store that was not up at the first try is up once the world has started.
-            return self._too_early and membership.ready and self.peers.client is None and not self.peers.complete
+            return self._tried_too_early and membership.ready and self.peers.client is None and not self.peers.complete
         if self.run_id is not None or membership.process.variable("LOCAL_WORLD_SIZE") is not None:
             return True
-        return time.monotonic() - self._lacking_s > (STARTED_S if membership.ready else STARTING_S)
+        return time.monotonic() - self._incomplete_since_s > (STARTED_S if membership.ready else STARTING_S)
 
     def _seek(self, membership: Membership, member: Member) -> None:
         self.peers = self.peers or Peers(member, self.run.path.parent, self.run_id)
@@ -157,9 +158,9 @@ class Node:
             prefix = key_of(self.run_id) if self.run_id else "job"
             with contextlib.suppress(OSError):
                 self.peers.connect(TorchKVStore(started.executable, started.torch_path or "", self._store, prefix))
-        self._sought, self._too_early = {process.name for process in self.processes}, not membership.ready
+        self._tried, self._tried_too_early = {process.name for process in self.processes}, not membership.ready
 
-    def _save_membership(self, peers: Peers) -> None:
+    def _save_node_info(self, peers: Peers) -> None:
         earlier = self._saved or NodeInfo()
         runs = tuple(dict.fromkeys([*earlier.runs, *(member.run for member in peers.members)]))
         now = replace(earlier, store=self._store, runs=runs)
@@ -167,8 +168,3 @@ class Node:
             self._saved = now
             with contextlib.suppress(OSError):
                 now.save(self.run)
-
-
-def _address(store: str | None) -> str | None:
-    """Without the prefixes that a launcher puts on it."""
-    return store.partition("/")[0] if store and store.startswith("tcp:") else store

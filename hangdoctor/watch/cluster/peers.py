@@ -1,8 +1,8 @@
 """Keeps one supervisor in touch with the others of its job, on threads of its own, so that nothing waits for them.
 
-The node with the lowest ranks leads: it reads every status, and the others read only its own. Values travel through
-the shared folder where a node shows up there, and otherwise through the job's store. No clocks are compared: a node is
-lost when its heartbeat has not changed for a while by ours.
+The node with the lowest ranks leads: it reads every status, and the others read only the leader's. Values travel
+through the shared folder where a node shows up there, and otherwise through the job's store. No clocks are compared: a
+node is lost when its heartbeat has not changed for a while by ours.
 """
 
 from __future__ import annotations
@@ -21,8 +21,8 @@ from hangdoctor.model.cluster import Decision, Member, NodeExcerpt, Status
 from hangdoctor.sources.cluster import codec
 from hangdoctor.supervisor.kv_store import FolderKVStore, TorchKVStore
 
-BEAT_S = 2.0
-ALERT_S = 0.1
+BEAT_S = 2.0  # between heartbeats
+ALERT_S = 0.1  # between reads, while something is going on
 ALERT_FOR_S = 3.0
 LOOKS_PER_S = 500  # in the whole job, at most: a larger one is polled more slowly
 LOST_AFTER_S = 30.0
@@ -43,6 +43,17 @@ def key_of(run_id: str) -> str:
 
 
 class Peers:
+    """Three threads share this, and only `status`, `_values` and `_beat_s` are guarded by the lock.
+
+    - The watcher sets `size` and `lost_after_s`, calls `update` and `connect`, and only reads what has been heard.
+    - The exchange thread (`_run`) does all reading and writing of values. It owns `_folder`, `_names`, `_in_folder`,
+      `_written`, `_peers` and `_decision`. It replaces a peer's status last, after fetching what that announces.
+    - A sign-in thread runs once for each `connect`, since the store may block. It sets `_store`, `key` and
+      `_joined_s`, and replaces the exchange thread's state with an empty one if the store is another job's.
+
+    Any of them may call `alert` and drop the client, which only assign attributes.
+    """
+
     def __init__(self, member: Member, runs: Path, run_id: str | None) -> None:
         self.name, self.status, self.size = member.name, Status(member=member), 0
         self.key = None if run_id is None else key_of(run_id)
@@ -78,7 +89,7 @@ class Peers:
                 self._wake.set()
 
     def alert(self) -> None:
-        """Look often for a while."""
+        """Read the other nodes often for a while."""
         self._alert_s = time.monotonic()
 
     def wait_until(self, condition: Callable[[], bool], limit_s: float) -> None:
@@ -132,11 +143,8 @@ class Peers:
     def seeking(self) -> bool:
         """Whether more nodes may be about to show up."""
         signing_in = self.client is not None and self._store is None  # after a restart too, when all are known
-        return signing_in or (not self.complete and time.monotonic() - self._joined_s < SEEK_S * bool(self.key))
-
-    @property
-    def needs_store(self) -> bool:
-        return self.client is not None
+        just_joined = self.key is not None and time.monotonic() - self._joined_s < SEEK_S
+        return signing_in or (just_joined and not self.complete)
 
     def close(self) -> None:
         self.update(left=True)
@@ -147,14 +155,16 @@ class Peers:
 
     def _sign_in(self, client: TorchKVStore) -> None:
         try:
-            word = client.join(self.name)
+            job_id = client.join(self.name)
         except OSError:
             return self._drop(client)
-        if not self._by_id and word != self.key:
+        if not self._by_id and job_id != self.key:
             self._names, self._in_folder, self._peers, self._folder = set(), set(), {}, None
             self.update(request=replace(self.status.request, members=()), by_folder=False)
-            self.key = word
-        self._joined_s, self._store = time.monotonic(), client if client is self.client else self._store
+            self.key = job_id
+        self._joined_s = time.monotonic()
+        if client is self.client:
+            self._store = client
         self.alert()
         self._wake.set()
 
@@ -178,18 +188,21 @@ class Peers:
             alert = self.seeking or time.monotonic() - self._alert_s < ALERT_FOR_S
             self._wake.wait(max(ALERT_S if alert else BEAT_S / 2, 2 * len(self.members) / LOOKS_PER_S))
 
+    def _kv_stores(self) -> list[FolderKVStore | TorchKVStore]:
+        return [each for each in (self._folder, self._store) if each is not None]
+
     def _write(self) -> None:
         with self._lock:
             if time.monotonic() - self._beat_s >= (ALERT_S * 3 if self.seeking else BEAT_S):
                 self._beat_s, self.status = time.monotonic(), replace(self.status, beat=self.status.beat + 1)
             status, values = self.status, {f"{self.name}.{kind}": value for kind, value in self._values.items()}
-        for kv_store in (self._folder, self._store):
+        for kv_store in self._kv_stores():
             try:
                 for key, value in values.items():
-                    if kv_store and self._written.get((kv_store, key)) is not value:
+                    if self._written.get((kv_store, key)) is not value:
                         kv_store.put(key, value)
                         self._written[kv_store, key] = value
-                if kv_store and self._written.get((kv_store, self.name)) != status.beat:
+                if self._written.get((kv_store, self.name)) != status.beat:
                     kv_store.put(self.name, codec.pack(status))
                     self._written[kv_store, self.name] = status.beat
             except OSError:
@@ -210,13 +223,15 @@ class Peers:
         shared = self.complete and all(member.name in self._in_folder | {self.name} for member in self.members)
         if leader is None:
             self.update(by_folder=shared)
-        if shared if leader is None else leader.by_folder and leader.member.name in self._in_folder:
+        else:
+            shared = leader.by_folder and leader.member.name in self._in_folder
+        if shared:  # the store is no longer needed
             self._drop(self.client)
 
     def _discover(self) -> None:
-        for kv_store in (self._folder, self._store):
+        for kv_store in self._kv_stores():
             try:
-                self._names |= set(kv_store.names() if kv_store else ()) - {self.name}
+                self._names |= set(kv_store.names()) - {self.name}
             except OSError:
                 self._drop(kv_store)
 

@@ -20,7 +20,7 @@ from hangdoctor.supervisor import launch, ras
 from hangdoctor.supervisor.collector import Collector
 from hangdoctor.watch.clock import Ages
 from hangdoctor.watch.cluster.follower import Follower
-from hangdoctor.watch.cluster.leader import OBEY_S, Leader
+from hangdoctor.watch.cluster.leader import HANDLE_S, Leader
 from hangdoctor.watch.cluster.node import Node
 from hangdoctor.watch.cluster.peers import ALERT_S, Peers
 from hangdoctor.watch.confirmation import Confirmation
@@ -29,9 +29,9 @@ from hangdoctor.watch.stall import Cuts, StallKeeper
 from hangdoctor.watch.watcher import Alone, Watcher
 
 LOST_AT_THE_END_S = 5.0
-VERDICT_S = 10.0  # `run` waits this long for the verdict on the whole job, and `check` for as long as nodes work
+VERDICT_S = 10.0  # `run` waits this long for the verdict on the whole job, and `check` much longer
 GATE_VERDICT_S = 500.0
-LEAVE_S = ras.PATIENCE_S + 3
+RAS_S = ras.PATIENCE_S + 3
 
 
 class JobWatcher(Watcher):
@@ -93,11 +93,11 @@ class JobWatcher(Watcher):
             role.decide(Action.RESTART if self.restarts else Action.STOP, diagnosis)
         return diagnosis
 
-    def take_leave(self) -> None:
-        """Between a freeze and the first signal. One node asks NCCL's RAS, and the others keep their ranks so long."""
+    def prepare_to_signal(self) -> None:
+        """After a freeze. One node saves NCCL's RAS report, and the others keep their ranks alive until it has."""
         role, peers, stop = self.role, self.node.peers, self.node.stop
         if stop and peers:
-            peers.wait_until(lambda: not (leader := peers.leader) or leader.request.go >= stop.number, OBEY_S + LEAVE_S)
+            peers.wait_until(lambda: not (leader := peers.leader) or leader.request.go >= stop.number, HANDLE_S + RAS_S)
         elif isinstance(role, Leader) or not self.node.spans_nodes:  # nodes that have not met cannot choose one to ask
             ras.save(launch.family(self.collector.processes()), self.node.run.path)
         if isinstance(role, Leader):
@@ -109,7 +109,7 @@ class JobWatcher(Watcher):
         self.replay, self._leader = Replay(self.settings.judging), None
         self.node.job, self.node.stop, self.node.reporter = Job(), None, None
         self.keeper.notes.clear()
-        self.restart_timeouts()
+        self.timeouts.restart()
         self._end_stall()
 
     def signalled(self, job: Job) -> None:
@@ -158,7 +158,7 @@ class JobWatcher(Watcher):
             mark=mark,
             quiet_s=self._quiet.oldest_s,
             stalled_s=self.stalled_s,
-            collective_s=self._timeouts.collectives.oldest_s,
+            collective_s=self.timeouts.collectives.oldest_s,
             all_waiting=len(self.progress.pending) >= len(live),
             has_world=self.progress.has_world,
             sees_progress=self.progress.sees_progress,
@@ -191,20 +191,20 @@ class JobWatcher(Watcher):
             peers.alert()
             if ended := self.tick():
                 diagnosis = self.freeze(ended)
-                self.take_leave()
+                self.prepare_to_signal()
                 node.stop = Decision(number=0, action=Action.STOP, round=0, diagnosis=diagnosis)
             time.sleep(ALERT_S)
         if node.verdict is None and node.stop is None and isinstance(role := self.role, Leader):
-            role.patience_s = OBEY_S
+            role.patience_s = HANDLE_S
             self._sample(1, thorough=True)
             node.verdict = self.role.diagnose(node.job)
 
     def _confirmed(self, waiting: Confirmation) -> bool:
         return not self.keeper.awaits_watchdog and super()._confirmed(waiting)
 
-    def _tell(self, diagnosis: Diagnosis) -> None:
+    def _report_stall(self, diagnosis: Diagnosis) -> None:
         self.poll()  # keeps the stall first, since the answer to a report may be a signal
-        super()._tell(diagnosis)
+        super()._report_stall(diagnosis)
         self.node.print_digest()
         if isinstance(role := self.role, Leader):
             role.request(stalled=True, deadlocked=role.stall_state()[1], news="")
