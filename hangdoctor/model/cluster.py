@@ -16,7 +16,7 @@ class Phase(str, Enum):
 
 
 class Action(str, Enum):
-    TELL = "tell"  # the job has stalled, and is left running
+    REPORT = "tell"  # the job has stalled, and is left running
     STOP = "stop"
     RESTART = "restart"  # end the ranks, and leave the launcher
     END = "end"  # the ranks have ended by themselves
@@ -39,35 +39,35 @@ class Member:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class NodeProgress:
-    """A node's progress, in the few numbers from which the leader decides when to take stacks and excerpts."""
+    """The few numbers on a node's ranks that decide when to sample them, and when a timeout is due."""
 
-    progress: int = 0
+    progress: int = 0  # changes whenever communication has moved
     calls: int = 0
-    mark: int = 0  # changes whenever a rank has done something
-    quiet_s: float = 0  # since `mark` last changed
-    stalled_s: float = 0
-    job_stalled_s: float = 0  # on any node that it knows of
-    collective_s: float = 0
+    activity: int = field(default=0, metadata={"wire": "mark"})  # changes whenever a rank has recorded anything
+    quiet_s: float = 0  # since `activity` last changed
+    stalled_s: float = 0  # the longest that one of its ranks has been waiting in one call
+    job_stalled_s: float = 0  # the same, over all nodes that it knows of
+    collective_s: float = 0  # the same, in a collective
     all_waiting: bool = False
     has_world: bool = False
-    sees_progress: bool = True
+    sees_progress: bool = True  # false where silence may be work that we cannot see
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
-    """What the leading supervisor asks of the others."""
+    """What the leader asks of the others."""
 
-    round: int = 0
-    sample: bool = False
-    thorough: bool = False
+    round: int = 0  # a new number asks for the three things below
+    sample: bool = False  # stacks
+    thorough: bool = False  # also py-spy's stacks, and the Flight Recorder's dumps
     excerpt: bool = False
-    decision: int = field(default=0, metadata={"wire": "ruling"})  # the number of its newest `Decision`
-    go: int = 0  # that number, once the nodes may end their ranks for it
+    decision: int = field(default=0, metadata={"wire": "ruling"})  # the number of its newest decision
+    go_ahead: int = field(default=0, metadata={"wire": "go"})  # that number, once the nodes may end their ranks
     finished: tuple[str, ...] = ()  # the nodes whose ranks need not keep the store alive
     members: tuple[Member, ...] = ()
     stalled: bool = False  # ranks wait, and the job has made no progress for some seconds
     deadlocked: bool = False  # it has reported a deadlock, which still stands
-    news: str = ""  # of that deadlock, for every node to print
+    news: str = ""  # when the deadlocked job will be stopped, or why it will not; every node prints it
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -75,14 +75,14 @@ class Status:
     """What each supervisor publishes about itself, again and again."""
 
     member: Member
-    beat: int = 0  # a heartbeat: it rises while the supervisor lives
+    heartbeat: int = field(default=0, metadata={"wire": "beat"})
     phase: Phase = Phase.RUNNING
-    left: bool = False
+    left: bool = False  # its supervisor has ended, or has stopped watching
     by_folder: bool = False  # it sees every node in the shared folder, so the store is not needed
     progress: NodeProgress = field(default=NodeProgress(), metadata={"wire": "vigour"})
-    answered: int = 0  # the newest round of sampling that it has done
-    excerpt: int = 0  # the serial number of its newest excerpt
-    obeyed: int = 0  # the number of the newest `Decision` that it has acted on
+    answered: int = 0  # the newest round that it has done
+    excerpt_serial: int = field(default=0, metadata={"wire": "excerpt"})  # of its newest excerpt
+    handled: int = field(default=0, metadata={"wire": "obeyed"})  # the newest decision that it has taken or refused
     request: Request = field(default=Request(), metadata={"wire": "order"})
 
 
@@ -130,7 +130,7 @@ class NodeExcerpt:
     key: str | None = None  # the same on all nodes of a job, once they have met
     store: str | None = None  # the job's store, as this node's logs name it
     job: Job = Job()
-    members: tuple[Member, ...] = ()  # those that the leading node knows of
+    members: tuple[Member, ...] = ()  # those that the leader knows of
     texts: tuple[str, ...] = ()
     logs: tuple[LogExcerpt, ...] = ()
     sources: tuple[tuple[str, str], ...] = ()

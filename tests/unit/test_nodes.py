@@ -20,6 +20,7 @@ from hangdoctor.model.stacks import Frame, Stack
 from hangdoctor.sources.cluster import codec, digest, excerpt, excerpt_cut, nodes
 from hangdoctor.watch.cluster.peers import Peers
 from tests.support.jobs import ROOT, until
+from tests.support.public_names import key_paths
 
 A, B = Member("0000000-aaaaaaaa", "node-a", (0,), "run-a"), Member("0000001-bbbbbbbb", "node-b", (1,), "run-b")
 RECORDED = rundir.runs_under(ROOT / "hangdoctor" / "demos" / "recorded" / "rank0-logs")[0]
@@ -48,6 +49,13 @@ def gathered(*texts, chunk=100):
 def test_a_decision_arrives_as_it_was_sent():
     decision = Decision(number=1, action=Action.STOP, round=2, diagnosis=api.analyze(RECORDED.path))
     assert codec.unpack(Decision, codec.pack(decision)) == decision
+
+
+@pytest.mark.parametrize(("pattern", "kind"), [("*-????????", Status), ("*.ruling", Decision)])
+def test_fields_keep_the_names_under_which_an_earlier_release_sent_them(pattern, kind):
+    sent = min((ROOT / "fixtures/recorded/1/two_nodes/runs/.jobs").glob(f"*/{pattern}")).read_bytes()
+    (_, old), (_, new) = (json.loads(zlib.decompress(each)) for each in (sent, codec.pack(codec.unpack(kind, sent))))
+    assert set(key_paths(old)) - set(key_paths(new)) == set()
 
 
 @pytest.mark.parametrize(

@@ -167,12 +167,12 @@ def test_a_follower_takes_a_decision_once_and_keeps_its_ranks_until_the_go_ahead
     assert follower.tick() is Ending.DEADLOCK
     assert follower.freeze(Ending.DEADLOCK) == diagnosis
     assert (follower.tick(), follower.node.reporter, follower.restarts) == (None, FIRST, False)
-    beat = until(lambda: leader.heard.obeyed == 1 and leader.heard.beat)
+    beat = until(lambda: leader.heard.handled == 1 and leader.heard.heartbeat)
     with ThreadPoolExecutor() as pool:
         leaving = pool.submit(follower.prepare_to_signal)
-        until(lambda: leader.heard.beat > beat + 3)
+        until(lambda: leader.heard.heartbeat > beat + 3)
         assert not leaving.done()
-        leader.request(go=1)
+        leader.request(go_ahead=1)
         leaving.result(DEADLINE_S)
 
 
@@ -203,7 +203,7 @@ def test_a_follower_refuses_a_stop_that_rests_on_another_round_or_that_its_user_
     leader.decide(Action.STOP, ended, round)
 
     assert (follower.tick(), follower.node.reporter) == (None, None)
-    until(lambda: leader.heard.obeyed == 1)
+    until(lambda: leader.heard.handled == 1)
 
 
 def test_a_follower_leaves_its_own_timeout_to_the_leader(led):

@@ -55,5 +55,5 @@ class Follower(Alone):
         elif is_current:
             self.watcher.listener.say(f"the job has stalled; node {leader.host} prints the report")
             self.node.print_digest()
-        self.peers.update(obeyed=decision.number)
+        self.peers.update(handled=decision.number)
         return None

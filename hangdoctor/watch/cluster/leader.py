@@ -32,7 +32,7 @@ class Leader(Alone):
         self._view: Replay | None = None
         self._excerpts: list[NodeExcerpt] = []  # of which the view was made
         self._calls_viewed: list[int] = []
-        self._marks_viewed: list[int] = []
+        self._activity_viewed: list[int] = []
         self._viewed_s, self._quiet_enough_s = 0.0, FIRST_QUIET_S
 
     @property
@@ -45,13 +45,13 @@ class Leader(Alone):
     def may_be_deadlocked(self) -> bool:
         """Excerpts cost the store something, so they are asked for only when all is quiet, and ever more rarely."""
         everyone, stalled_s = [self.node.progress, *self.other_nodes()], self.watcher.stalled_s
-        marks = [each.mark for each in everyone]
-        if marks != self._marks_viewed:
+        activity = [each.activity for each in everyone]
+        if activity != self._activity_viewed:
             quiet = all(each.all_waiting and each.quiet_s >= self._quiet_enough_s for each in everyone)
             overdue = min(stalled_s, time.monotonic() - self._viewed_s) > max(STRAGGLERS_S, stalled_s / 4)
             if not (quiet or overdue):
                 return False
-            self._marks_viewed, self._viewed_s = marks, time.monotonic()
+            self._activity_viewed, self._viewed_s = activity, time.monotonic()
             self._quiet_enough_s = min(self._quiet_enough_s * 1.5, LONGEST_QUIET_S)
             self._ask(sample=False, thorough=False, excerpts=True)
             self._view = self._new_view()
@@ -103,12 +103,12 @@ class Leader(Alone):
 
     def decide(self, action: Action, diagnosis: Diagnosis) -> None:
         """Returns when the others have handled the decision, or have had their time."""
-        number = max(status.obeyed for status in self.peers.statuses) + 1
+        number = max(status.handled for status in self.peers.statuses) + 1
         brief = replace(diagnosis, sources=(), lanes=())
         packed = codec.pack(Decision(number=number, action=action, round=self.node.round, diagnosis=brief))
         request = replace(self.peers.status.request, decision=number)
-        self.peers.update(values={"ruling": packed}, request=request, obeyed=number)
-        self.peers.wait_until(lambda: all(peer.status.obeyed == number for peer in self.peers.present), HANDLE_S)
+        self.peers.update(values={"ruling": packed}, request=request, handled=number)
+        self.peers.wait_until(lambda: all(peer.status.handled == number for peer in self.peers.present), HANDLE_S)
         if action in (Action.STOP, Action.END):  # beside logs that go on, an excerpt would soon be a stale view
             self._keep_excerpts()
 
@@ -131,7 +131,7 @@ class Leader(Alone):
         own = codec.unpack(NodeExcerpt, self.node.excerpt()) if self.node.processes else None
         self._excerpts = [own] if own else []
         for peer in self.peers.peers:
-            if peer.excerpt is not None and peer.excerpt.serial == peer.status.excerpt:
+            if peer.excerpt is not None and peer.excerpt.serial == peer.status.excerpt_serial:
                 if (asked and peer.excerpt.round == self.node.round) or peer.status.phase is not Phase.RUNNING:
                     self._excerpts.append(peer.excerpt)
         replay, self._calls_viewed = Replay(self.watcher.settings.judging), self._calls()

@@ -113,7 +113,7 @@ class Node:
     def publish(self, *, asked: bool = True, **changes: Any) -> None:
         if self.peers is not None:
             packed = self.excerpt(asked=asked)
-            self.peers.update(values={"excerpt": packed}, excerpt=self._serial, **changes)
+            self.peers.update(values={"excerpt": packed}, excerpt_serial=self._serial, **changes)
 
     def offer(self) -> None:
         """Once ranks end, the store may go at any moment, so what they have left is published unasked."""

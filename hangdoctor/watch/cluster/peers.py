@@ -98,11 +98,15 @@ class Peers:
             self.alert()
             time.sleep(ALERT_S / 2)
 
+    def may_act_on(self, decision: Decision) -> bool:
+        leader = self.leader
+        return leader is None or leader.request.go_ahead >= decision.number
+
     @property
     def new_decision(self) -> tuple[Member, Decision] | None:
         """One that this node has not handled yet, and who made it. That leader may have left since."""
         newest = self._decision
-        return newest if newest and newest[1].number > self.status.obeyed else None
+        return newest if newest and newest[1].number > self.status.handled else None
 
     @property
     def peers(self) -> list[Peer]:
@@ -194,7 +198,7 @@ class Peers:
     def _write(self) -> None:
         with self._lock:
             if time.monotonic() - self._beat_s >= (ALERT_S * 3 if self.seeking else BEAT_S):
-                self._beat_s, self.status = time.monotonic(), replace(self.status, beat=self.status.beat + 1)
+                self._beat_s, self.status = time.monotonic(), replace(self.status, heartbeat=self.status.heartbeat + 1)
             status, values = self.status, {f"{self.name}.{kind}": value for kind, value in self._values.items()}
         for kv_store in self._kv_stores():
             try:
@@ -202,9 +206,9 @@ class Peers:
                     if self._written.get((kv_store, key)) is not value:
                         kv_store.put(key, value)
                         self._written[kv_store, key] = value
-                if self._written.get((kv_store, self.name)) != status.beat:
+                if self._written.get((kv_store, self.name)) != status.heartbeat:
                     kv_store.put(self.name, codec.pack(status))
-                    self._written[kv_store, self.name] = status.beat
+                    self._written[kv_store, self.name] = status.heartbeat
             except OSError:
                 self._drop(kv_store)
 
@@ -250,13 +254,13 @@ class Peers:
         name, now_s = status.member.name, time.monotonic()
         peer = self._peers.setdefault(name, Peer(status, now_s, not (self._by_id and name in self._in_folder)))
         earlier = peer.status
-        if status.beat < earlier.beat:  # a cache's old copy
+        if status.heartbeat < earlier.heartbeat:  # a cache's old copy
             return
-        if status.beat > earlier.beat:
+        if status.heartbeat > earlier.heartbeat:
             peer.heard_s, peer.live = now_s, True
-        if replace(status, beat=0, progress=earlier.progress) != replace(earlier, beat=0):
+        if replace(status, heartbeat=0, progress=earlier.progress) != replace(earlier, heartbeat=0):
             self.alert()
-        if peer.live and self.leader is None and status.excerpt != (peer.excerpt.serial if peer.excerpt else 0):
+        if peer.live and self.leader is None and status.excerpt_serial != (peer.excerpt.serial if peer.excerpt else 0):
             peer.excerpt = codec.unpack(NodeExcerpt, self._get([f"{name}.excerpt"])[0]) or peer.excerpt
         if peer.live and status.request.decision > (self._decision[1].number if self._decision else 0):
             if decision := codec.unpack(Decision, self._get([f"{name}.ruling"])[0]):

@@ -88,7 +88,7 @@ class JobWatcher(Watcher):
         self.node.print_digest()
         if stop and peers:
             diagnosis, self.restarts = stop.diagnosis, stop.action is Action.RESTART
-            peers.update(obeyed=stop.number)
+            peers.update(handled=stop.number)
         elif isinstance(role := self.role, Leader):
             role.decide(Action.RESTART if self.restarts else Action.STOP, diagnosis)
         return diagnosis
@@ -97,11 +97,11 @@ class JobWatcher(Watcher):
         """After a freeze. One node saves NCCL's RAS report, and the others keep their ranks alive until it has."""
         role, peers, stop = self.role, self.node.peers, self.node.stop
         if stop and peers:
-            peers.wait_until(lambda: not (leader := peers.leader) or leader.request.go >= stop.number, HANDLE_S + RAS_S)
+            peers.wait_until(lambda: peers.may_act_on(stop), HANDLE_S + RAS_S)
         elif isinstance(role, Leader) or not self.node.spans_nodes:  # nodes that have not met cannot choose one to ask
             ras.save(launch.family(self.collector.processes()), self.node.run.path)
         if isinstance(role, Leader):
-            role.request(go=role.peers.status.request.decision)
+            role.request(go_ahead=role.peers.status.request.decision)
         self.collector.release_exits(None)
 
     def begin_attempt(self) -> None:
@@ -150,12 +150,12 @@ class JobWatcher(Watcher):
     def _share_progress(self) -> None:
         """From here on, `stalled_s` is that of the whole job."""
         live = [process for process in self.replay.processes.values() if not process.gone]
-        mark = sum(process.last_id for process in live)
-        self._quiet.update([mark])
+        activity = sum(process.last_id for process in live)
+        self._quiet.update([activity])
         self.node.progress = NodeProgress(
             progress=self.replay.progress,
             calls=sum(process.history.total for process in self.replay.processes.values()),
-            mark=mark,
+            activity=activity,
             quiet_s=self._quiet.oldest_s,
             stalled_s=self.stalled_s,
             collective_s=self.timeouts.collectives.oldest_s,
@@ -208,7 +208,7 @@ class JobWatcher(Watcher):
         self.node.print_digest()
         if isinstance(role := self.role, Leader):
             role.request(stalled=True, deadlocked=role.stall_state()[1], news="")
-            role.decide(Action.TELL, diagnosis)
+            role.decide(Action.REPORT, diagnosis)
 
     def _announce(self, news: str) -> None:
         if self.keeper.is_signalled:
