@@ -28,7 +28,7 @@ def test_broken(tmp_path, folder):
 
     assert (result.code, result.first["kind"]) == (1, case["kind"]), result.err
     blamed = sorted({rank for finding in result.report["findings"] for rank in finding["culprits"]})
-    assert case["culprits"] in (None, blamed), result.err
+    assert blamed == case["culprits"], result.err
     assert case["ended"] in (None, result.report["job"]["ended"]), result.err
     assert any(line.endswith("# fault") for line in result.lines()), result.err
     assert (result.first["certainty"] == "predicted") == ("--as" in case["options"] and case["bare"] == "passes")
