@@ -9,7 +9,7 @@ import pytest
 from tests.support import jobs
 
 HELPERS = """
-import contextlib, logging.handlers, queue
+import contextlib, logging.handlers, multiprocessing, queue
 def until_go():
     while not os.path.exists("go"):
         time.sleep(0.05)
@@ -23,6 +23,11 @@ def listen():
     with open(f"pid{rank}", "w") as file:
         file.write(str(os.getpid()))
     return listener
+def filled_by_a_child():
+    context = multiprocessing.get_context("fork")
+    results = context.Queue()
+    context.Process(target=lambda: (until_go(), results.put("result"))).start()
+    return results
 """
 
 
@@ -30,7 +35,7 @@ def job(folder, body):
     return jobs.script(folder, HELPERS + textwrap.dedent(body))
 
 
-# The ranks stand in a circle until the test creates the file `go`, and sends the signal if there is one.
+# The ranks wait for each other until the test creates the file `go`, and sends the signal if there is one.
 # Ranks, signal, what the warning must say, body.
 WAYS_OUT = {
     "a signal handler wakes the main thread": (
@@ -137,6 +142,38 @@ WAYS_OUT = {
         send()
         """,
     ),
+    "a helper thread sends once a child process has filled its queue": (
+        2,
+        None,
+        "",
+        """
+        results = filled_by_a_child()
+        threading.Thread(target=lambda: send(results.get())).start()
+        receive()
+        """,
+    ),
+    "a helper thread wakes the main thread once a child process has filled its queue": (
+        2,
+        None,
+        "",
+        """
+        results, woken = filled_by_a_child(), threading.Event()
+        threading.Thread(target=lambda: (results.get(), woken.set()), daemon=True).start()
+        listen()
+        woken.wait()
+        send()
+        """,
+    ),
+    "a pool's thread, with no code of the job on it, waits for a child process's queue": (
+        2,
+        None,
+        "",
+        """
+        from concurrent.futures import ThreadPoolExecutor
+        ThreadPoolExecutor().submit(filled_by_a_child().get).add_done_callback(send)
+        receive()
+        """,
+    ),
     "a free member makes a collective fail, which is caught": (
         3,
         None,
@@ -160,7 +197,7 @@ WAYS_OUT = {
 
 
 @pytest.mark.parametrize("name", WAYS_OUT)
-def test_a_circle_with_a_way_out_is_left_running(tmp_path, name):
+def test_a_wait_cycle_with_a_way_out_is_left_running(tmp_path, name):
     ranks, number, words, body = WAYS_OUT[name]
     warn_after = "5" if ranks == 2 else "14"  # a deadlock of only some ranks would be stopped after 10 s
     process = jobs.start(tmp_path, "run", jobs.ranks(ranks, job(tmp_path, body)), "--warn-after", warn_after)
