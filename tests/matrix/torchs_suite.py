@@ -42,6 +42,24 @@ def both_ways(python, backend, names=()):
     return [run.result() for run in runs]
 
 
+def drop_chance_differences(python, backend, differing):
+    """Runs the differing tests again, and drops each that has ended the same way bare and under the plugin.
+
+    A test that is faulty on purpose is never run again: it passes bare, so a plugin that missed it would be excused.
+    """
+    for _ in range(MORE_TRIES):
+        names = sorted(differing.keys() - FAULTY_ON_PURPOSE)
+        if not names:
+            return
+        (bare, _), (watched, _) = both_ways(python, backend, names)
+        for name in names:
+            bare_ends, watched_ends = differing[name]
+            bare_ends.add(bare.get(name))
+            watched_ends.add(watched.get(name))
+            if bare_ends & watched_ends:
+                print(f"{name} ends by chance: {differing.pop(name)}", flush=True)
+
+
 def complaint(python, backend):
     """What differs under the plugin, or None."""
     (bare, _), (watched, output) = both_ways(python, backend)
@@ -51,11 +69,7 @@ def complaint(python, backend):
         return f"nothing passed, or nothing was watched:\n{output[-3000:]}"
     due = {name: "failed" if name in FAULTY_ON_PURPOSE and each == "passed" else each for name, each in bare.items()}
     differing = {name: ({due[name]}, {watched.get(name)}) for name in due if due[name] != watched.get(name)}
-    for _ in range(MORE_TRIES if backend == "nccl" else 0):
-        for way, (ends, _) in enumerate(both_ways(python, backend, list(differing)) if differing else ()):
-            for name in differing:
-                differing[name][way].add(ends.get(name))
-        for name in [name for name, (first, second) in differing.items() if first & second]:
-            print(f"{name} ends by chance: {differing.pop(name)}", flush=True)
+    if backend == "nccl":
+        drop_chance_differences(python, backend, differing)
     lines = [f"{name}: {second}, not {first}" for name, (first, second) in differing.items()]
     return "\n".join(["under the plugin these end differently:", *lines]) if lines else None
