@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import sys
 from datetime import timedelta
-from typing import Any, Callable, Dict, List, Optional, Tuple
+from typing import Any, Callable, List, Optional
 
 from . import frames, groups, handles, patching, torch_compat, wire
 from .arguments import FAMILIES
+from .calls import CallRecorder, Entered, Fields
 from .recorder import Recorder
 
-Fields = Dict[str, Any]
 NO_JOIN = "DDP's `Join` answers calls of torch's C++, which this torch does not let us see"
 _ONE_TENSOR_LIST = ("broadcast", "all_reduce", "reduce", "send", "recv")
 
@@ -30,45 +30,32 @@ def install(recorder: Recorder) -> None:
     patching.replace(join, "__enter__", calls.joining)
 
 
-class _WrappedCalls:
-    def __init__(self, recorder: Recorder) -> None:
-        self.recorder = recorder
-
-    def enter(self, process_group: Any, fields: Fields, caller: Any, flags: int = 0) -> Tuple[int, List[int]]:
+class _WrappedCalls(CallRecorder):
+    def enter(self, process_group: Any, fields: Fields, caller: Any, flags: int = 0) -> Entered:
         recorder = self.recorder
         spool, state = recorder.spool, recorder.state()
         assert spool is not None
         group = groups.live.get(id(process_group)) or groups.find(recorder, process_group)
         stack = recorder.stack(spool, caller)
-        op, device_type = fields["op"], fields.setdefault("device", _device_of(process_group)).partition(":")[0]
+        fields.setdefault("device", _device_of(process_group))
         key = (group, *fields.items())
-        if key not in recorder.signatures:
-            recorder.signatures[key] = recorder.define(spool, {"group": group.number, **fields})
-        position = group.positions.setdefault(
-            (device_type, (op, fields.get("peer")) if op in ("send", "recv") else None), [0]
-        )
-        if not state.named:
-            recorder.name_thread(state)
-        flags, state.batch_flags = flags | state.batch_flags, state.batch_flags & wire.BATCHED
-        position[0] += 1
-        state.any_source = op == "recv" and "peer" not in fields
-        signature = recorder.signatures[key]
-        state.call = spool.event(wire.CALL, flags, state.number, signature, stack, position[0] & wire.LOW_BITS)
-        return state.call, position
+        known = recorder.signatures.get(key)
+        if known is None:
+            known = recorder.signatures[key] = self.define(spool, group, fields)
+        entered = self.record(spool, state, group, known, stack, flags)
+        state.inside = 0  # these wrappers do not see when the backend gets a call
+        return entered
 
-    def mark(self, kind: int, call: int) -> None:
-        if self.recorder.spool is not None:
-            self.recorder.spool.event(kind, 0, self.recorder.state().number, call & wire.LOW_BITS)
-
-    def blocking(self, call: int, timeout_ms: int, original: Any, args: Any, kwargs: Any) -> Any:
-        self.recorder.attempt(self.mark, wire.RETURNED, call)
-        return handles.waiting(self.recorder, call, None, timeout_ms, original, args, kwargs)
+    def blocking(self, entered: Entered, original: Any, args: Any, kwargs: Any) -> Any:
+        """Run a function that waits for its own communication, and record it as a wait."""
+        self.recorder.attempt(self.returned, entered)
+        return handles.waiting(self.recorder, entered[3], original, args, kwargs, None, 0)
 
     def method(calls, name: str) -> Callable[[Any], Callable[..., Any]]:
         recorder = calls.recorder
         op = next(op for start, op in FAMILIES if name.lstrip("_").startswith(start))
 
-        def enter(group: Any, args: Any, kwargs: Any, caller: Any) -> Optional[Tuple[int, List[int]]]:
+        def enter(group: Any, args: Any, kwargs: Any, caller: Any) -> Optional[Entered]:
             try:
                 with torch_compat.without_torch_function()():
                     fields = _describe(op, name, [*args, *kwargs.values()])
@@ -76,24 +63,19 @@ class _WrappedCalls:
                 return None
             return calls.enter(group, fields, caller)
 
-        def rejected(call: int, position: List[int], error: BaseException) -> None:
-            position[0] -= 1
-            calls.mark(wire.REJECTED, call)
-            handles.note_error(recorder, call, error)
-
         def make(original: Any) -> Callable[..., Any]:
             def method(self: Any, *args: Any, **kwargs: Any) -> Any:
                 entered = recorder.attempt(enter, self, args, kwargs, sys._getframe().f_back)
                 if entered is None:
                     return original(self, *args, **kwargs)
                 if op == "monitored_barrier":
-                    return calls.blocking(entered[0], 0, original, (self, *args), kwargs)
+                    return calls.blocking(entered, original, (self, *args), kwargs)
                 try:
                     work = original(self, *args, **kwargs)
                 except BaseException as error:
-                    recorder.attempt(rejected, *entered, error)
+                    recorder.attempt(calls.rejected, entered, error)
                     raise
-                recorder.attempt(calls.mark, wire.RETURNED, entered[0])
+                recorder.attempt(calls.returned, entered)
                 return work
 
             return method
@@ -103,7 +85,7 @@ class _WrappedCalls:
     def step(self, op: str) -> Callable[[Any], Callable[..., Any]]:
         """For a function of C++ that takes a group and tensors, and returns when it has communicated."""
 
-        def enter(args: Any, caller: Any) -> Optional[Tuple[int, List[int]]]:
+        def enter(args: Any, caller: Any) -> Optional[Entered]:
             if len(args) < 2 or not isinstance(args[0], torch_compat.native().ProcessGroup) or not args[1]:
                 return None
             root = {"root": args[3] if len(args) > 3 else 0} if op == "broadcast" else {}
@@ -112,7 +94,7 @@ class _WrappedCalls:
         def make(original: Any) -> Callable[..., Any]:
             def step(*args: Any, **kwargs: Any) -> Any:
                 entered = self.recorder.attempt(enter, args, sys._getframe().f_back)
-                return self.blocking(entered[0], 0, original, args, kwargs) if entered else original(*args, **kwargs)
+                return self.blocking(entered, original, args, kwargs) if entered else original(*args, **kwargs)
 
             return step
 
@@ -137,7 +119,7 @@ class _WrappedCalls:
         def reduce(caller: Any) -> None:
             caller = caller or frames.backward_caller()
             if due and (caller is None or torch_compat.is_backward(caller)):
-                self.mark(wire.RETURNED, self.enter(due.pop(), fields, caller, wire.INTERNAL)[0])
+                self.returned(self.enter(due.pop(), fields, caller, wire.INTERNAL))
 
         def reached(*_: Any) -> None:
             self.recorder.attempt(reduce, sys._getframe().f_back)

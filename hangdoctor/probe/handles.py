@@ -27,12 +27,14 @@ class Handle(weakref.ref):  # type: ignore[type-arg]
     chained: bool  # a future that `then` has returned, which completes only after its callback
 
 
-def waiting(recorder: Recorder, call: int, frame: Any, timeout_ms: int, wait: Any, args: Any, kwargs: Any) -> Any:
-    """Run a wait between its two marks. Without a frame the wait has the stack of its call."""
-    spool, state = recorder.spool, None
+def waiting(
+    recorder: Recorder, call: int, wait: Any, args: Any, kwargs: Any, frame: Any, timeout_ms: int, state: Any = None
+) -> Any:
+    """Run `wait`, and record its start and end. With no frame it has its call's stack. `state` saves a look-up."""
+    spool = recorder.spool
     if spool is not None:
         try:
-            state = getattr(recorder.local, "state", None) or recorder.state()
+            state = state or getattr(recorder.local, "state", None) or recorder.state()
             stack = 0 if frame is None else recorder.stack(spool, frame)
             spool.event(wire.WAITING, 0, state.number, call & wire.LOW_BITS, stack, timeout_ms)
             state.waiting_in = call
@@ -56,10 +58,8 @@ def waiting(recorder: Recorder, call: int, frame: Any, timeout_ms: int, wait: An
 
 
 def wait_failed(recorder: Recorder, call: int, error: BaseException) -> None:
-    state = recorder.state()
-    state.waiting_in = 0
-    if recorder.spool is not None:
-        recorder.spool.event(wire.WAIT_FAILED, 0, state.number, call & wire.LOW_BITS)
+    recorder.state().waiting_in = 0
+    recorder.mark(wire.WAIT_FAILED, call)
     note_error(recorder, call, error)
 
 
@@ -127,15 +127,9 @@ class _Hooks:
     def freed(self, handle: Handle, handles: Dict[int, Handle] = _handles) -> None:
         try:
             if handles.pop(handle.key, None) is handle and not handle.consumed:
-                self.mark(wire.DROPPED, handle.call)
+                self.recorder.mark(wire.DROPPED, handle.call)
         except Exception:  # at the interpreter's end our own globals may be gone
             pass
-
-    def mark(self, kind: int, call: int, frame: Any = None, value: int = 0) -> None:
-        spool = self.recorder.spool
-        if spool is not None:
-            stack = 0 if frame is None else self.recorder.stack(spool, frame)
-            spool.event(kind, 0, self.recorder.state().number, call & wire.LOW_BITS, stack, value)
 
     def calling(hooks, original: Any) -> Callable[..., Any]:
         recorder, c10d_globals = hooks.recorder, hooks.c10d_globals
@@ -153,9 +147,11 @@ class _Hooks:
                 work = original(self, *args, **kwargs)
             finally:
                 state.direct = None
-            watched = state.brief and state.call != before and getattr(type(work), "wait", None) is hooks.our_wait
+            watched = (
+                state.wait_follows and state.call != before and getattr(type(work), "wait", None) is hooks.our_wait
+            )
             if watched and caller is not None and caller.f_globals is c10d_globals:
-                state.brief_handle = id(work)
+                state.awaited_handle = id(work)
             else:
                 try:
                     hooks.called(state, before, work, self, args)
@@ -170,8 +166,8 @@ class _Hooks:
         if spool is None or state.call == before:
             self.unseen(group, args)
             return
-        if state.brief:
-            state.brief = False
+        if state.wait_follows:
+            state.wait_follows = False
             spool.event(wire.RETURNED, 0, state.number, state.call & wire.LOW_BITS)
         if work is not None and getattr(type(work), "wait", None) is not self.our_wait:
             # A handle of another class, whose waits we cannot see.
@@ -211,7 +207,7 @@ class _Hooks:
             """Ending a batch blocks while its first connections are made."""
             state = recorder.state()
             if state.batch_flags == wire.BATCHED:
-                hooks.mark(kind, state.call)
+                recorder.mark(kind, state.call)
 
         def leave(work: Any) -> None:
             state = recorder.state()
@@ -238,28 +234,30 @@ class _Hooks:
             handle = _handles.get(id(self))
             if handle is None:
                 state = getattr(recorder.local, "state", None)
-                if state is None or state.brief_handle != id(self):
+                if state is None or state.awaited_handle != id(self):
                     return original(self, *args, **kwargs)
-                state.brief_handle = 0
-                return waiting(recorder, state.call, None, 0, original, (self, *args), kwargs)
+                state.awaited_handle = 0
+                return waiting(recorder, state.call, original, (self, *args), kwargs, None, 0, state)
             handle.consumed = True
             timeout_ms = (recorder.attempt(_timeout_ms, args, kwargs) or 0) if args or kwargs else 0
             caller = sys._getframe().f_back
             frame = None if caller is None or caller.f_globals is c10d_globals else caller
-            result = waiting(recorder, handle.call, frame, timeout_ms, original, (self, *args), kwargs)
+            result = waiting(recorder, handle.call, original, (self, *args), kwargs, frame, timeout_ms)
             _handles.pop(id(self), None)
             return result
 
         return method
 
     def polling(hooks, original: Any) -> Callable[..., Any]:
+        recorder = hooks.recorder
+
         def method(self: Any) -> Any:
             result = original(self)
             handle = _handles.get(id(self))
             if handle is not None and handle.polls >= 0:
                 handle.polls += 1
                 if result or handle.polls & (handle.polls - 1) == 0:  # a busy loop must not flood the log
-                    hooks.recorder.attempt(hooks.mark, wire.POLLED, handle.call, sys._getframe().f_back, int(result))
+                    recorder.attempt(recorder.mark, wire.POLLED, handle.call, sys._getframe().f_back, int(result))
                 if result:
                     handle.consumed, handle.polls = True, -1
             return result
@@ -270,7 +268,7 @@ class _Hooks:
         def follow(handle: Handle, result: Any) -> None:
             if not handle.consumed:
                 handle.consumed = True
-                hooks.mark(wire.FUTURE_TAKEN, handle.call)
+                hooks.recorder.mark(wire.FUTURE_TAKEN, handle.call)
             if isinstance(result, torch_compat.future_class()) and handle.call not in _any_source:
                 hooks.track(result, handle.call, True)
 

@@ -66,7 +66,7 @@ class ReducerPoll:
         self.previous = 0
         self.seen: Set[Tuple[int, int]] = set()
 
-    def took(self, stack: int, *, from_python: bool) -> None:
+    def before_call(self, stack: int, *, from_python: bool) -> None:
         turn, self.previous = (self.previous, stack), stack
         if from_python and turn not in self.seen:
             if len(self.seen) > MOST_TURNS:

@@ -24,8 +24,8 @@ class ThreadState:
         self.number = number
         self.owner = None if thread is None else weakref.ref(thread)  # an ident is used again after its thread ends
         self.direct: Any = None  # group, options and caller, from a method of ProcessGroup to its kernel
-        self.brief = False  # its newest call's return has not been written, as its wait is about to be
-        self.brief_handle = 0  # the id of that call's handle
+        self.wait_follows = False  # its newest call's return has not been written, as its wait is about to be
+        self.awaited_handle = 0  # the id of that call's handle
         self.call = 0  # its newest call
         self.inside = 0  # that call's position on its channel, until the operator returns
         self.any_source = False
@@ -192,6 +192,13 @@ class Recorder:
             self._permanent_bytes += len(payload)
             self._permanent.append((slot, thread, fields))
         return slot
+
+    def mark(self, kind: int, call: int, frame: Optional[FrameType] = None, value: int = 0) -> None:
+        """Write an event of this thread about an earlier call, with the stack from `frame` if one is given."""
+        target = self.spool
+        if target is not None:
+            stack = 0 if frame is None else self.stack(target, frame)
+            target.event(kind, 0, self.state().number, call & wire.LOW_BITS, stack, value)
 
     def define(self, target: Spool, value: Any) -> int:
         return target.blob(spool.DEFINITION, 0, wire.encode(value)) & wire.LOW_BITS

@@ -46,6 +46,28 @@ def test_without_the_hook_a_deadlock_against_ddp_is_still_proven(tmp_path):
     assert {call["op"] for call in result.first["calls"]} == {"barrier", "all_reduce"}
 
 
+def test_without_the_hook_threads_that_race_are_found(tmp_path):
+    racing = (jobs.ROOT / "fixtures" / "jobs" / "thread_unsafe_metrics_thread" / "broken.py").read_text()
+    result = jobs.check(tmp_path, jobs.ranks(2, jobs.script(tmp_path, RENAMED + racing, started=False)))
+
+    assert "fails our self-test" in result.err
+    assert result.first["kind"] == "thread-unsafe", result.err
+
+
+def test_without_the_hook_threads_that_take_turns_are_clean(tmp_path):
+    body = """
+for _ in range(3):
+    dist.barrier()
+    helper = threading.Thread(target=dist.barrier)
+    helper.start()
+    helper.join()
+"""
+    result = checked(tmp_path, RENAMED, body)
+
+    assert result.report["verdict"] == "clean", result.err
+    assert "two threads" not in json.dumps(result.report["notes"])
+
+
 def test_without_the_hook_join_is_a_gap_and_never_a_fault(tmp_path):
     body = """
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
