@@ -6,23 +6,10 @@ from typing import Any, Dict, List, Optional, Tuple
 
 from . import torch_compat
 
-# The start of an operator's name decides its family; the first that fits wins.
-FAMILIES = (
-    ("allgather", "all_gather"),
-    ("all_gather", "all_gather"),
-    ("allreduce", "all_reduce"),
-    ("alltoall", "all_to_all"),
-    ("all_to_all", "all_to_all"),
-    ("reduce_scatter", "reduce_scatter"),
-    ("monitored_barrier", "monitored_barrier"),
-    ("barrier", "barrier"),
-    ("broadcast", "broadcast"),
-    ("gather", "gather"),
-    ("scatter", "scatter"),
-    ("reduce", "reduce"),
-    ("send", "send"),
-    ("recv", "recv"),
-)
+# An operator belongs to the first of these that its name starts with, underscores aside.
+FAMILIES = """
+    all_gather all_reduce all_to_all reduce_scatter monitored_barrier barrier broadcast gather scatter reduce send recv
+""".split()
 SCALARS = {
     "root_rank": "root",
     "src": "peer",
@@ -35,12 +22,18 @@ SCALARS = {
 SPLITS = {"input_split_sizes": "input_splits", "output_split_sizes": "output_splits"}
 
 
+def family(name: str) -> str:
+    """`all_gather` for `_allgather_base_`. An unknown operator goes by its own name."""
+    letters = name.replace("_", "")
+    return next((op for op in FAMILIES if letters.startswith(op.replace("_", ""))), name.strip("_"))
+
+
 class Operator:
-    """Where one operator keeps each thing that we record."""
+    """The position of each argument of one operator that we record."""
 
     def __init__(self, name: str, parameters: List[Tuple[str, str, Any]]) -> None:
         self.name = name
-        self.op = next((op for start, op in FAMILIES if name.lstrip("_").startswith(start)), name.strip("_"))
+        self.op = family(name)
         self.group: Optional[int] = None
         self.reduce_op: Optional[int] = None
         self.tensors: List[Tuple[int, int, str]] = []  # position, depth of lists, field
@@ -60,7 +53,7 @@ class Operator:
                 self.splits.append((position, SPLITS[parameter]))
 
     def read(self, args: Tuple[Any, ...], options: Any) -> Tuple[List[Any], Any]:
-        """All that tells this call from others, as hashable values, and the first tensor."""
+        """The arguments that make up the call's signature, as hashable values, and one tensor for dtype and device."""
         values: List[Any] = []
         first = None
         for position, depth, _ in self.tensors:

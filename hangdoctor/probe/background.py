@@ -1,7 +1,8 @@
-"""The probe's one thread. It sleeps, gives the stacks when asked, and copies the spool where no supervisor does."""
+"""The probe's background thread. It records stacks on request, and copies the spool if no supervisor does."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import signal
 import sys
@@ -10,34 +11,34 @@ from typing import Optional
 
 from . import copier, frames, models, progress, sample, spool, store_use, threads, torch_compat
 from .recorder import Recorder, warn
-from .requests import Requests
+from .requests import RequestFile
 from .spool import Spool
 
 TICK_S = 0.2
-TICKS_PER_LOOK = 5
+TICKS_PER_SLOW_CHECK = 5
 FIRST_OWN_SAMPLE_S = 10.0
-EXIT_PATIENCE_S = 5.0
-NODES_PATIENCE_S = 15.0
+LAST_COPY_TIMEOUT_S = 5.0
+NODES_TIMEOUT_S = 15.0
 
 
 def start(recorder: Recorder, target: Spool) -> None:
-    attendant = BackgroundThread(recorder, target)
-    recorder.on_exit[:] = [attendant.await_nodes, attendant.finish]
+    thread = BackgroundThread(recorder, target)
+    recorder.on_exit[:] = [thread.await_nodes, thread.finish]
     copier.held.add(target.path)
     # Not through `threading`: the job must not find a thread in its own list.
-    threads.start(attendant.run, ())
+    threads.start(thread.run, ())
 
 
 class BackgroundThread:
     def __init__(self, recorder: Recorder, target: Spool) -> None:
         self.recorder, self.spool = recorder, target
         self.folder = os.path.dirname(target.path)
-        self.reporter = progress.Reporter(recorder, target)
+        self.reporter = progress.PendingCallsReporter(recorder, target)
         self.copier: Optional[copier.Copier] = None
-        self.requests = Requests(recorder.run, target, self._answer)
+        self.requests = RequestFile(recorder.run, target, self._answer)
         self.copying = threads.Lock()
         self.answered = 0
-        self.quiet_at, self.quiet_since, self.patience_s = 0, time.monotonic(), FIRST_OWN_SAMPLE_S
+        self.quiet_at, self.quiet_since, self.sample_after_s = 0, time.monotonic(), FIRST_OWN_SAMPLE_S
         self.warned = self.finished = False
         self.pid = os.getpid()
 
@@ -46,23 +47,23 @@ class BackgroundThread:
         tick = 0
         try:
             while not self.finished and self.recorder.opened is self.spool:
-                if tick % TICKS_PER_LOOK == 0:
+                if tick % TICKS_PER_SLOW_CHECK == 0:
                     self.recorder.attempt(self.reporter.tick)
                     self.recorder.attempt(self.recorder.repeat_lost_facts, self.spool)
                 self.recorder.attempt(store_use.report, self.recorder)
                 self.recorder.attempt(self._answer)
                 with self.copying:
-                    self._copy(look_around=tick % TICKS_PER_LOOK == 0)
+                    self._copy(slow_checks=tick % TICKS_PER_SLOW_CHECK == 0)
                 threads.sleep(TICK_S)
                 tick += 1
         except Exception as error:
             self.recorder.fail(error)
 
     def await_nodes(self) -> None:
-        """torchrun's store ends with the last rank, and the supervisors need it to compare their nodes' last calls."""
+        """Delay the exit until the supervisors have compared their nodes through torchrun's store, which ends then."""
         if os.environ.get("GROUP_WORLD_SIZE", "1") == "1" or self.pid != os.getpid():
             return
-        deadline = time.monotonic() + NODES_PATIENCE_S
+        deadline = time.monotonic() + NODES_TIMEOUT_S
         while not self.spool.word(spool.RELEASED_AT) and time.monotonic() < deadline:
             if not copier.is_supervised(self.folder):
                 return
@@ -74,15 +75,13 @@ class BackgroundThread:
 
         def last_copy() -> None:
             try:
-                with self.copying:
-                    self._copy(look_around=True)
+                with contextlib.suppress(Exception), self.copying:
+                    self._copy(slow_checks=True)
                     if self.copier:
                         self.finished = True
                         self.copier.note({"type": "ended"}, permanent=True)
                         copier.remove_spool(self.spool.path)
                         copier.salvage(spool.root())
-            except Exception:
-                pass
             finally:
                 done.release()
 
@@ -93,12 +92,12 @@ class BackgroundThread:
             threads.start(last_copy, ())
         except RuntimeError:  # Python 3.12 starts no thread at exit
             last_copy()
-        done.acquire(timeout=EXIT_PATIENCE_S)
+        done.acquire(timeout=LAST_COPY_TIMEOUT_S)
 
-    def _copy(self, look_around: bool) -> None:
+    def _copy(self, slow_checks: bool) -> None:
         if self.finished:
             return
-        if self.copier is None and look_around and not copier.is_supervised(self.folder):
+        if self.copier is None and slow_checks and not copier.is_supervised(self.folder):
             if spool.try_lock(self.spool.fd, spool.COPIER_BYTE):
                 self.copier = copier.Copier(self.spool.path, self.spool.fd, self.spool.map)
         if self.copier is None:
@@ -109,19 +108,17 @@ class BackgroundThread:
         if self.copier.error and not self.warned:
             self.warned = True
             warn(self.copier.error + "; the job runs on, unrecorded")
-        if look_around:
-            try:
+        if slow_checks:
+            with contextlib.suppress(OSError):  # another process tidied up at the same moment
                 copier.salvage(spool.root())
-            except OSError:  # another process tidied up at the same moment
-                pass
 
     def _sample_if_quiet(self) -> None:
-        """With nobody to ask for stacks, leave some for the post-mortem."""
+        """With no supervisor to request stacks, record some for the post-mortem, at doubling intervals."""
         now = time.monotonic()
         if self.spool.last != self.quiet_at:
-            self.quiet_since, self.patience_s = now, FIRST_OWN_SAMPLE_S
-        elif now - self.quiet_since > self.patience_s:
-            self.patience_s *= 2
+            self.quiet_since, self.sample_after_s = now, FIRST_OWN_SAMPLE_S
+        elif now - self.quiet_since > self.sample_after_s:
+            self.sample_after_s *= 2
             self._sample(0)
         self.quiet_at = self.spool.last
 
@@ -131,11 +128,9 @@ class BackgroundThread:
             self.answered = asked
             self._sample(asked % spool.WITH_DUMPS)
             if asked & spool.WITH_DUMPS:
-                try:
+                with contextlib.suppress(OSError, RuntimeError, ValueError):
                     rank = torch_compat.c10d().get_rank()
                     self.reporter.save_dumps(os.path.join(self.recorder.run, "flight-recorder"), rank)
-                except (OSError, RuntimeError, ValueError):
-                    pass
             spool.WORD.pack_into(self.spool.map, spool.FINISHED_AT, asked)
 
     def _sample(self, round: int) -> None:

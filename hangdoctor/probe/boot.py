@@ -2,29 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import json
 import os
 from types import ModuleType
 from typing import Optional
 
-from . import (
-    background,
-    cuda,
-    exits,
-    fallback,
-    groups,
-    handles,
-    kernels,
-    models,
-    patching,
-    selftest,
-    store_use,
-    stores,
-    timeouts,
-    torch_compat,
-)
-from .recorder import Recorder, warn
+from . import background, cuda, exits, fallback, groups, handles, kernels, models, selftest, store_use, stores, timeouts
+from .recorder import Recorder
+from .torch_compat import C10D
 
 SETTINGS_NAME = "settings.json"
 _recorder: Optional[Recorder] = None
@@ -32,12 +17,12 @@ _recorder: Optional[Recorder] = None
 
 def imported(module: ModuleType, folder: str) -> None:
     global _recorder
-    if module.__name__ == torch_compat.C10D:
+    if module.__name__ == C10D:
         _recorder = Recorder(os.path.dirname(folder), _spool_folder(folder), _install, background.start)
         groups.install(_recorder, module)
         stores.watch_prefixes()
         exits.watch_start(_recorder)
-        patching.replace(module, "batch_isend_irecv", functools.partial(handles.batching, _recorder))
+        handles.watch_batches(_recorder, module)
     elif _recorder:
         models.label_fsdp(_recorder, module)
 
@@ -47,13 +32,13 @@ def has_log() -> bool:
 
 
 def end_log() -> None:
-    """For a process that outlives its worlds, as pytest's does."""
+    """Close the log of a process that goes on after its last group, as pytest's own process does."""
     if _recorder:
         _recorder.end_log()
 
 
 def record_into(folder: Optional[str]) -> None:
-    """Go on in the run that has this copy of the probe, or in none."""
+    """Switch to the run whose copy of the probe is in `folder`. None stops the recording."""
     if _recorder:
         _recorder.end_log()
         _recorder.failed = folder is None
@@ -67,23 +52,17 @@ def _spool_folder(folder: str) -> Optional[str]:
 
 
 def _install(recorder: Recorder) -> None:
-    """The hooks that need all of torch, and that a process with no group is spared."""
+    """Install the remaining hooks at the first group: they need all of torch, and other processes do without them."""
     exits.install(recorder)
     recorder.observes += ["groups", "exit"]
-    problem = selftest.problem()
-    if problem:
-        warn(
-            "torch %s fails our self-test (%s); only calls from Python are recorded" % (torch_compat.version(), problem)
-        )
-    if problem or not torch_compat.has_dispatcher_hook():
+    if selftest.dispatcher_hook_works():
+        kernels.install(recorder)
+    else:
         fallback.install(recorder)
         recorder.observes.append("python-only")
-    else:
-        kernels.install(recorder)
     handles.install(recorder)
     store_use.install(recorder)
     timeouts.install(recorder)
     models.watch_ddp(recorder)
     cuda.install(recorder)
-    torch_compat.start_flight_recorder()
     recorder.observes += ["calls", "p2p", "waits", "handles", "stores", "threads"]

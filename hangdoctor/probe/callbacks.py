@@ -1,4 +1,4 @@
-"""Knows the callbacks on torch's futures that have not run yet. Each may still make a call, from a backend's thread."""
+"""Tracks callbacks on torch's futures that have not run yet. Each may still make a call, from a backend's thread."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _pending: Dict[int, int] = {}  # by the id of a Callback: the call whose complet
 
 
 class Callback:
-    """Stands in for the job's callback. Only the future holds it, so it also goes when the future does."""
+    """Wraps the job's callback. Only the future refers to it, so it stops being pending when the future is freed."""
 
     def __init__(self, function: Callable[..., Any], call: int) -> None:
         self.function = function
@@ -30,7 +30,7 @@ def install(recorder: Recorder, handles: Dict[int, Any], track: Callable[..., No
     """`handles` has the futures whose calls are known, by their ids, and `track` adds one."""
 
     def noted(future: Any, function: Any, handle: Any) -> Any:
-        """A callback that is chained to another needs no note: until it runs, that one is pending or on a stack."""
+        """A callback chained to an earlier one is not tracked: until it runs, the earlier is pending or running."""
         if not callable(function) or future.done() or (handle is not None and handle.chained):
             return function
         return Callback(function, UNKNOWN_CALL if handle is None else handle.call)
@@ -47,7 +47,7 @@ def install(recorder: Recorder, handles: Dict[int, Any], track: Callable[..., No
         return method
 
     recorder.on_fork.append(_pending.clear)
-    torch_compat.hide_only_itself(Callback.__call__)
+    torch_compat.hide_from_dynamo(Callback.__call__, with_callees=False)
     for name in ("then", "add_done_callback"):
         patching.replace(torch_compat.future_class(), name, make)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Dict, List, Tuple
 
-from . import handles, ordering, wire
+from . import frames, ordering, wire
 from .groups import RecordedGroup
 from .recorder import Recorder, ThreadState
 from .spool import Spool
@@ -67,4 +67,4 @@ class CallRecorder:
         if counter[0] == index:
             counter[0] -= 1
         self.recorder.mark(wire.REJECTED, call)
-        handles.note_error(self.recorder, call, error)
+        self.recorder.raised(error, frames.here(), call=call)

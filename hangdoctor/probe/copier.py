@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import mmap
 import os
 import time
 import zlib
 from array import array
-from typing import Any, Dict, Iterable, Iterator, List, Optional, Set, Tuple
+from typing import Any, Dict, Iterator, List, Optional, Set, Tuple
 
 from . import spool, wire
 from .ring import Ring
@@ -20,7 +21,7 @@ held: Set[str] = set()
 
 
 class Copier:
-    """Never raises for the disk's sake: after a failure, `error` says why and the records are discarded."""
+    """Never raises on a disk error: after one, `error` says why and further records are discarded."""
 
     def __init__(self, path: str, fd: int, mapping: mmap.mmap) -> None:
         self.path, self.fd = path, fd
@@ -31,7 +32,7 @@ class Copier:
         self._writer: Optional[LogWriter] = None
         self._definitions: Dict[int, bytes] = {}  # by the low bits of their ids, oldest first
         self._started_ns = time.time_ns()
-        self._recall()
+        self._reload_definitions()
 
     @classmethod
     def take(cls, path: str) -> Optional[Copier]:
@@ -42,13 +43,11 @@ class Copier:
             fd = os.open(path, os.O_RDWR)
         except OSError:
             return None
-        try:
+        with contextlib.suppress(OSError, ValueError):
             if spool.try_lock(fd, spool.COPIER_BYTE) and os.fstat(fd).st_nlink:
                 copier = cls(path, fd, mmap.mmap(fd, 0))
                 held.add(path)
                 return copier
-        except (OSError, ValueError):
-            pass
         os.close(fd)
         return None
 
@@ -56,7 +55,7 @@ class Copier:
         return spool.try_lock(self.fd, spool.WRITER_BYTE)
 
     def copy(self, writer_gone: bool = False) -> None:
-        """Copy what is finished, but no more than a lap or two, so that a fast writer cannot hold us here."""
+        """Copy the finished records, but at most twice the ring's size, so that a fast writer cannot hold us here."""
         stop = self.ring.cursor + 2 * self.ring.slots
         while writer_gone or self.ring.cursor < stop:
             data = self.ring.finished(self.ring.cursor)
@@ -67,7 +66,7 @@ class Copier:
                 continue
             moved, lost = self.ring.skip(writer_gone)
             if lost:
-                self._guarded(self._append, wire.frame(wire.LOSS, wire.ID.pack(self.ring.cursor)))
+                self._guarded(LogWriter.add, wire.frame(wire.LOSS, wire.ID.pack(self.ring.cursor)))
             if not moved:
                 return
 
@@ -95,14 +94,12 @@ class Copier:
         except OSError as error:
             self.error = "the log could not be written: %s" % error
             if self._writer:
-                try:
+                with contextlib.suppress(OSError):
                     fact = {"type": "blind", "reason": self.error, "at": self.ring.cursor}
                     self._writer.permanent(wire.encode(fact), always=True)
-                except OSError:
-                    pass
 
     def _store(self, writer: LogWriter, events: bytes, blobs: List[Tuple[int, bytes, bytes]]) -> None:
-        passing = []
+        transient = []
         for slot, header, payload in blobs:
             _, _, use, thread, time_ns = wire.EVENT.unpack(header)[:5]
             if use == spool.DEFINITION:
@@ -112,7 +109,7 @@ class Copier:
             if use == spool.PERMANENT_FACT:
                 self._fact(writer, fact, True)
             else:
-                passing.append(fact)
+                transient.append(fact)
         if events:
             writer.make_room()
             words = array("I", events)
@@ -122,7 +119,7 @@ class Copier:
             frames.append(wire.frame(wire.EVENTS, wire.ID.pack(self.ring.cursor) + events))
             writer.append(b"".join(frames))
             self.last_event = self.ring.cursor + ((words[-1] - self.ring.cursor) & wire.LOW_BITS)
-        for fact in passing:
+        for fact in transient:
             self._fact(writer, fact, False)
             self.answered = fact.get("round", self.answered)
 
@@ -134,20 +131,16 @@ class Copier:
         if permanent:
             writer.permanent(wire.encode(fact), always=fact["type"] in ("exiting", "ended", "stopped"))
         else:
-            self._append(writer, wire.frame(wire.FACT, wire.encode(fact)))
-
-    def _append(self, writer: LogWriter, frames: bytes) -> None:
-        writer.make_room()
-        writer.append(frames)
+            writer.add(wire.frame(wire.FACT, wire.encode(fact)))
 
     def _define(self, slot: int, payload: bytes) -> None:
         self._definitions[slot & wire.LOW_BITS] = wire.frame(wire.DEFINITION, wire.ID.pack(slot) + payload)
-        # The probe defines everything anew each quarter of a lap, so older definitions are never used again.
+        # The probe repeats its definitions after each quarter of the ring, so older ones are never used again.
         if len(self._definitions) % 1024 == 0:
             recent = self.ring.slots // 2
             self._definitions = {k: v for k, v in self._definitions.items() if (slot - k) & wire.LOW_BITS < recent}
 
-    def _recall(self) -> None:
+    def _reload_definitions(self) -> None:
         """When taking over from another copier, read again the definitions that may still be in use."""
         start = max(1, self.ring.cursor - self.ring.slots // 2)
         while start < self.ring.cursor:
@@ -188,10 +181,8 @@ def spools_in(folder: str) -> List[str]:
 
 
 def remove_spool(path: str) -> None:
-    try:
+    with contextlib.suppress(OSError):
         os.unlink(path)
-    except OSError:
-        pass
 
 
 def is_supervised(folder: str) -> bool:
@@ -224,8 +215,8 @@ def salvage(root: str) -> None:
 
 
 def _abandoned(root: str) -> Iterator[str]:
+    """The folders whose spools no supervisor copies."""
     yield root
-    folders: Iterable[str] = [entry.path for entry in os.scandir(root) if entry.is_dir(follow_symlinks=False)]
-    for folder in folders:
+    for folder in [entry.path for entry in os.scandir(root) if entry.is_dir(follow_symlinks=False)]:
         if os.path.exists(os.path.join(folder, spool.SUPERVISOR_LOCK)) and not is_supervised(folder):
             yield folder

@@ -1,4 +1,4 @@
-"""Watches two things that the job does with its GPU: capturing a graph, and synchronising."""
+"""Records when the job captures a CUDA graph or synchronises with a GPU, and turns on the Flight Recorder."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from .recorder import Recorder, ThreadState
 
 
 class Captures:
-    """A query of a CUDA event from any thread spoils a capture, so none begins while `lock` is held."""
+    """Querying a CUDA event from any thread breaks a graph capture, so no capture begins while `lock` is held."""
 
     def __init__(self) -> None:
         self.forget()
@@ -30,6 +30,7 @@ def install(recorder: Recorder) -> None:
         patching.replace(graph, "capture_end", _ending)
     for name in torch_compat.SYNCHRONIZERS:
         patching.replace(torch_compat.torch()._C, name, lambda original: _synchronizing(recorder, original))
+    torch_compat.start_flight_recorder()
 
 
 def _beginning(original: Any) -> Callable[..., Any]:
@@ -54,9 +55,9 @@ def _ending(original: Any) -> Callable[..., Any]:
 def _synchronizing(recorder: Recorder, original: Any) -> Callable[..., Any]:
     def note(state: ThreadState, issued: int, args: Any) -> None:
         device = torch_compat.synchronized_device(args)
-        if recorder.spool is not None and device is not None and state.synchronized != (issued, device):
+        if device is not None and state.synchronized != (issued, device):
             state.synchronized = issued, device
-            recorder.spool.event(wire.SYNCHRONIZED, 0, state.number, issued & wire.LOW_BITS, 0, device)
+            recorder.mark(wire.SYNCHRONIZED, issued, value=device)
 
     def synchronize(*args: Any, **kwargs: Any) -> Any:
         state = getattr(recorder.local, "state", None)

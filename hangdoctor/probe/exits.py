@@ -15,7 +15,7 @@ from .recorder import Recorder
 def install(recorder: Recorder) -> None:
     exits = _Exits(recorder)
     recorder.on_open.append(exits.begin)
-    atexit.register(exits.at_exit)
+    atexit.register(exits.leave)
     patching.replace(sys, "excepthook", exits.process_hook)
     patching.replace(threading, "excepthook", exits.thread_hook)
     patching.replace(sys, "exit", lambda original: exits.exiting(original, False))
@@ -23,7 +23,7 @@ def install(recorder: Recorder) -> None:
 
 
 def watch_start(recorder: Recorder) -> None:
-    """A rank that dies on its way to `init_process_group` has no log yet, and its peers would only show a hole."""
+    """Start a log for a rank that raises before `init_process_group`, which would otherwise only be missing."""
     pid = os.getpid()
 
     def make(original: Any) -> Callable[..., Any]:
@@ -43,17 +43,17 @@ def watch_start(recorder: Recorder) -> None:
 class _Exits:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
-        self.begin_anew()
+        self.reset()
 
-    def begin_anew(self) -> None:
+    def reset(self) -> None:
         self.pid = os.getpid()
         self.crashed = self.left = False
         self.request: Dict[str, Any] = {}
         self.request_call = 0
 
     def begin(self) -> None:
-        self.begin_anew()
-        # A child of multiprocessing catches its target's exception itself, and runs finalisers as it passes by.
+        self.reset()
+        # A child of multiprocessing never calls the excepthook, but runs finalisers while the exception is raised.
         util, process = sys.modules.get("multiprocessing.util"), sys.modules.get("multiprocessing.process")
         if util and process and getattr(process, "_parent_process", None) is not None:
             util.Finalize(None, lambda: self.recorder.attempt(self.crash, sys.exc_info()[1]), exitpriority=1000)
@@ -61,9 +61,12 @@ class _Exits:
     def crash(self, error: Optional[BaseException]) -> None:
         if error is not None and not isinstance(error, SystemExit) and not self.crashed:
             self.crashed = True
-            self.recorder.state()
-            self.recorder.raised(error, frames.raised_at(error.__traceback__), ends="process", cause=_cause(error))
+            self.uncaught(error, "process")
             models.report_unfinished(self.recorder, ())
+
+    def uncaught(self, error: BaseException, ends: str) -> None:
+        self.recorder.state()
+        self.recorder.raised(error, frames.raised_at(error.__traceback__), ends=ends, cause=_cause(error))
 
     def process_hook(self, original: Any) -> Callable[..., Any]:
         def hook(kind: Any, error: BaseException, traceback: Any) -> Any:
@@ -74,13 +77,9 @@ class _Exits:
         return hook
 
     def thread_hook(self, original: Any) -> Callable[..., Any]:
-        def note(error: Optional[BaseException]) -> None:
-            if error is not None and not isinstance(error, SystemExit):
-                self.recorder.state()
-                self.recorder.raised(error, frames.raised_at(error.__traceback__), ends="thread", cause=_cause(error))
-
         def hook(args: Any) -> Any:
-            self.recorder.attempt(note, args.exc_value)
+            if args.exc_value is not None and not isinstance(args.exc_value, SystemExit):
+                self.recorder.attempt(self.uncaught, args.exc_value, "thread")
             return original(args)
 
         return hook
@@ -89,7 +88,7 @@ class _Exits:
         def note(status: Any) -> None:
             if not at_once and threads.get_ident() != threads.main_ident:
                 return  # that only ends the thread
-            code = status if isinstance(status, int) else 0 if status is None else 1
+            code = status if isinstance(status, int) else int(status is not None)  # `exit("text")` gives 1
             stack, call = frames.here(), self.recorder.state().call
             # multiprocessing ends every child with its own exit, which must not hide the job's.
             if not (self.request and self.request_call == call and "multiprocessing" in stack[0][0]):
@@ -106,19 +105,15 @@ class _Exits:
 
         return exit
 
-    def at_exit(self) -> None:
-        if self.pid == os.getpid():
-            self.leave()
-
     def leave(self) -> None:
-        if not self.left:
+        if self.pid == os.getpid() and not self.left:
             self.left = True
             self.recorder.attempt(self._exit_fact)
             for action in self.recorder.on_exit:
                 action()
 
     def _exit_fact(self) -> None:
-        # Where the job has put its own excepthook in the place of ours, the interpreter still leaves this.
+        # If the job has replaced our excepthook, the uncaught exception is still in `sys.last_value`.
         last = getattr(sys, "last_value", None)
         traceback = getattr(last, "__traceback__", None)
         if traceback is not None and traceback.tb_frame.f_back is None and not hasattr(sys, "ps1"):
@@ -135,4 +130,4 @@ def _cause(error: BaseException) -> Optional[str]:
     first = error
     for _ in range(16):
         first = first.__cause__ or first.__context__ or first
-    return None if first is error else "%s: %s" % (type(first).__name__, frames.message_of(first)[:400])
+    return None if first is error else frames.summary(first, 400)

@@ -10,7 +10,7 @@ from datetime import timedelta
 from typing import Any, Callable, List, Optional
 
 from . import frames, groups, handles, patching, torch_compat, wire
-from .arguments import FAMILIES
+from .arguments import family
 from .calls import CallRecorder, Entered, Fields
 from .recorder import Recorder
 
@@ -53,7 +53,7 @@ class _WrappedCalls(CallRecorder):
 
     def method(calls, name: str) -> Callable[[Any], Callable[..., Any]]:
         recorder = calls.recorder
-        op = next(op for start, op in FAMILIES if name.lstrip("_").startswith(start))
+        op = family(name)
 
         def enter(group: Any, args: Any, kwargs: Any, caller: Any) -> Optional[Entered]:
             try:
@@ -83,7 +83,7 @@ class _WrappedCalls(CallRecorder):
         return make
 
     def step(self, op: str) -> Callable[[Any], Callable[..., Any]]:
-        """For a function of C++ that takes a group and tensors, and returns when it has communicated."""
+        """Wraps a C++ function of DDP's set-up, which takes a group and tensors and blocks while it communicates."""
 
         def enter(args: Any, caller: Any) -> Optional[Entered]:
             if len(args) < 2 or not isinstance(args[0], torch_compat.native().ProcessGroup) or not args[1]:
@@ -109,7 +109,7 @@ class _WrappedCalls(CallRecorder):
         return forward
 
     def await_backward(self, model: Any, output: Any) -> None:
-        """The reduction is due once a backward pass reaches the model's output. Nothing here holds a tensor."""
+        """Record DDP's all-reduce when a backward pass reaches the model's output. The hooks hold no tensor."""
         torch = torch_compat.torch()
         if not torch.is_grad_enabled() or not model.require_backward_grad_sync:
             return
@@ -158,16 +158,16 @@ def _describe(op: str, name: str, args: List[Any]) -> Fields:
     for number, side in enumerate(sides):
         tensors = _flat(args[number])
         fields[side] = tuple(tuple(tensor.shape) for tensor in tensors)
-        for tensor in tensors[:1]:
-            fields.update(device=str(tensor.device), dtype=str(tensor.dtype).rpartition(".")[2])
+        if tensors:
+            fields.update(device=str(tensors[0].device), dtype=str(tensors[0].dtype).rpartition(".")[2])
     rest = args[len(sides) :]
     if op in ("send", "recv"):
         fields.update(zip(("tag", "peer"), map(int, reversed(rest))))
     elif op == "all_to_all" and len(rest) >= 2:
         fields.update(output_splits=tuple(rest[0]), input_splits=tuple(rest[1]))
-    for options in rest[-1:]:
-        if hasattr(options, "rootRank"):
-            fields["root"] = options.rootRank
-        if hasattr(options, "reduceOp"):
-            fields["reduce_op"] = torch_compat.reduce_op_named(options.reduceOp)
+    options: Any = rest[-1] if rest else None
+    if hasattr(options, "rootRank"):
+        fields["root"] = options.rootRank
+    if hasattr(options, "reduceOp"):
+        fields["reduce_op"] = torch_compat.reduce_op_named(options.reduceOp)
     return fields

@@ -1,4 +1,4 @@
-"""Reads the process's own Flight Recorder: when the entries were made that have not completed."""
+"""Reads from the process's own Flight Recorder the creation times of the entries that have not completed."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ Run = Tuple[str, int, int]  # PENDING or UNKNOWN, and the times of the first and
 
 
 def unfinished(recorder: str, opened_ns: Dict[str, int]) -> Dict[str, List[Run]]:
-    """For each of those groups that the recorder covers, by name. Older entries are of a group that had the name."""
-    dump = _load(recorder, only_active=True)  # many times as cheap, and mostly empty
+    """By group name, for the groups that the recorder covers. An entry older than its group is from an earlier one."""
+    dump = _load(recorder, only_active=True)  # far cheaper, and usually empty
     if dump.get("entries"):
         dump = _load(recorder, only_active=False)
     entries = dump.get("entries", [])
@@ -66,4 +66,5 @@ def _states(entries: List[Entry]) -> List[str]:
 def _load(recorder: str, *, only_active: bool) -> Dict[str, Any]:
     dump = torch_compat.flight_recorder_dump(recorder, only_active=only_active)
     loaded: Dict[str, Any] = pickle.loads(dump) if dump else {}
-    return loaded if all("is_p2p" in entry for entry in loaded.get("entries", [])[:1]) else {}  # too old a format
+    entries = loaded.get("entries")
+    return {} if entries and "is_p2p" not in entries[0] else loaded  # too old a format

@@ -41,7 +41,8 @@ def _starts_process(frame: FrameType) -> bool:
 def of_other_threads() -> Dict[int, FrameType]:
     """The innermost frame of every thread but this one, by ident."""
     if sys.version_info[:2] == (3, 11) and gc.isenabled():
-        # A collection inside that call can deadlock (CPython issue 106883). No other thread runs between the three.
+        # A garbage collection inside `_current_frames` can deadlock (CPython issue 106883).
+        # `map` makes the three calls from C, so no other thread runs between them.
         steps: Any = (gc.disable, sys._current_frames, gc.enable)
         _, tops, _ = map(vars(operator)["call"], steps)
     else:
@@ -56,7 +57,7 @@ def backward_caller() -> Optional[FrameType]:
 
 
 def key(frame: Optional[FrameType]) -> Tuple[int, ...]:
-    """Tells a stack from others for as long as its code lives, and holds no frame."""
+    """A hashable key of the stack that holds no frame. It is unique for as long as the code objects live."""
     parts: List[int] = []
     while frame is not None:
         parts += id(frame.f_code), frame.f_lasti
@@ -67,11 +68,12 @@ def key(frame: Optional[FrameType]) -> Tuple[int, ...]:
 def method_called(frame: FrameType) -> Optional[str]:
     """The method that the frame is calling with no arguments: `item` for `loss.item()`."""
     passed = [each for each in dis.get_instructions(frame.f_code) if each.offset <= frame.f_lasti]
-    calls = 0
+    in_call = False
     while passed and passed[-1].opname in ("CALL", "CALL_METHOD", "PRECALL") and not passed[-1].arg:
-        calls, _ = calls + 1, passed.pop()
+        in_call = True
+        passed.pop()
     passed = [each for each in passed[-2:] if each.opname != "PUSH_NULL"]
-    return str(passed[-1].argval) if calls and passed and passed[-1].opname in ("LOAD_METHOD", "LOAD_ATTR") else None
+    return str(passed[-1].argval) if in_call and passed and passed[-1].opname in ("LOAD_METHOD", "LOAD_ATTR") else None
 
 
 def file_of(frame: FrameType) -> str:
@@ -109,13 +111,18 @@ def message_of(error: BaseException) -> str:
     return text if len(text) <= 2 * half else text[:half] + " ... " + text[-half:]
 
 
+def summary(error: BaseException, most_characters: Optional[int] = None) -> str:
+    """`ValueError: its message`."""
+    return "%s: %s" % (type(error).__name__, message_of(error)[:most_characters])
+
+
 def handling() -> Optional[str]:
     """The exception whose `except` or `finally` this thread is in."""
     error = sys.exc_info()[1]
-    return None if error is None else "%s: %s" % (type(error).__name__, message_of(error)[:200])
+    return None if error is None else summary(error, 200)
 
 
-def worth_keeping(files: Iterable[str]) -> List[str]:
+def files_to_save(files: Iterable[str]) -> List[str]:
     """The files whose text a report may have to show: all but torch's and Python's."""
     torch = os.path.dirname(getattr(sys.modules.get("torch"), "__file__", None) or _OURS) + os.sep
     foreign = [file for file in set(files) if not file.startswith((torch, "<"))]

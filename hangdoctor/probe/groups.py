@@ -1,4 +1,4 @@
-"""Records the making and destruction of worlds and groups, and knows the live ones without keeping them alive."""
+"""Records the creation and destruction of worlds and groups, and tracks the live ones by weak references."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Arguments = Dict[str, Any]
 class RecordedGroup:
     def __init__(self, number: int) -> None:
         self.number = number
-        self.positions: Dict[Any, List[int]] = {}  # calls so far, per channel
+        self.positions: Dict[Any, List[int]] = {}  # calls so far, by device type and, for p2p, (op, peer)
         self.reference: Any = None
         self.channels: Dict[str, str] = {}  # by device type: the first type that has the same backend object
         self.queuing: List[str] = []  # the device types whose calls return before they have run
@@ -33,9 +33,9 @@ class RecordedGroup:
 
 
 live: Dict[int, RecordedGroup] = {}  # by the id of torch's object
-any_ended = [False]  # of the groups that queue
+any_ended = [False]  # whether a group whose backend queues its calls has been destroyed or freed
 _numbers = itertools.count()
-_world: List[Optional[int]] = [None]
+_world: List[Optional[int]] = [None]  # the number of the default group
 
 
 def install(recorder: Recorder, c10d: ModuleType) -> None:
@@ -50,7 +50,7 @@ def install(recorder: Recorder, c10d: ModuleType) -> None:
 
 
 def find(recorder: Recorder, process_group: Any) -> RecordedGroup:
-    """A group whose making we did not see is a world of its own, known by its store."""
+    """Record a group whose creation we did not see, as a world of its own that is identified by its store."""
     number = next(_numbers)
     store = process_group.get_group_store() if hasattr(process_group, "get_group_store") else None
     rank, size = process_group.rank(), process_group.size()
@@ -59,7 +59,7 @@ def find(recorder: Recorder, process_group: Any) -> RecordedGroup:
 
 
 def positions() -> List[List[Any]]:
-    """How many calls each channel has had, for a reader that has lost some of them."""
+    """How many calls each channel has had, so that a log with a gap can still be paired."""
     return [
         [group.number, device_type, *(message or (None, None)), count[0]]
         for group in list(live.values())
@@ -130,8 +130,10 @@ def _opening(
 def _world_fields(arguments: Arguments) -> Arguments:
     def given(name: str, variable: str) -> Optional[int]:
         value = int(arguments.get(name, -1))
+        if value >= 0:
+            return value
         text = os.environ.get(variable, "") if arguments.get("init_method") in (None, "env://") else ""
-        return value if value >= 0 else int(text) if text.isdigit() else None
+        return int(text) if text.isdigit() else None
 
     store = arguments.get("store")
     where = stores.identity(store) if store is not None else stores.identity_of_url(arguments.get("init_method"))
@@ -163,7 +165,7 @@ def _split_fields(arguments: Arguments) -> Arguments:
 
 
 def _helper_fields(arguments: Arguments) -> Arguments:
-    """Called directly, the helper joins processes of several worlds in a new one."""
+    """A job that calls `_new_process_group_helper` itself makes a new world, out of processes of any others."""
     store = "%s/%s" % (stores.identity(arguments["store"]), arguments.get("group_name"))
     own = {"rank": arguments.get("group_rank"), "size": arguments.get("group_size")}
     python_store = stores.is_python(arguments["store"])
@@ -178,7 +180,7 @@ def _name_fields(arguments: Arguments) -> Arguments:
 
 def _failed(recorder: Recorder, number: int, error: BaseException) -> None:
     recorder.state().creating = None
-    recorder.fact("opened", True, group=number, error="%s: %s" % (type(error).__name__, frames.message_of(error)))
+    recorder.fact("opened", True, group=number, error=frames.summary(error))
 
 
 def _created(recorder: Recorder, number: int, is_world: bool, result: Any, fingerprint: Optional[str]) -> None:

@@ -1,4 +1,4 @@
-"""Follows the handle of each call through Python: who waits for it, polls it or drops it. No handle is kept alive."""
+"""Records what Python does with each call's handle, a Work or its future: wait, poll or drop. None is kept alive."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ class Handle(weakref.ref):  # type: ignore[type-arg]
     __slots__ = ("key", "call", "polls", "consumed", "chained")
     key: int
     call: int
-    polls: int
-    consumed: bool
+    polls: int  # -1 once a poll has returned true
+    consumed: bool  # waited for, seen to be complete or handed on, so freeing it does not drop the call
     chained: bool  # a future that `then` has returned, which completes only after its callback
 
 
@@ -60,10 +60,6 @@ def waiting(
 def wait_failed(recorder: Recorder, call: int, error: BaseException) -> None:
     recorder.state().waiting_in = 0
     recorder.mark(wire.WAIT_FAILED, call)
-    note_error(recorder, call, error)
-
-
-def note_error(recorder: Recorder, call: int, error: BaseException) -> None:
     recorder.raised(error, frames.here(), call=call)
 
 
@@ -87,20 +83,23 @@ def install(recorder: Recorder) -> None:
     patching.replace(torch_compat.future_class(), "wait", hooks.waiting)
     callbacks.install(recorder, _handles, hooks.track)
     for helper in (waiting, _Hooks.track, _Hooks.called):
-        torch_compat.hide(helper)
+        torch_compat.hide_from_dynamo(helper)
 
 
-def batching(recorder: Recorder, original: Any) -> Callable[..., Any]:
+def watch_batches(recorder: Recorder, c10d: Any) -> None:
     """Marks the calls of `batch_isend_irecv`, which on Gloo is a plain loop."""
 
-    def batch(*args: Any, **kwargs: Any) -> Any:
-        recorder.attempt(_enter_batch, recorder)
-        try:
-            return original(*args, **kwargs)
-        finally:
-            recorder.attempt(_leave_batch, recorder)
+    def make(original: Any) -> Callable[..., Any]:
+        def batch(*args: Any, **kwargs: Any) -> Any:
+            recorder.attempt(_enter_batch, recorder)
+            try:
+                return original(*args, **kwargs)
+            finally:
+                recorder.attempt(_leave_batch, recorder)
 
-    return batch
+        return batch
+
+    patching.replace(c10d, "batch_isend_irecv", make)
 
 
 def _enter_batch(recorder: Recorder) -> None:
@@ -164,7 +163,7 @@ class _Hooks:
     def called(self, state: ThreadState, before: int, work: Any, group: Any, args: Tuple[Any, ...]) -> None:
         spool = self.recorder.spool
         if spool is None or state.call == before:
-            self.unseen(group, args)
+            self.check_unrecorded(group, args)
             return
         if state.wait_follows:
             state.wait_follows = False
@@ -178,7 +177,7 @@ class _Hooks:
             if state.any_source:
                 _any_source.add(state.call)
 
-    def unseen(self, group: Any, args: Tuple[Any, ...]) -> None:
+    def check_unrecorded(self, group: Any, args: Tuple[Any, ...]) -> None:
         """A call went past our kernel. Unless its tensors were fake, another library has replaced the kernel."""
         first = args[0] if args else None
         while isinstance(first, list) and first:

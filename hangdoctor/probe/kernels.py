@@ -32,7 +32,7 @@ def install(recorder: Recorder) -> None:
             else:
                 kernel = calls.waiting_kernel(overload) if name == "wait_tensor" else None
             if kernel:
-                library.impl(name, torch_compat.hide(kernel), "BackendSelect", with_keyset=True)
+                library.impl(name, torch_compat.hide_from_dynamo(kernel), "BackendSelect", with_keyset=True)
     for helper in (
         calls.enter,
         calls.record,
@@ -42,14 +42,14 @@ def install(recorder: Recorder) -> None:
         Recorder.stack,
         Spool.event,
     ):
-        torch_compat.hide(helper)  # torch 2.4 cannot skip a function's callees along with it
+        torch_compat.hide_from_dynamo(helper)  # torch 2.4 cannot skip a function's callees along with it
 
 
 class KernelCalls(CallRecorder):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
         self.unbox = torch_compat.native().ProcessGroup.unbox
-        self.plainly = torch_compat.without_torch_function()
+        self.no_torch_function = torch_compat.without_torch_function()
 
     def reset(self) -> None:
         super().reset()
@@ -60,11 +60,11 @@ class KernelCalls(CallRecorder):
     def kernel(self, operator: Operator, overload: Any) -> Callable[..., Any]:
         redispatch, after, fake = torch_compat.redispatcher(overload)
         recorder, enter, bits_of = self.recorder, self.enter, torch_compat.key_reader()
-        onward: Dict[int, Tuple[Any, bool]] = {}  # by dispatch keys: the keys after ours, and if tensors are real
+        by_keys: Dict[int, Tuple[Any, bool]] = {}  # by dispatch keys: the keys after ours, and if tensors are real
 
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
             bits, entered = bits_of(keys), None
-            rest, real = onward.get(bits) or onward.setdefault(bits, (keys & after, not keys.has(fake)))
+            rest, real = by_keys.get(bits) or by_keys.setdefault(bits, (keys & after, not keys.has(fake)))
             if real and (recorder.spool is not None or recorder.open()):
                 try:
                     entered = enter(operator, args)
@@ -105,7 +105,7 @@ class KernelCalls(CallRecorder):
             process_group, options, caller = direct
             flags, label = 0, state.label
         group = groups.live.get(id(process_group)) or groups.find(recorder, process_group)
-        with self.plainly():
+        with self.no_torch_function():
             values, first = operator.read(args, options)
             dtype = None if first is None else first.dtype
             device = None if first is None or first.is_cpu else first.device
@@ -121,7 +121,7 @@ class KernelCalls(CallRecorder):
         key = (operator, group, dtype, device, stream, label, *values)
         known = recorder.signatures.get(key)
         if known is None:
-            with self.plainly():
+            with self.no_torch_function():
                 fields = {"stream": stream, "label": label, **operator.describe(values, first)}
             known = recorder.signatures[key] = self._define(spool, group, fields, device)
         entered = self.record(spool, state, group, known, stack, flags)
@@ -187,7 +187,7 @@ def _failed_while_communicating(error: BaseException) -> bool:
 
 
 def _bucket(state: ThreadState, caller: Any) -> Optional[str]:
-    """Only DDP's reducer communicates from the autograd engine with no Python in between."""
+    """The label of a call that autograd makes with no Python frame in between, which only DDP's reducer does."""
     if caller is not None and not torch_compat.is_backward(caller):
         return None
     backward = torch_compat.backward_pass()

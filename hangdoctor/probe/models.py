@@ -12,9 +12,9 @@ from . import frames, patching, torch_compat
 from .recorder import Recorder
 
 MOST_PARAMETERS = 4000
-MOST_TURNS = 4096
+MOST_STACK_PAIRS = 4096
 _INDICES = re.compile(r"did not receive grad for rank \d+: ([\d ]+)")
-wrapped: Any = weakref.WeakKeyDictionary()  # of each DDP wrapper's trainable parameters, in the reducer's order
+wrapped: Any = weakref.WeakKeyDictionary()  # DDP wrapper: names of its trained parameters, in the reducer's order
 
 
 def watch_ddp(recorder: Recorder) -> None:
@@ -56,9 +56,9 @@ def report_unfinished(recorder: Recorder, tops: Iterable[FrameType]) -> None:
 
 
 class ReducerPoll:
-    """Asks the reducers whenever a call follows another for the first time.
+    """Asks DDP's reducers for missing gradients the first time that one call site follows another.
 
-    A rank that has skipped its gradient buckets shows it so, and its next call may well abort the process.
+    A rank that has skipped its gradient buckets goes on to a call in a new order, and that call may abort the process.
     """
 
     def __init__(self, recorder: Recorder) -> None:
@@ -67,11 +67,11 @@ class ReducerPoll:
         self.seen: Set[Tuple[int, int]] = set()
 
     def before_call(self, stack: int, *, from_python: bool) -> None:
-        turn, self.previous = (self.previous, stack), stack
-        if from_python and turn not in self.seen:
-            if len(self.seen) > MOST_TURNS:
+        pair, self.previous = (self.previous, stack), stack
+        if from_python and pair not in self.seen:
+            if len(self.seen) > MOST_STACK_PAIRS:
                 self.seen.clear()
-            self.seen.add(turn)
+            self.seen.add(pair)
             if torch_compat.backward_pass() < 0:
                 report_unfinished(self.recorder, [sys._getframe(), *frames.of_other_threads().values()])
 

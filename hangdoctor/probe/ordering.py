@@ -21,7 +21,7 @@ _patched = [False]
 
 
 def backward_key(state: ThreadState) -> Tuple[int, ...]:
-    """On autograd's own thread: the stack that waits in `backward()`. The two take turns, so they count as one."""
+    """On autograd's own thread, the key of the stack that waits in `backward()`. On any other thread it is empty."""
     backward = -1 if state.owner else torch_compat.backward_pass()
     if backward != state.backward[0]:
         state.backward = backward, frames.key(frames.backward_caller()) if backward >= 0 else ()
@@ -38,7 +38,7 @@ class ThreadOrder:
         _unsignalled.clear()
 
     def called(self, state: ThreadState, group: int, call: int) -> None:
-        if state.owner is None:  # a callback of a future, which its call orders
+        if state.owner is None:  # a C++ thread: autograd alternates with `backward()`, a callback follows its call
             return
         if not self.active:
             if self.only is None:

@@ -18,28 +18,28 @@ def replace(owner: Any, name: str, make: Callable[[Any], Callable[..., Any]]) ->
     wrapper: Any = functools.update_wrapper(make(original), original)
     stored = inspect.getattr_static(owner, name, original)
     if hasattr(original, "__code__"):
-        torch_compat.hide_only_itself(wrapper)
+        torch_compat.hide_from_dynamo(wrapper, with_callees=False)
     elif type(stored).__name__ == "instancemethod":  # pybind11 binds its builtins with this
         wrapper = type(stored)(_as_builtin(_hidden(wrapper, name), stored.__func__, name))
     elif isinstance(original, BuiltinFunctionType) and not isinstance(owner, type):
         wrapper = _as_builtin(_hidden(wrapper, name), original, name)
-        wrapper.__module__ = owner.__name__  # where pickle finds it again: `os._exit` calls `posix` its home
+        wrapper.__module__ = owner.__name__  # pickle looks it up there; that of `os._exit` would be `posix`
     else:
         _hidden(wrapper, name)
     setattr(owner, name, wrapper)
 
 
 def _hidden(wrapper: Any, name: str) -> Any:
-    """Dynamo cannot look into native code, so it must not look into what stands for that."""
+    """Dynamo does not trace native functions, so it must not trace our wrapper of one either."""
     # pybind11 looks for a Python override of a virtual method, unless the running frame has that method's name.
     if hasattr(wrapper.__code__, "replace"):
         wrapper.__code__ = wrapper.__code__.replace(co_name=name)
     wrapper.__dict__["_torchdynamo_disable"] = True
-    return torch_compat.hide(wrapper)
+    return torch_compat.hide_from_dynamo(wrapper)
 
 
 def _as_builtin(wrapper: Callable[..., Any], original: Any, name: str) -> Any:
-    """A function that is kept as a class attribute gets `self` as its first argument. A builtin does not."""
+    """Make the wrapper act as a builtin, which unlike a function does not get `self` when stored on a class."""
 
     class Builtin:
         __call__ = staticmethod(wrapper)

@@ -17,25 +17,25 @@ from .spool import Spool
 
 QUIET_S = 2.0
 BETWEEN_READS_S = 1.0
-MOST_SHARE = 0.005  # of the time, for reads that nobody asked for
+MOST_TIME_SHARE = 0.005  # of the time, for reads that nobody asked for
 
 
-class Reporter:
+class PendingCallsReporter:
     def __init__(self, recorder: Recorder, spool: Spool) -> None:
         self.recorder, self.spool = recorder, spool
         self.calls = 0  # on backends that queue
         self.due_s: Optional[float] = None  # None while all of them are known to have completed
-        self.affordable_s = 0.0
+        self.not_before_s = 0.0
         self.written: Any = None
 
     def tick(self) -> None:
         calls, now_s = sum(group.queued_calls() for group in _queuing()), time.monotonic()
         if calls != self.calls:
             self.calls, self.due_s = calls, now_s + QUIET_S
-        elif self.due_s is not None and now_s >= max(self.due_s, self.affordable_s):
+        elif self.due_s is not None and now_s >= max(self.due_s, self.not_before_s):
             began_s = time.thread_time()
             self.report()
-            self.affordable_s = now_s + (time.thread_time() - began_s) / MOST_SHARE
+            self.not_before_s = now_s + (time.thread_time() - began_s) / MOST_TIME_SHARE
 
     def report(self) -> None:
         """Write what is pending, if that has changed."""
@@ -44,7 +44,7 @@ class Reporter:
             return
         self.calls = sum(group.queued_calls() for group in watched)
         with captures.lock:
-            at, issued, obstacle = self.spool.last, self.recorder.issued(), self._obstacle(watched)
+            at, issued, obstacle = self.spool.last, self.recorder.issued(), self._reason_not_to_read(watched)
             runs = {} if obstacle else _unfinished(watched)
         in_call = any(state.busy for state in list(self.recorder.threads.values()))
         pending = any(run[0] == flight.PENDING for each in runs.values() for run in each)
@@ -58,15 +58,15 @@ class Reporter:
     def save_dumps(self, folder: str, rank: Any) -> None:
         watched = _queuing()
         with captures.lock:
-            names = [] if self._obstacle(watched) else sorted({group.flight_recorder or "" for group in watched} - {""})
-            dumps = [torch_compat.flight_recorder_dump(name) for name in names]
+            recorders = [] if self._reason_not_to_read(watched) else _recorders(watched)
+            dumps = [torch_compat.flight_recorder_dump(name) for name in recorders]
         for number, dump in enumerate(filter(None, dumps)):
             os.makedirs(folder, 0o700, exist_ok=True)
             path = os.path.join(folder, "%d-%d_rank_%s" % (os.getpid(), number, rank))
             with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
                 file.write(dump)
 
-    def _obstacle(self, watched: List[groups.RecordedGroup]) -> Optional[str]:
+    def _reason_not_to_read(self, watched: List[groups.RecordedGroup]) -> Optional[str]:
         """Why the recorder must not be read now."""
         if captures.running or captures.has_calls:
             return "the job captures CUDA graphs"
@@ -86,11 +86,15 @@ def _queuing() -> List[groups.RecordedGroup]:
     return [group for group in list(groups.live.values()) if group.queuing]
 
 
+def _recorders(watched: List[groups.RecordedGroup]) -> List[str]:
+    return sorted({group.flight_recorder for group in watched if group.flight_recorder})
+
+
 def _unfinished(watched: List[groups.RecordedGroup]) -> Dict[int, List[flight.Run]]:
     """By group number. A group of which the recorder says nothing is left out."""
     found = {}
     names = [group.name for group in watched]
-    for recorder in {group.flight_recorder or "" for group in watched} - {""}:
+    for recorder in _recorders(watched):
         own = [group for group in watched if group.flight_recorder == recorder and names.count(group.name) == 1]
         runs = flight.unfinished(recorder, {group.name: group.opened_ns for group in own})
         found.update({group.number: runs[group.name] for group in own if group.name in runs})

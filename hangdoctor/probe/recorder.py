@@ -1,7 +1,8 @@
-"""One process's recording state. After a fault of its own it warns once and goes quiet."""
+"""One process's recording state. After an error of its own, the probe warns once and stops recording."""
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import sys
@@ -24,20 +25,20 @@ class ThreadState:
         self.number = number
         self.owner = None if thread is None else weakref.ref(thread)  # an ident is used again after its thread ends
         self.direct: Any = None  # group, options and caller, from a method of ProcessGroup to its kernel
-        self.wait_follows = False  # its newest call's return has not been written, as its wait is about to be
-        self.awaited_handle = 0  # the id of that call's handle
+        self.wait_follows = False  # its newest call is synchronous, so the record of its wait replaces RETURNED
+        self.awaited_handle = 0  # the id of that call's Work
         self.call = 0  # its newest call
-        self.inside = 0  # that call's position on its channel, until the operator returns
-        self.any_source = False
-        self.waiting_in = 0
-        self.batch_flags = 0
+        self.inside = 0  # that call's index on its channel until the operator returns, else 0
+        self.any_source = False  # that call is a receive from any source
+        self.waiting_in = 0  # the call that it waits for now
+        self.batch_flags = 0  # for its next call
         self.coalescing = False
         self.before_batch = 0  # its newest call when the open batch began
         self.synchronized = (0, 0)  # the call and the device of the last synchronisation that was written
-        self.label: Optional[str] = None
+        self.label: Optional[str] = None  # what FSDP makes its calls for
         self.backward: Tuple[int, Tuple[int, ...]] = (-1, ())  # backward pass, key of the stack that began it
         self.bucket = (-1, 0)  # backward pass, calls made in it
-        self.creating: Optional[int] = None
+        self.creating: Optional[int] = None  # the number of the group that it is creating
         self.store_wait: Optional[Tuple[Any, ...]] = None  # the arguments of the store's method that it is in
         self.named = False
 
@@ -53,7 +54,7 @@ class Recorder:
         run: str,
         spool_folder: Optional[str],
         install: Callable[[Recorder], None],
-        attend: Callable[[Recorder, Spool], None],
+        start_background: Callable[[Recorder, Spool], None],
     ) -> None:
         self.run, self.spool_folder = run, spool_folder
         self.observes: List[str] = []
@@ -61,7 +62,7 @@ class Recorder:
         self.on_open: List[Callable[[], None]] = []
         self.on_exit: List[Callable[[], None]] = []
         self._install: Optional[Callable[[Recorder], None]] = install
-        self._attend = attend
+        self._start_background = start_background
         self._reset()
         os.register_at_fork(after_in_child=threads.after_fork)
         os.register_at_fork(after_in_child=self._forked)
@@ -95,7 +96,7 @@ class Recorder:
             self.failed = True
 
     def end_log(self) -> None:
-        """Look to a reader like a process that has exited. The next call starts a new log."""
+        """Close the log as if the process had exited. The next call starts a new log."""
         ended = self.opened
         if ended is not None:
             self.attempt(lambda: self.fact("exiting", True, code=0))
@@ -122,24 +123,18 @@ class Recorder:
                 install(self)
         finally:
             self.fact("started", permanent=True, observes=self.observes, **identity.started())
-            self._attend(self, self.opened)
+            self._start_background(self, self.opened)
         for action in self.on_open:
             action()
 
     def fail(self, error: BaseException) -> None:
-        """Call this from the `except` of every hook."""
+        """Stop recording. Every hook calls this from its `except`. An error of the job's own is raised again."""
         from_job = not isinstance(error, Exception) or frames.came_from_signal_handler(error)
         if not self.failed:
             self.failed = True
-            reason = "the probe %s: %s: %s" % (
-                "was interrupted" if from_job else "failed",
-                type(error).__name__,
-                frames.message_of(error),
-            )
-            try:
+            reason = "the probe %s: %s" % ("was interrupted" if from_job else "failed", frames.summary(error))
+            with contextlib.suppress(Exception):
                 self.fact("blind", permanent=True, reason=reason)
-            except Exception:
-                pass
             self.spool = None
             if not from_job:
                 warn(reason + "; the job runs on, unrecorded")
@@ -160,7 +155,7 @@ class Recorder:
             return self.local.state  # type: ignore[no-any-return]
         except AttributeError:
             ident = threads.get_ident()
-            # A thread of C++ loses its locals each time that it lets go of Python, yet is still the same thread.
+            # A C++ thread loses its thread-locals whenever it leaves Python, so its state is also kept by ident.
             thread = threads.find(ident)
             if ident not in self.threads or thread is not None:
                 self.threads[ident] = ThreadState(next(self._thread_numbers) % 0xFFFF, thread)
@@ -174,12 +169,13 @@ class Recorder:
         return min(unissued or [max([state.call for state in states], default=0)])
 
     def fact(self, kind: str, permanent: bool = False, **fields: Any) -> int:
+        """Write a JSON record and return its id. A permanent one stays in the log however long the job runs."""
         target = self.spool
         if target is None:
             return 0
         fields["type"] = kind
         if fields.get("stack"):
-            fields["keep"] = frames.worth_keeping(frame[0] for frame in fields["stack"])
+            fields["keep"] = frames.files_to_save(frame[0] for frame in fields["stack"])
         state = getattr(self.local, "state", None)
         thread, payload = state.number if state else 0xFFFF, wire.encode(fields)
         try:
@@ -204,7 +200,7 @@ class Recorder:
         return target.blob(spool.DEFINITION, 0, wire.encode(value)) & wire.LOW_BITS
 
     def renew(self, target: Spool) -> None:
-        """Forget all definitions. That bounds our memory, and heals a log after an overrun."""
+        """Forget all definitions, so that they are written again. That bounds memory and replaces lost ones."""
         self.renew_at = target.last + target.slots // 4
         self.signatures, self._stacks = {}, {}
         self.repeat_lost_facts(target)
@@ -217,7 +213,7 @@ class Recorder:
                 target.blob(spool.PERMANENT_FACT, thread, wire.encode({**fields, "at": slot, "again": True}))
 
     def stack(self, target: Spool, top: Optional[FrameType], below: Tuple[int, ...] = ()) -> int:
-        """The id of the stack from `top` outwards. On autograd's thread, `below` is the key of the one that follows."""
+        """The id of the stack from `top` outwards. On autograd's thread, `below` keys the stack in `backward()`."""
         if target.last > self.renew_at:
             self.renew(target)
         key: List[Any] = [sys.exc_info()[0], below]
@@ -246,7 +242,7 @@ class Recorder:
             if len(self._codes) >= MOST_CODES:
                 return [file, key[1]]
             number = next(self._numbers)
-            self.fact("code", permanent=True, id=number, file=file, function=key[1], keep=frames.worth_keeping([file]))
+            self.fact("code", permanent=True, id=number, file=file, function=key[1], keep=frames.files_to_save([file]))
             self._codes[key] = number
         return self._codes[key]
 
@@ -262,7 +258,5 @@ class Recorder:
 def warn(message: str) -> None:
     if sys.__stderr__ is None:  # it was closed, so descriptor 2 may be any of the job's files by now
         return
-    try:
+    with contextlib.suppress(OSError):
         os.write(2, ("hangdoctor: process %d: %s\n" % (os.getpid(), message)).encode("utf-8", "replace"))
-    except OSError:
-        pass

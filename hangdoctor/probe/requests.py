@@ -1,6 +1,6 @@
-"""Lets a rank with no supervisor on its node take part in rounds, which are asked for in a file of the run folder.
+"""Lets a rank with no supervisor on its node answer requests for stacks, which come through a file in the run folder.
 
-Only a rank that has gone quiet looks at that file, so a job that runs well puts no load on the file system.
+Only a rank that has stopped communicating polls that file, so a job that runs well puts no load on the file system.
 """
 
 from __future__ import annotations
@@ -14,27 +14,27 @@ from .copier import Copier
 from .spool import Spool
 
 QUIET_S = 1.0
-SLOWEST_LOOK_S = 3.0
-ALERT_FOR_S = 5.0
+SLOWEST_POLL_S = 3.0
+FAST_POLL_FOR_S = 5.0
 
 
-class Requests:
+class RequestFile:
     def __init__(self, run: str, target: Spool, answer: Callable[[], None]) -> None:
         self.path, self.spool, self.answer = os.path.join(run, spool.REQUEST), target, answer
         self.done = ""
-        self.quiet_at, self.quiet_since, self.look_at, self.alert_until = 0, 0.0, 0.0, 0.0
+        self.quiet_at, self.quiet_since, self.poll_at, self.fast_poll_until = 0, 0.0, 0.0, 0.0
 
     def serve(self, copier: Copier) -> None:
         now = time.monotonic()
         if self.spool.last != self.quiet_at:
             self.quiet_at, self.quiet_since = self.spool.last, now
-        if now > self.alert_until and (now - self.quiet_since < QUIET_S or now < self.look_at):
+        if now > self.fast_poll_until and (now - self.quiet_since < QUIET_S or now < self.poll_at):
             return
-        self.look_at = now + min((now - self.quiet_since) / 10, SLOWEST_LOOK_S)
+        self.poll_at = now + min((now - self.quiet_since) / 10, SLOWEST_POLL_S)
         request = _text(self.path) or self.done
         if request == self.done:
             return
-        self.done, self.alert_until = request, now + ALERT_FOR_S
+        self.done, self.fast_poll_until = request, now + FAST_POLL_FOR_S
         if request == spool.STOP:
             copier.copy()
             copier.note({"type": "stopped"}, permanent=True)

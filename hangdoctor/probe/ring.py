@@ -11,7 +11,7 @@ from typing import Optional, Tuple
 from . import spool, wire
 
 BLOCK_SLOTS = 2 * spool.MOST_BLOB_SLOTS
-HOLE_PATIENCE_S = 30.0  # on starved cores, a thread that is in the middle of a record can wait long for its turn
+HOLE_PATIENCE_S = 30.0  # for an unfinished record: on overloaded cores its thread may not run for a long time
 
 
 class Ring:
@@ -27,7 +27,7 @@ class Ring:
 
     def finished(self, start: int) -> bytes:
         """The unbroken run of finished slots from `start`, up to one block."""
-        wanted, data = 64, b""
+        wanted = 64
         while True:
             data = self._copy(start, wanted)
             good = _good_slots(data, start)
@@ -41,7 +41,7 @@ class Ring:
         spool.WORD.pack_into(self.map, spool.CURSOR_AT, self.cursor)
 
     def skip(self, writer_gone: bool) -> Tuple[bool, bool]:
-        """Move past what will never be readable at the cursor. Returns whether it moved, and whether that loses."""
+        """Skip slots that were overwritten or never finished. Returns whether it moved, and whether that is a loss."""
         number = array("I", self._copy(self.cursor, 1))[0]
         ahead = (number - self.cursor) & wire.LOW_BITS
         if number and 0 < ahead < 1 << 31 and ahead % self.slots == 0:
@@ -70,7 +70,7 @@ class Ring:
 
     @property
     def answering(self) -> bool:
-        """Whether the writer has yet to do all that was last asked of it. Its stacks come first, and dumps last."""
+        """Whether the process is still working on the last request. It records its stacks first, and dumps last."""
         asked, finished = (spool.WORD.unpack_from(self.map, at)[0] for at in (spool.ASKED_AT, spool.FINISHED_AT))
         return bool(asked != finished)
 
@@ -90,6 +90,7 @@ class Ring:
 
 
 def _good_slots(data: bytes, start: int) -> int:
+    """How many leading slots hold their expected number at both ends. It tries all of them first, then bisects."""
     words = array("I", data)
     opening, closing = words[0::8], words[7::8]
     low, count = start & wire.LOW_BITS, len(opening)

@@ -1,4 +1,4 @@
-"""Describes a process from inside: where each thread stands, and what else could make it move."""
+"""Samples a process from inside: each thread's stack, and whatever else could end a wait."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def fields(recorder: Recorder) -> Dict[str, Any]:
     described = [_thread(recorder, ident, top) for ident, top in frames.of_other_threads().items()]
     return {
         "threads": described,
-        "keep": frames.worth_keeping(frame[0] for thread in described for frame in thread["stack"]),
+        "keep": frames.files_to_save(frame[0] for thread in described for frame in thread["stack"]),
         "debugger": _has_debugger(),
         "positions": groups.positions(),
         "timeouts": timeouts.changed(recorder),

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any, Dict, List, Optional
 
 from . import frames, torch_compat
 from .arguments import Operator
+from .recorder import warn
 
 NEWEST_KNOWN = (2, 16)
 
@@ -15,20 +15,26 @@ class _Seen(Exception):
     """Ends the trial call before it reaches a backend."""
 
 
-def problem() -> Optional[str]:
-    """Why the hook cannot be trusted, if it cannot."""
-    if tuple(map(int, re.findall(r"\d+", torch_compat.version())[:2])) <= NEWEST_KNOWN:
-        return None
+def dispatcher_hook_works() -> bool:
+    """Warns if an unknown release fails the trial."""
+    problem = _problem() if torch_compat.release() > NEWEST_KNOWN else None
+    if problem:
+        version = torch_compat.version()
+        warn("torch %s fails our self-test (%s); only calls from Python are recorded" % (version, problem))
+    return not problem and torch_compat.has_dispatcher_hook()
+
+
+def _problem() -> Optional[str]:
     try:
         fields = _trial_call()
     except Exception as error:
-        return "%s: %s" % (type(error).__name__, frames.message_of(error)[:200])
+        return frames.summary(error, 200)
     wanted = {"op": "all_reduce", "inputs": ((3,),), "dtype": "float32", "reduce_op": "sum", "size": 1}
     return None if all(fields.get(name) == value for name, value in wanted.items()) else "a trial call was misread"
 
 
 def _trial_call() -> Dict[str, Any]:
-    """On a group of one with no backend and no store of the job's, so nothing is communicated."""
+    """What a kernel reads of one all-reduce. Its group has one rank, no backend and its own store: nothing is sent."""
     torch, native = torch_compat.torch(), torch_compat.native()
     overloads = dict(torch_compat.operators("c10d"))
     operator = Operator("allreduce_", torch_compat.parameters(overloads["allreduce_"]))

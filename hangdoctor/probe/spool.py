@@ -24,7 +24,7 @@ SLOT_BYTES = wire.EVENT.size
 HEADER_BYTES = 8192
 SUFFIX = ".spool"
 SUPERVISOR_LOCK = "supervisor.lock"
-REQUEST, STOP = "request", "stop"  # a file in the run folder, which holds a round or that word
+REQUEST, STOP = "request", "stop"  # a file in the run folder, which holds a sampling round's number or STOP
 MAGIC = b"hdspool1"
 
 # The header. The writer sets IDENTITY and the log's path once; the copier sets most of the rest.
@@ -34,7 +34,7 @@ CURSOR_AT, ASKED_AT, OVERRUNS_AT, PATH_AT = 24, 32, 40, 64
 RELEASED_AT = 48  # set once the process need not wait for its supervisor before it exits
 FINISHED_AT = 56  # the writer sets it to what was asked, once it has done all of that
 WITH_DUMPS = 1 << 32  # added to the round that is asked for
-WRITER_BYTE, COPIER_BYTE = 0, 1  # locked for as long as each lives
+WRITER_BYTE, COPIER_BYTE = 0, 1  # bytes of the file that the writer and the copier lock for as long as they live
 
 # A record of any length: a BLOB slot (flags: its use; a: bytes; b: slots that follow; c: compressed), then MORE slots.
 BLOB, MORE = 254, 255
@@ -45,18 +45,16 @@ MOST_BLOB_SLOTS = 8192
 COMPRESS_FROM_BYTES = 2048
 
 # Containers often have a /dev/shm of 64 MB, all of which their DataLoaders need.
-ROOMY_BYTES = 1 << 30
+LEAST_FREE_SHM_BYTES = 1 << 30
 
 
 def root() -> str:
     """This user's folder for spools, on the node's own storage."""
     places = [tempfile.gettempdir()]
-    try:
+    with contextlib.suppress(OSError):
         shm = os.statvfs("/dev/shm")
-        if shm.f_bavail * shm.f_frsize >= ROOMY_BYTES and os.access("/dev/shm", os.W_OK):
+        if shm.f_bavail * shm.f_frsize >= LEAST_FREE_SHM_BYTES and os.access("/dev/shm", os.W_OK):
             places.insert(0, "/dev/shm")
-    except OSError:
-        pass
     for place in places:
         path = os.path.join(place, "hangdoctor-spool-%d" % os.getuid())
         try:
@@ -81,7 +79,7 @@ def try_lock(fd: int, byte: int) -> bool:
 
 @contextlib.contextmanager
 def standard_descriptors_taken() -> Iterator[None]:
-    """Where 0, 1 or 2 is closed, a file that is opened gets that number, and with it what the job prints there."""
+    """Hold any of descriptors 0 to 2 that is closed. Otherwise our next file would get it, and the job's output."""
     held = [os.open(os.devnull, os.O_RDONLY)]
     try:
         while held[-1] < 2:
@@ -98,7 +96,7 @@ class Spool:
     def __init__(self, folder: str, log: str, slots: int = SLOTS) -> None:
         self.path = os.path.join(folder, os.path.basename(log) + SUFFIX)
         self.slots = slots
-        self.last = 0  # about the newest slot
+        self.last = 0  # the newest slot; with several threads it may lag a little
         self.counter = itertools.count(1)
         size = HEADER_BYTES + slots * SLOT_BYTES
         with standard_descriptors_taken():

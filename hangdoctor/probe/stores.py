@@ -1,4 +1,4 @@
-"""Tells stores apart without talking to them."""
+"""Identifies stores, without sending them any request."""
 
 from __future__ import annotations
 
@@ -23,13 +23,11 @@ def watch_prefixes() -> None:
     def make(original: Any) -> Callable[..., Any]:
         def construct(self: Any, *args: Any, **kwargs: Any) -> None:
             original(self, *args, **kwargs)
-            try:
+            with contextlib.suppress(Exception):  # it is then known by the store beneath it
                 prefix, inner = [*args, *(kwargs[name] for name in ("prefix", "store") if name in kwargs)]
                 key = id(self)
                 reference = weakref.ref(self, lambda _, table=_prefixed: table.pop(key, None))  # type: ignore[misc]
                 _prefixed[key] = "%s/%s" % (identity(inner), prefix), is_python(inner), reference
-            except Exception:  # it is then known by the store beneath it
-                pass
 
         return construct
 

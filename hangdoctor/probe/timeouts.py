@@ -24,7 +24,7 @@ def install(recorder: Recorder) -> None:
 
 
 def changed(recorder: Recorder) -> List[List[Any]]:
-    """Reads all timeouts anew. Gives the group, device type and seconds of each that is not what it was made with."""
+    """Read all timeouts again. Returns group, device type and seconds of each that has changed since creation."""
     live = list(groups.live.values())
     for group in live:
         process_group = group.reference()

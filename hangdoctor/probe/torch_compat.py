@@ -212,7 +212,7 @@ def _is_on(setting: str) -> bool:
 
 
 def unfinished_reduction(model: Any) -> Optional[str]:
-    """DDP's own complaint, if it still waits for gradients. This takes the reducer's lock, but without the GIL."""
+    """DDP's error message, if it still waits for gradients. This takes the reducer's lock, but without the GIL."""
     try:
         model.reducer._check_reducer_finalized()
     except RuntimeError as error:
@@ -250,22 +250,13 @@ def reduce_op_named(reduce_op: Any) -> Optional[str]:
     return next(known, None)
 
 
-def hide(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Keep Dynamo from compiling or inlining one of our functions."""
+def hide_from_dynamo(function: Callable[..., Any], *, with_callees: bool = True) -> Callable[..., Any]:
+    """Keep Dynamo from compiling or inlining one of our functions, and by default whatever that calls."""
     frames = getattr(getattr(torch()._C, "_dynamo", None), "eval_frame", None)
     if frames is not None and hasattr(frames, "set_code_exec_strategy"):
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+        for_callees = frames._FrameAction.SKIP if with_callees else frames._FrameAction.DEFAULT
+        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, for_callees)
+        frames.set_code_exec_strategy(function.__code__, strategy)
     elif frames is not None and hasattr(frames, "skip_code"):
         frames.skip_code(function.__code__)
     return function
-
-
-def hide_only_itself(function: Callable[..., Any]) -> None:
-    """As `hide`, for a wrapper around code that Dynamo may have to see."""
-    frames = getattr(getattr(torch()._C, "_dynamo", None), "eval_frame", None)
-    if frames is not None and hasattr(frames, "set_code_exec_strategy"):
-        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
-        frames.set_code_exec_strategy(function.__code__, strategy)
-    else:
-        hide(function)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
-from typing import Any, Dict, Set
+from typing import Set
 
 from . import spool, wire
 
@@ -26,7 +27,7 @@ class LogWriter:
         self._kept_sources: Set[str] = set()
         self._segment = -1
         self._segment_bytes = 0
-        self._allowed_bytes = 0  # before the next look at the disk
+        self._allowed_bytes = 0  # that may be written before free space is checked again
         # Not makedirs: a run folder that was deleted stays deleted.
         if not os.path.isdir(folder):
             os.mkdir(folder, 0o700)
@@ -42,8 +43,12 @@ class LogWriter:
             self._head_bytes += len(data)
             _write(self._head, data)
         else:
-            self.make_room()
-            self.append(data)
+            self.add(data)
+
+    def add(self, frames: bytes) -> None:
+        """Append frames that need no definitions."""
+        self.make_room()
+        self.append(frames)
 
     def make_room(self) -> None:
         """Start the next segment if it is time to. Call it before deciding what a segment still has to define."""
@@ -55,10 +60,8 @@ class LogWriter:
         self._number += 1
         self._segment, self._segment_bytes = self._open(wire.segment_name(self._number)), 0
         self.defined = set()
-        try:
+        with contextlib.suppress(FileNotFoundError):
             os.unlink(os.path.join(self.folder, wire.segment_name(self._number - SEGMENTS_KEPT)))
-        except FileNotFoundError:
-            pass
 
     def append(self, frames: bytes) -> None:
         self._segment_bytes += len(frames)
@@ -87,8 +90,7 @@ class LogWriter:
             with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as copy:
                 copy.write(text)
             os.rename(draft, target)
-        fact: Dict[str, Any] = {"type": "source", "file": file, "digest": digest}
-        self.permanent(wire.encode(fact))
+        self.permanent(wire.encode({"type": "source", "file": file, "digest": digest}))
 
     def close(self) -> None:
         for fd in (self._head, self._segment):
