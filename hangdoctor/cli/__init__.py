@@ -65,7 +65,7 @@ def main() -> None:
 
 
 def _fill_closed_streams() -> None:
-    """`print` takes standard output in place of a closed standard error. The job still finds them closed."""
+    """Open /dev/null for closed streams, or our errors would go to standard output. The job still finds them closed."""
     for name in ("stdin", "stdout", "stderr"):
         if getattr(sys, name) is None:  # the lowest free descriptor is this stream's, and is not inherited
             setattr(sys, name, open(os.devnull, "r" if name == "stdin" else "w"))

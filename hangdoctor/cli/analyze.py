@@ -10,6 +10,7 @@ from hangdoctor.cli import options
 
 
 def analyze(
+    context: typer.Context,
     paths: options.Evidence,
     json: options.Json = None,
     html: options.Html = None,
@@ -25,20 +26,10 @@ def analyze(
     from hangdoctor.cli import progress
     from hangdoctor.cli.output import Output, verdict_code
 
-    chosen = config.load(
-        "analyze",
-        json=json,
-        html=html,
-        junit=junit,
-        expect_ranks=expect_ranks,
-        as_=as_,
-        as_torch=as_torch,
-        as_device_id=as_device_id,
-        as_all_groups=as_all_groups,
-    )
+    chosen = config.load("analyze", **options.given(context))
     output = Output(around_job=False, **chosen.reports)
     output.check_files()
-    gc.set_threshold(200_000)  # nearly all that is read stays, so a search for cycles finds nothing
+    gc.set_threshold(200_000)  # nearly all that is read is kept, so frequent collections only cost time
     with progress.reading() as advance:
         diagnosis = api.analyze(paths, chosen.settings.judging, progress=advance)
     output.report(diagnosis)

@@ -1,4 +1,4 @@
-"""`hangdoctor check`: the same engine as a gate. It ends any hang, and its exit code is the verdict."""
+"""`hangdoctor check`: run a job in CI. It ends any hang, and its exit code is the verdict."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from hangdoctor.cli import options
 
 
 def check(
+    context: typer.Context,
     command: options.Command,
     dir: options.Dir = None,
     run_id: options.RunId = None,
@@ -32,23 +33,7 @@ def check(
     from hangdoctor import api, config
     from hangdoctor.cli.output import INTERRUPTED, Output, verdict_code
 
-    chosen = config.load(
-        "check",
-        dir=dir,
-        run_id=run_id,
-        json=json,
-        html=html,
-        junit=junit,
-        timeout=timeout,
-        startup_timeout=startup_timeout,
-        confirm=confirm,
-        grace=grace,
-        expect_ranks=expect_ranks,
-        as_=as_,
-        as_torch=as_torch,
-        as_device_id=as_device_id,
-        as_all_groups=as_all_groups,
-    )
+    chosen = config.load("check", **options.given(context))
     output = Output(around_job=True, **chosen.reports)
     output.check_files()
     outcome = api.run(command, chosen.settings, listener=output, own_process=True)

@@ -67,7 +67,7 @@ def _live(name: str, launcher: list[str]) -> Diagnosis | None:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     with tempfile.TemporaryDirectory() as folder:
-        script = shutil.copy(DEMOS / f"{name.replace('-', '_')}.py", folder)  # out of site-packages: it plays the user
+        script = shutil.copy(DEMOS / f"{name.replace('-', '_')}.py", folder)  # outside site-packages it is user code
         quietly = ["/bin/sh", "-c", 'cd "$0" && GLOO_SOCKET_IFNAME=lo exec "$@" >job.log 2>&1', folder]
         arguments = [f"--nproc-per-node={RANKS[name]}", "--master-addr=127.0.0.1", f"--master-port={port}", script]
         settings = replace(CHECK, dir=Path(folder), timeout_s=60, startup_timeout_s=120)

@@ -6,9 +6,9 @@ from __future__ import annotations
 
 from enum import Enum
 from pathlib import Path
-from typing import Annotated, Optional
+from typing import Annotated, Any, Optional
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 
 class Backend(str, Enum):
@@ -49,3 +49,8 @@ AsTorch = Annotated[
 ]
 AsDeviceId = Annotated[bool, Option("--as-device-id", help="As if init_process_group had been given device_id.")]
 AsAllGroups = Annotated[bool, Option("--as-all-groups", help='Also judge groups made with backend="gloo".')]
+
+
+def given(context: Context) -> dict[str, Any]:
+    """The values of a command's options, by the names of its parameters, for `config.load`."""
+    return {name: value for name, value in context.params.items() if name not in ("command", "paths")}

@@ -25,6 +25,7 @@ class OnDeadlock(str, Enum):
 
 
 def run(
+    context: typer.Context,
     command: options.Command,
     dir: options.Dir = None,
     run_id: options.RunId = None,
@@ -60,45 +61,26 @@ def run(
     from hangdoctor.cli.output import Output
     from hangdoctor.watch.start import supervise  # not through the API, whose imports the job would wait for
 
-    chosen = config.load(
-        "run",
-        dir=dir,
-        run_id=run_id,
-        json=json,
-        html=html,
-        junit=junit,
-        timeout=timeout,
-        startup_timeout=startup_timeout,
-        warn_after=warn_after,
-        on_deadlock=on_deadlock,
-        on_hang=on_hang,
-        confirm=confirm,
-        grace=grace,
-        expect_ranks=expect_ranks,
-        as_=as_,
-        as_torch=as_torch,
-        as_device_id=as_device_id,
-        as_all_groups=as_all_groups,
-    )
+    chosen = config.load("run", **options.given(context))
     output = Output(around_job=True, **chosen.reports)
     outcome = supervise(command, chosen.settings, output, own_process=True)
     job = outcome.diagnosis.job
     assert job is not None
     try:
-        _close(output, outcome)
+        _print_summary(output, outcome)
         output.write_files(outcome.diagnosis)
     except HangdoctorError as error:  # the exit code stays the job's
         output.say(error.message)
     raise typer.Exit(STOPPED_CODES[job.ended] if job.ended in STOPPED_CODES else job.exit_code or 0)
 
 
-def _close(output: Output, outcome: Outcome) -> None:
+def _print_summary(output: Output, outcome: Outcome) -> None:
     diagnosis = outcome.diagnosis
     if outcome.folder is None or diagnosis.job is None:
         return
     saved = f"the report is in {outcome.folder / 'report.txt'}"
     saved += f", and node {outcome.reporter} has printed it" if outcome.reporter else ""
-    if diagnosis.job.ended in STOPPED_CODES:  # it was printed before the launcher's own last words
+    if diagnosis.job.ended in STOPPED_CODES:  # the report is already printed, but the launcher's errors follow it
         why = diagnosis.findings[0].message if diagnosis.findings else "no progress"
         output.say(f"stopped the job ({diagnosis.job.ended.value}): {why}; {saved}")
     elif diagnosis.verdict == Verdict.CLEAN:
