@@ -18,7 +18,7 @@ INTERRUPTED = 130
 
 
 class Output:
-    """Also the listener of a live job. A closed or full terminal never ends the watch."""
+    """Also prints what a live job's watcher reports. An error in writing to the terminal never ends the watch."""
 
     def __init__(self, *, around_job: bool, **files: str | None) -> None:
         self.files = {format: target for format, target in files.items() if target is not None}
@@ -47,7 +47,7 @@ class Output:
         with contextlib.suppress(OSError, ValueError):
             console = Console(file=self.stream, highlight=False)
             with console.capture() as captured:
-                console.print(terminal.render(diagnosis), crop=False)
+                console.print(terminal.render(diagnosis, console.width), soft_wrap=True)
             encoding = self.stream.encoding or "utf-8"
             self.stream.write(captured.get().encode(encoding, "backslashreplace").decode(encoding))
             self.stream.flush()

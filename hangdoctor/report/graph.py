@@ -1,4 +1,4 @@
-"""The wait-for graph of a finding, folded until it can be drawn."""
+"""The wait-for graph of a finding, with ranks merged into few enough nodes to draw."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def wait_graph(finding: Finding) -> Graph:
 
 
 def _classes(finding: Finding) -> list[frozenset[int]]:
-    """Ranks share a node if they are alike in guilt, wait in the same edges and are waited for in the same."""
+    """Ranks share a node if they are at the same ends of the same edges, and all or none of them are culprits."""
     parts: dict[int, list[int]] = {}
     for number, edge in enumerate(finding.edges):
         for side, ranks in enumerate((edge.ranks, edge.on)):

@@ -16,13 +16,13 @@ from hangdoctor.report.view import View
 from hangdoctor.report.wording import headline
 
 MOST_DATA_BYTES = 4_500_000
-_ROOMS = (64, 32, 16, 8, 4)  # the first whose data fits is used
+_SIZES = (64, 32, 16, 8, 4)  # the first whose data fits is used
 _ASSETS = Path(__file__).with_name("assets")
 _SCRIPTS = ("dom.js", "inspector.js", "timeline.js", "graph.js", "page.js")
 
 
 def text(diagnosis: Diagnosis) -> str:
-    for room in _ROOMS:
+    for room in _SIZES:
         data = inert(json.dumps(View(diagnosis, room).data(), separators=(",", ":"))).replace("<", r"\u003c")
         if len(data) <= MOST_DATA_BYTES:
             break

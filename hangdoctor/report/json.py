@@ -44,7 +44,7 @@ def text(diagnosis: Diagnosis) -> str:
 
 
 def inert(encoded: str) -> str:
-    """Equal JSON that holds nothing which a CI runner would obey."""
+    """The same JSON value, escaped so that a CI runner finds no command in it."""
     return RUNNER_COMMAND.sub(r"#\\u0023", encoded)
 
 

@@ -1,4 +1,4 @@
-"""A page of finished lines: each fits the width and is inert, so nothing downstream has to wrap or escape."""
+"""A page of finished lines: each fits the width and is escaped, so nothing downstream has to wrap or escape."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
@@ -61,9 +60,10 @@ class Page:
         words = one_line(body)[: (most + 1) * self.width]
         # A column is kept free for the backslash that `no_command` may add.
         room = self.width - hang - ("::" in words)
-        held = "x" * (len(lead) - hang - 1) + " " if len(lead) > hang else ""
-        lines = [line.plain.rstrip() for line in Text(held + words).wrap(_MEASURER, max(room, 10), overflow="fold")]
-        lines[0] = lines[0][len(held) :]
+        # Rich wraps at one width, so filler takes the place of the part of the lead that juts out on the first line.
+        filler = "x" * (len(lead) - hang - 1) + " " if len(lead) > hang else ""
+        lines = [line.plain.rstrip() for line in Text(filler + words).wrap(_MEASURER, max(room, 10), overflow="fold")]
+        lines[0] = lines[0][len(filler) :]
         if len(lines) > most:
             lines[most - 1 :] = [lines[most - 1] + " ..."]
         for number, line in enumerate(lines):
@@ -80,7 +80,3 @@ class Page:
         yield from items[:shown]
         if shown < len(items):
             self.row((f"  ... and {len(items) - shown:,} more {noun}", "dim"))
-
-
-def padded(text: str, width: int) -> str:
-    return text + " " * (width - cell_len(text))

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import zip_longest
 
-from rich.cells import cell_len
+from rich.cells import cell_len, set_cell_size
 
 from hangdoctor.model.diagnosis import Edge, Finding, Kind, Label
 from hangdoctor.model.ranks import doing, named
 from hangdoctor.model.stacks import Stack
-from hangdoctor.report.page import Page, padded
+from hangdoctor.report.page import Page
 from hangdoctor.report.plain import one_line
-from hangdoctor.report.wording import detour, guilty, located, own_frames, position, who
+from hangdoctor.report.wording import framework_path, guilty, located, own_frames, position, who
 
 MOST_COLUMNS = 3
 COLUMN_GAP = 3
@@ -24,11 +23,11 @@ def draw(page: Page, finding: Finding) -> None:
     labels = finding.calls
     if finding.edges and (not labels or (finding.kind is Kind.WAIT_CYCLE and len(labels) > 2)):
         _waits(page, finding.edges)
-    elif not (1 < len(labels) <= MOST_COLUMNS and any(_columns(page, finding, brief) for brief in (False, True))):
+    elif not (_columns(page, finding, brief=False) or _columns(page, finding, brief=True)):
         for label in page.first(labels, page.limits.sides, "sides"):
             _block(page, finding, label)
     page.gap()
-    _detours(page, labels)
+    _framework_paths(page, labels)
     page.gap()
 
 
@@ -37,8 +36,7 @@ def _style(finding: Finding, label: Label) -> str:
 
 
 def _frames(page: Page, stack: Stack | None, brief: bool = False) -> list[str]:
-    frames = own_frames(stack)[: page.limits.frames]
-    return [located(replace(frame, function=None) if brief else frame, page.root) for frame in frames]
+    return [located(frame, page.root, with_function=not brief) for frame in own_frames(stack)[: page.limits.frames]]
 
 
 def _before(page: Page, label: Label) -> Sequence[tuple[int | None, str]]:
@@ -68,7 +66,9 @@ def _table(page: Page, labels: Sequence[Label], brief: bool) -> tuple[list[tuple
 
 
 def _columns(page: Page, finding: Finding, brief: bool) -> bool:
-    """Draws the sides next to each other, unless that would cut something. `brief` leaves out function names."""
+    """Draws the sides next to each other if they fit, and says whether it did. `brief` leaves out function names."""
+    if not 1 < len(finding.calls) <= MOST_COLUMNS:
+        return False
     rows, divergent = _table(page, finding.calls, brief)
     digits = max(len(at) + 2 * (number == divergent) for number, (at, _) in enumerate(rows))
     gutter = 2 + digits + (COLUMN_GAP if digits > 2 else 0)
@@ -80,7 +80,7 @@ def _columns(page: Page, finding: Finding, brief: bool) -> bool:
     for number, (at, cells) in enumerate(rows):
         lead = f"  >{at:>{digits - 1}}" if number == divergent else f"  {at:>{digits}}"
         styles = [_row_style(number, divergent) or _style(finding, label) for label in finding.calls]
-        page.row((padded(lead, gutter), "bold blue"), *zip(map(padded, cells, widths), styles, strict=True))
+        page.row((lead.ljust(gutter), "bold blue"), *zip(map(set_cell_size, cells, widths), styles, strict=True))
     return True
 
 
@@ -113,11 +113,11 @@ def _waits(page: Page, edges: Sequence[Edge]) -> None:
                 page.paragraph("      ", where, style="cyan")
 
 
-def _detours(page: Page, labels: Sequence[Label]) -> None:
+def _framework_paths(page: Page, labels: Sequence[Label]) -> None:
     """Names the framework function through which each side reached its call."""
     ways: dict[str, list[int]] = {}
     for label in labels:
-        if way := detour(label.stack):
-            ways.setdefault(way.told(page.root), []).extend(label.ranks)
+        if way := framework_path(label.stack):
+            ways.setdefault(way.text(page.root), []).extend(label.ranks)
     for text, ranks in page.first(list(ways.items()), page.limits.sides, "ways through a framework"):
         page.paragraph("  ", f"{named(ranks)} called {text}", hang=4)

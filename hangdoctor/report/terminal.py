@@ -3,29 +3,14 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
-from dataclasses import dataclass
 
-from rich.console import Console, ConsoleOptions, RenderableType
-from rich.segment import Segment
+from rich.text import Text
 
 from hangdoctor.model.diagnosis import Diagnosis, Excerpt, Finding, ThreadStack, Verdict
 from hangdoctor.model.stacks import Stack
-from hangdoctor.report import sides
+from hangdoctor.report import sides, wording
 from hangdoctor.report.page import Limits, Page
 from hangdoctor.report.plain import one_line
-from hangdoctor.report.wording import (
-    cited,
-    culprits,
-    details,
-    fault_line,
-    headline,
-    located,
-    own_frames,
-    relative,
-    thread_name,
-    title,
-)
 
 SCREEN_LINES = 40
 NARROWEST, WIDEST = 40, 120
@@ -33,7 +18,7 @@ MOST_INDENT = 8
 _ALL = sys.maxsize
 _WHOLE = Limits(sides=_ALL, before=_ALL, frames=_ALL, excerpts=_ALL, items=_ALL, stacks=0, paragraph_lines=200)
 # The first of these that fits the screen is used.
-_SHRINKING = (
+_LIMITS_BY_SIZE = (
     Limits(sides=8, before=2, frames=4, excerpts=3, items=8, stacks=5, paragraph_lines=8),
     Limits(sides=8, before=1, frames=3, excerpts=2, items=6, stacks=2, paragraph_lines=6),
     Limits(sides=6, before=0, frames=2, excerpts=2, items=4, stacks=0, paragraph_lines=5),
@@ -43,19 +28,9 @@ _SHRINKING = (
 _COLOURS = {Verdict.CLEAN: "bold green", Verdict.FAULT: "bold red", Verdict.INCONCLUSIVE: "bold yellow"}
 
 
-@dataclass(frozen=True, slots=True)
-class _Screen:
-    diagnosis: Diagnosis
-
-    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Segment]:
-        for line in _screen(self.diagnosis, min(options.max_width, WIDEST)).lines:
-            yield from line.render(console)
-            yield Segment.line()
-
-
-def render(diagnosis: Diagnosis) -> RenderableType:
-    """One screen, as wide as the console that prints it."""
-    return _Screen(diagnosis)
+def render(diagnosis: Diagnosis, width: int) -> Text:
+    """One screen in colour. Its lines are already cut to the width, so print it with `soft_wrap`."""
+    return Text("\n").join(_screen(diagnosis, min(width, WIDEST)).lines)
 
 
 def text(diagnosis: Diagnosis, width: int = 80) -> str:
@@ -68,9 +43,9 @@ def whole_text(diagnosis: Diagnosis, width: int = 80) -> str:
     page = _page(diagnosis, width, _WHOLE)
     for thread in diagnosis.stacks:
         page.gap()
-        page.paragraph("stack of ", thread_name(thread), hang=2)
+        page.paragraph("stack of ", wording.thread_name(thread), hang=2)
         for frame in thread.stack.frames:
-            page.paragraph("    ", located(frame, page.root), hang=6)
+            page.paragraph("    ", wording.located(frame, page.root), hang=6)
     return _joined(page)
 
 
@@ -86,7 +61,7 @@ def _joined(page: Page) -> str:
 
 
 def _screen(diagnosis: Diagnosis, width: int) -> Page:
-    for limits in _SHRINKING:
+    for limits in _LIMITS_BY_SIZE:
         page = _page(diagnosis, width, limits)
         if len(page.lines) <= SCREEN_LINES:
             break
@@ -96,7 +71,7 @@ def _screen(diagnosis: Diagnosis, width: int) -> Page:
 def _page(diagnosis: Diagnosis, width: int, limits: Limits) -> Page:
     page = Page(max(width, NARROWEST), limits, diagnosis.root)
     if not diagnosis.findings:
-        lead, sentence = headline(diagnosis)
+        lead, sentence = wording.headline(diagnosis)
         page.paragraph(f"{lead}: ", sentence, lead_style=_COLOURS[diagnosis.verdict], hang=2)
     in_full = diagnosis.findings if limits is _WHOLE else diagnosis.findings[:1]
     for finding in in_full:
@@ -104,7 +79,7 @@ def _page(diagnosis: Diagnosis, width: int, limits: Limits) -> Page:
         _finding(page, diagnosis, finding)
     if diagnosis.verdict is not Verdict.CLEAN:
         page.gap()
-        _elsewhere(page, diagnosis)
+        _other_threads(page, diagnosis)
         page.gap()
     for finding in page.first(diagnosis.findings[len(in_full) :], limits.items, "findings"):
         _brief(page, diagnosis, finding)
@@ -120,20 +95,21 @@ def _page(diagnosis: Diagnosis, width: int, limits: Limits) -> Page:
 
 
 def _finding(page: Page, diagnosis: Diagnosis, finding: Finding) -> None:
-    page.paragraph(f"{title(diagnosis, finding)}: ", finding.message, lead_style="bold red", style="bold", hang=2)
+    title = wording.title(diagnosis, finding)
+    page.paragraph(f"{title}: ", finding.message, lead_style="bold red", style="bold", hang=2)
     page.gap()
     sides.draw(page, finding)
-    files = {frame.file for label in finding.calls for frame in own_frames(label.stack)}
+    files = {frame.file for label in finding.calls for frame in wording.own_frames(label.stack)}
     for excerpt in finding.excerpts[: page.limits.excerpts]:
         _excerpt(page, excerpt, name_file=files != {excerpt.file})
         page.gap()
-    for detail in page.first(details(finding), page.limits.items, "details"):
+    for detail in page.first(wording.details(finding), page.limits.items, "details"):
         page.paragraph("  - ", detail, lead_style="bold blue")
     for citation in page.first(finding.citations, page.limits.items, "lines of evidence"):
-        page.paragraph("  see ", cited(citation, page.root), style="dim")
+        page.paragraph("  see ", wording.cited(citation, page.root), style="dim")
     page.gap()
     if finding.culprits:
-        page.paragraph("at fault: ", culprits(finding, page.limits.items), lead_style="bold red")
+        page.paragraph("at fault: ", wording.culprits(finding, page.limits.items), lead_style="bold red")
     if finding.help:
         page.paragraph("help: ", finding.help, lead_style="bold green")
     page.paragraph("more: ", f"hangdoctor explain {finding.kind.value}", lead_style="dim", style="dim")
@@ -141,7 +117,7 @@ def _finding(page: Page, diagnosis: Diagnosis, finding: Finding) -> None:
 
 def _excerpt(page: Page, excerpt: Excerpt, *, name_file: bool) -> None:
     if name_file:
-        page.paragraph("  --> ", f"{relative(excerpt.file, page.root)}:{excerpt.line}", style="cyan")
+        page.paragraph("  --> ", wording.file_and_line(excerpt.file, excerpt.line, page.root), style="cyan")
     lines = [(number, one_line(source)) for number, source in excerpt.lines]
     indent = min((len(source) - len(source.lstrip()) for _, source in lines if source), default=0)
     digits = max((len(str(number)) for number, _ in lines), default=0)
@@ -154,13 +130,12 @@ def _excerpt(page: Page, excerpt: Excerpt, *, name_file: bool) -> None:
 
 
 def _brief(page: Page, diagnosis: Diagnosis, finding: Finding) -> None:
-    where = ""
-    if place := fault_line(finding):
-        where = f" ({relative(place[0], page.root)}{'' if place[1] is None else f':{place[1]}'})"
-    page.paragraph(f"also {title(diagnosis, finding)}: ", finding.message + where, lead_style="bold red", hang=2)
+    place = wording.fault_line(finding)
+    message = finding.message + (f" ({wording.file_and_line(*place, page.root)})" if place else "")
+    page.paragraph(f"also {wording.title(diagnosis, finding)}: ", message, lead_style="bold red", hang=2)
 
 
-def _elsewhere(page: Page, diagnosis: Diagnosis) -> None:
+def _other_threads(page: Page, diagnosis: Diagnosis) -> None:
     """Where threads stand in the user's code, leaving out the lines that the first finding shows."""
     if not page.limits.stacks:
         return
@@ -168,15 +143,16 @@ def _elsewhere(page: Page, diagnosis: Diagnosis) -> None:
         (frame.file, frame.line)
         for finding in diagnosis.findings[:1]
         for stack in [*(label.stack for label in finding.calls), *(edge.stack for edge in finding.edges)]
-        for frame in own_frames(stack)[:1]
+        for frame in wording.own_frames(stack)[:1]
     }
     spots: dict[tuple[str, str | None, str | None], list[int]] = {}
     for thread in diagnosis.stacks:
-        frames = own_frames(thread.stack) if thread.thread in (None, "MainThread") else thread.stack.user
+        frames = wording.own_frames(thread.stack) if thread.thread in (None, "MainThread") else thread.stack.user
         if frames and (frames[0].file, frames[0].line) not in shown:
-            spots.setdefault((located(frames[0], page.root), thread.thread, thread.state), []).extend(thread.ranks)
+            where = wording.located(frames[0], page.root)
+            spots.setdefault((where, thread.thread, thread.state), []).extend(thread.ranks)
     rarest_first = sorted(spots.items(), key=lambda spot: len(spot[1]))
     if spots:
         page.row(("other threads stand at:" if diagnosis.findings else "the ranks stand at:", "bold"))
     for (where, name, state), ranks in page.first(rarest_first, page.limits.stacks, "places"):
-        page.paragraph("  ", f"{where}: {thread_name(ThreadStack(tuple(ranks), name, state, Stack()))}", hang=4)
+        page.paragraph("  ", f"{where}: {wording.thread_name(ThreadStack(tuple(ranks), name, state, Stack()))}", hang=4)

@@ -17,7 +17,7 @@ Data = dict[str, Any]
 
 
 class View:
-    """`room` scales every limit: it is the most lanes that are kept."""
+    """`room` is the most lanes that are kept. Every other limit is a multiple or a fraction of it."""
 
     def __init__(self, diagnosis: Diagnosis, room: int) -> None:
         self._diagnosis = diagnosis
@@ -39,9 +39,9 @@ class View:
             "moreFindings": len(diagnosis.findings) - len(findings),
             "notes": self._texts([note.message for note in diagnosis.notes]),
             "gaps": self._texts([gap.message + (f"\nhelp: {gap.help}" if gap.help else "") for gap in diagnosis.gaps]),
-            "lanes": [self._lane(lane) for lane in self._telling_lanes()],
+            "lanes": [self._lane(lane) for lane in self._shown_lanes()],
             "moreLanes": max(len(diagnosis.lanes) - self._room, 0),
-            "threads": [self._spot(wording.thread_name(thread), thread.stack) for thread in threads[: self._room]],
+            "threads": [self._clickable(wording.thread_name(thread), thread.stack) for thread in threads[: self._room]],
             "moreThreads": max(len(threads) - self._room, 0),
         }
         # In this order: each of the three is filled by what comes before it.
@@ -59,7 +59,7 @@ class View:
         rest = [f"... and {len(texts) - most:,} more"] if len(texts) > most else []
         return [self._text(text) for text in texts[:most]] + rest
 
-    def _spot(self, text: str, stack: Stack | None) -> Data:
+    def _clickable(self, text: str, stack: Stack | None) -> Data:
         """Something that can be clicked to see its stack."""
         frames = wording.own_frames(stack)
         return {
@@ -94,12 +94,12 @@ class View:
         }
 
     def _side(self, finding: Finding, label: Label) -> Data:
-        way = wording.detour(label.stack)
-        return self._spot(label.text, label.stack) | {
+        way = wording.framework_path(label.stack)
+        return self._clickable(label.text, label.stack) | {
             "who": self._text(wording.who(label)),
             "guilty": wording.guilty(finding, label.ranks),
             "position": self._text(wording.position(label)),
-            "detour": way and self._text(f"called {way.told(self._diagnosis.root)}"),
+            "detour": way and self._text(f"called {way.text(self._diagnosis.root)}"),
         }
 
     def _graph(self, finding: Finding) -> Data:
@@ -112,17 +112,22 @@ class View:
                 {"name": name, "guilty": wording.guilty(finding, node)}
                 for name, node in zip(names, graph.nodes, strict=True)
             ],
-            "arrows": [self._wait(edge) | {"from": source, "to": target} for source, target, edge in graph.arrows],
+            "arrows": [self._arrow(edge) | {"from": source, "to": target} for source, target, edge in graph.arrows],
             "waits": [self._wait(edge) for edge in finding.edges[: self._room // 4]],
             "moreWaits": max(len(finding.edges) - self._room // 4, 0),
         }
 
+    def _arrow(self, edge: Edge) -> Data:
+        frames = wording.own_frames(edge.stack)
+        label = wording.located(frames[0], self._diagnosis.root, with_function=False) if frames else "no stack"
+        return self._wait(edge) | {"label": self._text(label)}
+
     def _wait(self, edge: Edge) -> Data:
         sentence = f"{doing(edge.ranks, 'waits')} for {named(edge.on)} in {edge.text}"
         rule = edge.rule and self._text(edge.rule + (" (inferred)" if edge.inferred else ""))
-        return self._spot(sentence, edge.stack) | {"rule": rule, "inferred": edge.inferred}
+        return self._clickable(sentence, edge.stack) | {"rule": rule, "inferred": edge.inferred}
 
-    def _telling_lanes(self) -> list[Lane]:
+    def _shown_lanes(self) -> list[Lane]:
         """The culprits' lanes first. Where not all fit, some room is kept for the others, to compare them with."""
         guilty = self._culprits()
         blamed = [lane for lane in self._diagnosis.lanes if not guilty.isdisjoint(lane.ranks)]
@@ -144,7 +149,7 @@ class View:
             "guilty": self._culprits().issuperset(lane.ranks),
             "anchor": anchor - start,
             "calls": [
-                self._spot(call.text, call.stack)
+                self._clickable(call.text, call.stack)
                 | {
                     "op": self._text(call.op),
                     "group": call.group and self._text(call.group),

@@ -33,15 +33,19 @@ def relative(file: str, root: str | None) -> str:
     return file[len(prefix) :] if root and prefix != "/" and file.startswith(prefix) else file
 
 
-def located(frame: Frame, root: str | None) -> str:
+def file_and_line(file: str, line: int | None, root: str | None) -> str:
+    return relative(file, root) + ("" if line is None else f":{line}")
+
+
+def located(frame: Frame, root: str | None, *, with_function: bool = True) -> str:
     """`train.py:15 in log`. A library's file starts at its package."""
     file = relative(frame.file, root) if frame.package is None else _LIBRARY_FOLDER.sub("", frame.file, count=1)
-    line = "" if frame.line is None else f":{frame.line}"
-    return file + line + ("" if frame.function in (None, "<module>") else f" in {frame.function}")
+    function = f" in {frame.function}" if with_function and frame.function not in (None, "<module>") else ""
+    return file_and_line(file, frame.line, None) + function
 
 
 def own_frames(stack: Stack | None) -> tuple[Frame, ...]:
-    """The user's frames, innermost first, or the nearest thing to them."""
+    """The user's frames, innermost first. If there are none, the frames outside torch."""
     if stack is None:
         return ()
     in_test = takewhile(lambda frame: frame.package != "_pytest", stack.frames)  # what runs a test is not its code
@@ -49,18 +53,18 @@ def own_frames(stack: Stack | None) -> tuple[Frame, ...]:
 
 
 @dataclass(frozen=True, slots=True)
-class Detour:
-    """The way from the user's line through a framework to the call."""
+class FrameworkPath:
+    """The frames of a framework that lie between the user's line and the call."""
 
     entry: Frame  # the framework's function that the user called
     innermost: Frame  # the last frame outside torch
 
-    def told(self, root: str | None) -> str:
+    def text(self, root: str | None) -> str:
         package = "" if self.innermost.package == self.entry.package else f" of {self.innermost.package}"
         return f"`{self.entry.function}` of {self.entry.package}, now at {located(self.innermost, root)}{package}"
 
 
-def detour(stack: Stack | None) -> Detour | None:
+def framework_path(stack: Stack | None) -> FrameworkPath | None:
     """None where the user's code called torch itself, or is not on the stack."""
     if stack is None or not stack.user:
         return None
@@ -68,14 +72,15 @@ def detour(stack: Stack | None) -> Detour | None:
     frames = [frame for frame in inside if frame.package not in (TORCH, PYTHON)]
     if not frames:
         return None
-    telling = [frame for frame in frames if frame.function and not _DECORATOR.search(frame.function)]
-    return Detour(entry=(telling or frames)[-1], innermost=frames[0])
+    undecorated = [frame for frame in frames if frame.function and not _DECORATOR.search(frame.function)]
+    return FrameworkPath(entry=(undecorated or frames)[-1], innermost=frames[0])
 
 
 def fault_line(finding: Finding) -> tuple[str, int | None] | None:
-    """The file and line of the call at fault. Of its frames, the excerpt knows best which one the user must change."""
+    """The file and line of the call at fault. The first excerpt, if there is one, picks among its frames."""
     frames = [frame for label in finding.calls if label.stack for frame in label.stack.user]
-    for excerpt in finding.excerpts[:1]:
+    if finding.excerpts:
+        excerpt = finding.excerpts[0]
         shown = [frame.line for frame in frames if frame.file == excerpt.file and frame.line in dict(excerpt.lines)]
         return excerpt.file, shown[0] if shown and excerpt.line not in shown else excerpt.line
     return (frames[0].file, frames[0].line) if frames else None
@@ -88,7 +93,7 @@ def group_name(group: GroupRef) -> str:
     return name if group.ranks is None else f"{name} ({named(group.ranks)})"
 
 
-def whereabouts(place: Place) -> str:
+def rank_with_place(place: Place) -> str:
     """`rank 3 (node-a, pid 4211, GPU 3)`."""
     facts = [place.host, place.pid and f"pid {place.pid}", place.gpu and f"GPU {place.gpu}"]
     known = ", ".join(str(fact) for fact in facts if fact)
@@ -96,21 +101,21 @@ def whereabouts(place: Place) -> str:
 
 
 def details(finding: Finding) -> list[str]:
-    """The finding's own, then the rules that a reader has to take on trust."""
-    said = list(finding.details)
+    """The finding's details, then the inferred or predicted rules that it rests on and does not yet quote."""
+    lines = list(finding.details)
     for edge in finding.edges:
         trusted = edge.inferred or finding.certainty is Certainty.PREDICTED
         if trusted and edge.rule and not any(edge.rule in text for text in (finding.message, *finding.details)):
-            said.append(edge.rule + (" (inferred)" if edge.inferred else ""))
+            lines.append(edge.rule + (" (inferred)" if edge.inferred else ""))
     if finding.world != WorldId():
-        said.append(f"this is world {finding.world.index} of attempt {finding.world.attempt}, counted from 0")
-    return distinct(said)
+        lines.append(f"this is world {finding.world.index} of attempt {finding.world.attempt}, counted from 0")
+    return distinct(lines)
 
 
 def culprits(finding: Finding, most: int) -> str:
     places = {place.rank: place for place in finding.places}
     if len(finding.culprits) <= most and places.keys() >= set(finding.culprits):
-        return ", ".join(whereabouts(places[rank]) for rank in finding.culprits)
+        return ", ".join(rank_with_place(places[rank]) for rank in finding.culprits)
     hosts = distinct(place.host for place in finding.places)
     others = f" and {len(hosts) - most} more hosts" if len(hosts) > most else ""
     return named(finding.culprits) + (f" on {', '.join(hosts[:most])}{others}" if hosts else "")
@@ -139,7 +144,7 @@ def guilty(finding: Finding, ranks: Collection[int]) -> bool:
 
 
 def cited(citation: Citation, root: str | None) -> str:
-    place = relative(citation.file, root) + ("" if citation.line is None else f":{citation.line}")
+    place = file_and_line(citation.file, citation.line, root)
     return f"{place}: {citation.text}" if citation.text else place
 
 

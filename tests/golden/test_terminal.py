@@ -16,7 +16,7 @@ from tests.golden.gold import golden
 
 def printed(diagnosis, **options):
     console = Console(file=io.StringIO(), width=80, **options)
-    console.print(terminal.render(diagnosis))
+    console.print(terminal.render(diagnosis, console.width), soft_wrap=True)
     return console.file.getvalue()
 
 

@@ -45,7 +45,7 @@ function box(x, y, width, height, text) {
 }
 
 function arrowLabel(arrow, path) {
-  const text = shortened((arrow.where || "no stack").replace(/(:\d+) in .*/, "$1"));
+  const text = shortened(arrow.label);
   const click = inspects(arrow, arrow.rule);
   const keydown = (event) => {
     if (event.key !== "Enter" && event.key !== " ") return;
