@@ -26,20 +26,16 @@ captures = Captures()
 def install(recorder: Recorder) -> None:
     recorder.on_fork.append(captures.forget)
     for graph in torch_compat.graph_classes():
-        patching.replace(graph, "capture_begin", _beginning)
+        patching.before(graph, "capture_begin", _beginning)
         patching.replace(graph, "capture_end", _ending)
     for name in torch_compat.SYNCHRONIZERS:
         patching.replace(torch_compat.torch()._C, name, lambda original: _synchronizing(recorder, original))
     torch_compat.start_flight_recorder()
 
 
-def _beginning(original: Any) -> Callable[..., Any]:
-    def begin(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with captures.lock:
-            captures.running.add(id(self))
-        return original(self, *args, **kwargs)
-
-    return begin
+def _beginning(graph: Any, *_: Any, **__: Any) -> None:
+    with captures.lock:
+        captures.running.add(id(graph))
 
 
 def _ending(original: Any) -> Callable[..., Any]:

@@ -16,8 +16,8 @@ def install(recorder: Recorder) -> None:
     exits = _Exits(recorder)
     recorder.on_open.append(exits.begin)
     atexit.register(exits.leave)
-    patching.replace(sys, "excepthook", exits.process_hook)
-    patching.replace(threading, "excepthook", exits.thread_hook)
+    patching.before(sys, "excepthook", exits.process_hook)
+    patching.before(threading, "excepthook", exits.thread_hook)
     patching.replace(sys, "exit", lambda original: exits.exiting(original, False))
     patching.replace(os, "_exit", lambda original: exits.exiting(original, True))
 
@@ -26,18 +26,14 @@ def watch_start(recorder: Recorder) -> None:
     """Start a log for a rank that raises before `init_process_group`, which would otherwise only be missing."""
     pid = os.getpid()
 
-    def make(original: Any) -> Callable[..., Any]:
-        def hook(kind: Any, error: BaseException, traceback: Any) -> Any:
-            unrecorded = recorder.opened is None and os.getpid() == pid and not hasattr(sys, "ps1")
-            has_torch = hasattr(sys.modules.get("torch"), "nn")
-            if unrecorded and isinstance(error, Exception) and has_torch and recorder.open():
-                recorder.attempt(_Exits(recorder).crash, error)
-            return original(kind, error, traceback)
-
-        return hook
+    def hook(kind: Any, error: BaseException, traceback: Any) -> None:
+        unrecorded = recorder.opened is None and os.getpid() == pid and not hasattr(sys, "ps1")
+        has_torch = hasattr(sys.modules.get("torch"), "nn")
+        if unrecorded and isinstance(error, Exception) and has_torch and recorder.open():
+            recorder.attempt(_Exits(recorder).crash, error)
 
     if "RANK" in os.environ and "MASTER_PORT" in os.environ:
-        patching.replace(sys, "excepthook", make)
+        patching.before(sys, "excepthook", hook)
 
 
 class _Exits:
@@ -68,21 +64,13 @@ class _Exits:
         self.recorder.state()
         self.recorder.raised(error, frames.raised_at(error.__traceback__), ends=ends, cause=_cause(error))
 
-    def process_hook(self, original: Any) -> Callable[..., Any]:
-        def hook(kind: Any, error: BaseException, traceback: Any) -> Any:
-            if not hasattr(sys, "ps1"):  # at a prompt the process lives on
-                self.recorder.attempt(self.crash, error)
-            return original(kind, error, traceback)
+    def process_hook(self, kind: Any, error: BaseException, traceback: Any) -> None:
+        if not hasattr(sys, "ps1"):  # at a prompt the process lives on
+            self.recorder.attempt(self.crash, error)
 
-        return hook
-
-    def thread_hook(self, original: Any) -> Callable[..., Any]:
-        def hook(args: Any) -> Any:
-            if args.exc_value is not None and not isinstance(args.exc_value, SystemExit):
-                self.recorder.attempt(self.uncaught, args.exc_value, "thread")
-            return original(args)
-
-        return hook
+    def thread_hook(self, args: Any) -> None:
+        if args.exc_value is not None and not isinstance(args.exc_value, SystemExit):
+            self.recorder.attempt(self.uncaught, args.exc_value, "thread")
 
     def exiting(self, original: Any, at_once: bool) -> Callable[..., Any]:
         def note(status: Any) -> None:

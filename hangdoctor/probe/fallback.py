@@ -27,7 +27,7 @@ def install(recorder: Recorder) -> None:
         patching.replace(torch.distributed, name, calls.step(op))
     patching.replace(torch.nn.parallel.DistributedDataParallel, "forward", calls.forward)
     join = getattr(sys.modules.get("torch.distributed.algorithms.join"), "Join", None)
-    patching.replace(join, "__enter__", calls.joining)
+    patching.before(join, "__enter__", calls.joining)
 
 
 class _WrappedCalls(CallRecorder):
@@ -128,13 +128,9 @@ class _WrappedCalls(CallRecorder):
             if tensor.grad_fn is not None:
                 tensor.grad_fn.register_hook(reached)
 
-    def joining(calls, original: Any) -> Callable[..., Any]:
-        def enter(self: Any) -> Any:
-            calls.recorder.attempt(lambda: calls.recorder.fact("blind", True, reason=NO_JOIN))
-            calls.recorder.spool = None
-            return original(self)
-
-        return enter
+    def joining(self, join: Any) -> None:
+        self.recorder.attempt(lambda: self.recorder.fact("blind", True, reason=NO_JOIN))
+        self.recorder.spool = None
 
 
 def _device_of(process_group: Any) -> str:

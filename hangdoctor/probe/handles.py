@@ -73,7 +73,7 @@ def install(recorder: Recorder) -> None:
     recorder.on_fork += [_handles.clear, _any_source.clear]
     for name in METHODS:
         patching.replace(native.ProcessGroup, name, hooks.calling)
-    patching.replace(native.ProcessGroup, "_start_coalescing", hooks.starting_batch)
+    patching.after(native.ProcessGroup, "_start_coalescing", lambda *_, **__: recorder.attempt(_coalesce, recorder))
     patching.replace(native.ProcessGroup, "_end_coalescing", hooks.ending_batch)
     patching.replace(native.Work, "wait", hooks.waiting)
     hooks.our_wait = native.Work.wait
@@ -104,6 +104,13 @@ def watch_batches(recorder: Recorder, c10d: Any) -> None:
 
 def _enter_batch(recorder: Recorder) -> None:
     recorder.state().batch_flags = wire.BATCHED | wire.OPENS_BATCH
+
+
+def _coalesce(recorder: Recorder) -> None:
+    """Enter a batch whose calls the backend holds back until its end."""
+    _enter_batch(recorder)
+    state = recorder.state()
+    state.before_batch, state.coalescing = state.call, True
 
 
 def _leave_batch(recorder: Recorder) -> None:
@@ -185,19 +192,6 @@ class _Hooks:
         real = type(first) is torch_compat.torch().Tensor and not first.is_meta  # type: ignore[union-attr]
         if real and self.recorder.spool and type(group) is self.plain_group and not torch_compat.in_dispatch_mode():
             raise RuntimeError("a call went past the dispatcher hook, which another library may have replaced")
-
-    def starting_batch(hooks, original: Any) -> Callable[..., Any]:
-        def enter() -> None:
-            _enter_batch(hooks.recorder)
-            state = hooks.recorder.state()
-            state.before_batch, state.coalescing = state.call, True
-
-        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-            result = original(self, *args, **kwargs)
-            hooks.recorder.attempt(enter)
-            return result
-
-        return method
 
     def ending_batch(hooks, original: Any) -> Callable[..., Any]:
         recorder = hooks.recorder

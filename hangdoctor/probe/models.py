@@ -31,15 +31,11 @@ def watch_ddp(recorder: Recorder) -> None:
         wrapped[wrapper] = [name for name, _ in trained]
         recorder.fact("model", parameters=listed[:MOST_PARAMETERS], stack=frames.here())
 
-    def make(original: Any) -> Callable[..., Any]:
-        def construct(self: Any, *args: Any, **kwargs: Any) -> None:
-            recorder.attempt(describe, self, args[0] if args else kwargs.get("module"))
-            original(self, *args, **kwargs)
-
-        return construct
+    def constructing(wrapper: Any, module: Any = None, *_: Any, **__: Any) -> None:
+        recorder.attempt(describe, wrapper, module)
 
     recorder.on_fork.append(wrapped.clear)
-    patching.replace(torch_compat.torch().nn.parallel.DistributedDataParallel, "__init__", make)
+    patching.before(torch_compat.torch().nn.parallel.DistributedDataParallel, "__init__", constructing)
 
 
 def report_unfinished(recorder: Recorder, tops: Iterable[FrameType]) -> None:

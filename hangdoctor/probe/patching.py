@@ -29,6 +29,33 @@ def replace(owner: Any, name: str, make: Callable[[Any], Callable[..., Any]]) ->
     setattr(owner, name, wrapper)
 
 
+def before(owner: Any, name: str, action: Callable[..., Any]) -> None:
+    """Call `action` before each call of a method, with the same arguments."""
+
+    def make(original: Any) -> Callable[..., Any]:
+        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+            action(self, *args, **kwargs)
+            return original(self, *args, **kwargs)
+
+        return method
+
+    replace(owner, name, make)
+
+
+def after(owner: Any, name: str, action: Callable[..., Any]) -> None:
+    """Call `action` after each call of a method that has returned, with the same arguments."""
+
+    def make(original: Any) -> Callable[..., Any]:
+        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+            result = original(self, *args, **kwargs)
+            action(self, *args, **kwargs)
+            return result
+
+        return method
+
+    replace(owner, name, make)
+
+
 def _hidden(wrapper: Any, name: str) -> Any:
     """Dynamo does not trace native functions, so it must not trace our wrapper of one either."""
     # pybind11 looks for a Python override of a virtual method, unless the running frame has that method's name.

@@ -9,7 +9,7 @@ import socket
 import sys
 import weakref
 from types import FrameType, FunctionType
-from typing import Any, Callable, Dict, Optional, Tuple
+from typing import Any, Dict, Optional, Tuple
 from urllib.parse import urlparse
 
 from . import frames, patching, torch_compat
@@ -19,19 +19,15 @@ _prefixed: Dict[int, Tuple[str, bool, Any]] = {}  # by id: identity, whether it 
 
 def watch_prefixes() -> None:
     """A PrefixStore does not tell its prefix, so note it when the store is made."""
+    patching.after(torch_compat.native().PrefixStore, "__init__", _note_prefix)
 
-    def make(original: Any) -> Callable[..., Any]:
-        def construct(self: Any, *args: Any, **kwargs: Any) -> None:
-            original(self, *args, **kwargs)
-            with contextlib.suppress(Exception):  # it is then known by the store beneath it
-                prefix, inner = [*args, *(kwargs[name] for name in ("prefix", "store") if name in kwargs)]
-                key = id(self)
-                reference = weakref.ref(self, lambda _, table=_prefixed: table.pop(key, None))  # type: ignore[misc]
-                _prefixed[key] = "%s/%s" % (identity(inner), prefix), is_python(inner), reference
 
-        return construct
-
-    patching.replace(torch_compat.native().PrefixStore, "__init__", make)
+def _note_prefix(outer: Any, *args: Any, **kwargs: Any) -> None:
+    with contextlib.suppress(Exception):  # it is then known by the store beneath it
+        prefix, inner = [*args, *(kwargs[name] for name in ("prefix", "store") if name in kwargs)]
+        key = id(outer)
+        reference = weakref.ref(outer, lambda _, table=_prefixed: table.pop(key, None))  # type: ignore[misc]
+        _prefixed[key] = "%s/%s" % (identity(inner), prefix), is_python(inner), reference
 
 
 def identity(store: Any) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, List
+from typing import Any, List
 
 from . import groups, patching, torch_compat
 from .recorder import Recorder
@@ -10,17 +10,8 @@ from .recorder import Recorder
 
 def install(recorder: Recorder) -> None:
     """A call keeps the timeout that it started with, so a change that is undone again must be seen too."""
-
-    def make(original: Any) -> Callable[..., Any]:
-        def set_timeout(self: Any, *args: Any, **kwargs: Any) -> Any:
-            result = original(self, *args, **kwargs)
-            recorder.attempt(changed, recorder)
-            return result
-
-        return set_timeout
-
     for owner, name in torch_compat.timeout_setters():
-        patching.replace(owner, name, make)
+        patching.after(owner, name, lambda *_, **__: recorder.attempt(changed, recorder))
 
 
 def changed(recorder: Recorder) -> List[List[Any]]:
