@@ -16,14 +16,10 @@ PAGES = Path(__file__).parent.with_name("explain")
 KINDS = [kind.value for kind in Kind]
 
 
-def _complete(incomplete: str) -> list[str]:
-    return [kind for kind in KINDS if kind.startswith(incomplete)]
-
-
 def explain(
     kind: Annotated[
         Optional[str],  # noqa: UP045 (typer 0.9 does not know `X | None`)
-        typer.Argument(help="Such as missing-call. Leave it out to list all kinds.", autocompletion=_complete),
+        typer.Argument(help="Such as missing-call. Leave it out to list all kinds.", autocompletion=lambda: KINDS),
     ] = None,
 ) -> None:
     """Show what a kind of finding means, its usual causes, and a broken and a repaired example."""

@@ -7,7 +7,7 @@ import os
 from types import ModuleType
 from typing import Optional
 
-from . import background, cuda, exits, fallback, groups, handles, kernels, models, selftest, store_use, stores, timeouts
+from . import background, cuda, exits, fallback, groups, handles, kernels, models, selftest, store_use, stores
 from .recorder import Recorder
 from .torch_compat import C10D
 
@@ -62,7 +62,7 @@ def _install(recorder: Recorder) -> None:
         recorder.observes.append("python-only")
     handles.install(recorder)
     store_use.install(recorder)
-    timeouts.install(recorder)
+    groups.watch_timeouts(recorder)
     models.watch_ddp(recorder)
     cuda.install(recorder)
     recorder.observes += ["calls", "p2p", "waits", "handles", "stores", "threads"]

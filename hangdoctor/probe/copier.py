@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import json
 import mmap
 import os
@@ -174,10 +175,7 @@ def _split(data: bytes, start: int) -> Tuple[bytes, List[Tuple[int, bytes, bytes
 
 
 def spools_in(folder: str) -> List[str]:
-    try:
-        return [os.path.join(folder, name) for name in sorted(os.listdir(folder)) if name.endswith(spool.SUFFIX)]
-    except OSError:
-        return []
+    return sorted(glob.glob(os.path.join(glob.escape(folder), "*" + spool.SUFFIX)))
 
 
 def remove_spool(path: str) -> None:

@@ -37,7 +37,8 @@ class _WrappedCalls(CallRecorder):
         assert spool is not None
         group = groups.live.get(id(process_group)) or groups.find(recorder, process_group)
         stack = recorder.stack(spool, caller)
-        fields.setdefault("device", _device_of(process_group))
+        if "device" not in fields:  # a barrier has no tensor
+            fields["device"] = "cuda" if "nccl" in str(torch_compat.backend_name(process_group)) else "cpu"
         key = (group, *fields.items())
         known = recorder.signatures.get(key)
         if known is None:
@@ -131,11 +132,6 @@ class _WrappedCalls(CallRecorder):
     def joining(self, join: Any) -> None:
         self.recorder.attempt(lambda: self.recorder.fact("blind", True, reason=NO_JOIN))
         self.recorder.spool = None
-
-
-def _device_of(process_group: Any) -> str:
-    """For a barrier, which has no tensor."""
-    return "cuda" if "nccl" in str(torch_compat.backend_name(process_group)) else "cpu"
 
 
 def _flat(tensors: Any) -> List[Any]:

@@ -1,4 +1,4 @@
-"""Records the creation and destruction of worlds and groups, and tracks the live ones by weak references."""
+"""Records the creation, timeouts and destruction of worlds and groups. It holds only weak references to them."""
 
 from __future__ import annotations
 
@@ -247,3 +247,23 @@ def _closing(recorder: Recorder, process_group: Any) -> Optional[int]:
     recorder.state()
     recorder.fact("closing", True, group=group.number, stack=frames.here(), handling=frames.handling())
     return group.number
+
+
+def watch_timeouts(recorder: Recorder) -> None:
+    """A call keeps the timeout that it started with, so a change that is undone again must be seen too."""
+    for owner, name in torch_compat.timeout_setters():
+        patching.after(owner, name, lambda *_, **__: recorder.attempt(changed_timeouts, recorder))
+
+
+def changed_timeouts(recorder: Recorder) -> List[List[Any]]:
+    """Read all timeouts again. Returns group, device type and seconds of each that has changed since creation."""
+    groups = list(live.values())
+    for group in groups:
+        process_group = group.reference()
+        if process_group is None or not group.timeouts:
+            continue
+        now = torch_compat.timeouts_of(process_group)
+        differing = {kind: seconds for kind, seconds in now.items() if seconds != group.timeouts.get(kind)}
+        if differing != group.changed_timeouts:
+            group.changed_timeouts, recorder.signatures = differing, {}  # a signature holds its call's timeout
+    return [[group.number, kind, seconds] for group in groups for kind, seconds in group.changed_timeouts.items()]

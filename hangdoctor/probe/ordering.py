@@ -90,7 +90,7 @@ def _patch() -> None:
     patching.replace(threading.Condition, "notify", _notifying)
     patching.replace(threading.Thread, "start", _signalling)
     patching.replace(ThreadPoolExecutor, "submit", _signalling)
-    patching.replace(threading.Thread, "join", _joining)
+    patching.after(threading.Thread, "join", lambda thread, *_, **__: _unsignalled.pop(thread.ident, None))
 
 
 def _notifying(original: Any) -> Callable[..., Any]:
@@ -112,14 +112,3 @@ def _signalling(original: Any) -> Callable[..., Any]:
         return original(*args, **kwargs)
 
     return method
-
-
-def _joining(original: Any) -> Callable[..., Any]:
-    forget = _unsignalled.pop
-
-    def join(self: Any, *args: Any, **kwargs: Any) -> Any:
-        result = original(self, *args, **kwargs)
-        forget(self.ident, None)
-        return result
-
-    return join

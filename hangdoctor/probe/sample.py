@@ -7,7 +7,7 @@ import sys
 from types import FrameType
 from typing import Any, Dict, List, Optional
 
-from . import callbacks, frames, groups, threads, timeouts, torch_compat
+from . import callbacks, frames, groups, threads, torch_compat
 from .recorder import Recorder
 
 _DATALOADER_SIGNALS = "torch.utils.data._utils.signal_handling"
@@ -22,7 +22,7 @@ def fields(recorder: Recorder) -> Dict[str, Any]:
         "keep": frames.files_to_save(frame[0] for thread in described for frame in thread["stack"]),
         "debugger": _has_debugger(),
         "positions": groups.positions(),
-        "timeouts": timeouts.changed(recorder),
+        "timeouts": groups.changed_timeouts(recorder),
         "handled_signals": _handled_signals(),
         "callbacks": pending,
         "serves_rpc": torch_compat.has_rpc_agent(),

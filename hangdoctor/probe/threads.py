@@ -26,12 +26,9 @@ Local = _unpatched("_thread", "_local")
 sleep = _unpatched("time", "sleep")
 
 
-def own_native_id() -> Optional[int]:
-    return threading.get_native_id() if hasattr(threading, "get_native_id") else None
-
-
 # gevent gives `threading.main_thread()` the ident of a greenlet.
-main_ident = get_ident() if own_native_id() == os.getpid() else threading.main_thread().ident
+_on_main_thread = hasattr(threading, "get_native_id") and threading.get_native_id() == os.getpid()
+main_ident = get_ident() if _on_main_thread else threading.main_thread().ident
 
 
 def after_fork() -> None:
