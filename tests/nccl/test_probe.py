@@ -29,7 +29,7 @@ def rank_0(folder):
         with contextlib.suppress(HangdoctorError, OSError):  # it is only being made
             for evidence in reader.read(Run(run)):
                 replay.advance(evidence)
-    return next((world.process(0) for world in replay.roster.worlds), None)
+    return next((world.process(0) for world in replay.registry.worlds), None)
 
 
 def states_once(gpusim, folder, script, ready, **env):
