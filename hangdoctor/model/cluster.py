@@ -1,9 +1,13 @@
-"""What the supervisors of one job tell each other. Whoever reads one of these treats it as untrusted."""
+"""What the supervisors of one job tell each other. Whoever reads one of these treats it as untrusted.
+
+Nodes may run different releases, and old digests must open, so a renamed field keeps its old `name` on the wire.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from enum import Enum
+
+from msgspec import Struct, field
 
 from hangdoctor.model.diagnosis import Diagnosis, Gap, Job
 from hangdoctor.model.ranks import named
@@ -22,8 +26,7 @@ class Action(str, Enum):
     END = "end"  # the ranks have ended by themselves
 
 
-@dataclass(frozen=True, slots=True)
-class Member:
+class Member(Struct, frozen=True):
     """One supervisor and its ranks."""
 
     name: str  # the members' names sort by their lowest ranks
@@ -37,13 +40,12 @@ class Member:
         return Gap(message, "look at that node first: its own output, `dmesg`, and the scheduler's log")
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class NodeProgress:
+class NodeProgress(Struct, frozen=True, kw_only=True):
     """The few numbers on a node's ranks that decide when to sample them, and when a timeout is due."""
 
     progress: int = 0  # changes whenever communication has moved
     calls: int = 0
-    activity: int = field(default=0, metadata={"wire": "mark"})  # changes whenever a rank has recorded anything
+    activity: int = field(default=0, name="mark")  # changes whenever a rank has recorded anything
     quiet_s: float = 0  # since `activity` last changed
     stalled_s: float = 0  # the longest that one of its ranks has been waiting in one call
     job_stalled_s: float = 0  # the same, over all nodes that it knows of
@@ -53,16 +55,15 @@ class NodeProgress:
     sees_progress: bool = True  # false where silence may be work that we cannot see
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Request:
+class Request(Struct, frozen=True, kw_only=True):
     """What the leader asks of the others."""
 
     round: int = 0  # a new number asks for the three things below
     sample: bool = False  # stacks
     thorough: bool = False  # also py-spy's stacks, and the Flight Recorder's dumps
     excerpt: bool = False
-    decision: int = field(default=0, metadata={"wire": "ruling"})  # the number of its newest decision
-    go_ahead: int = field(default=0, metadata={"wire": "go"})  # that number, once the nodes may end their ranks
+    decision: int = field(default=0, name="ruling")  # the number of its newest decision
+    go_ahead: int = field(default=0, name="go")  # that number, once the nodes may end their ranks
     finished: tuple[str, ...] = ()  # the nodes whose ranks need not keep the store alive
     members: tuple[Member, ...] = ()
     stalled: bool = False  # ranks wait, and the job has made no progress for some seconds
@@ -70,24 +71,22 @@ class Request:
     news: str = ""  # when the deadlocked job will be stopped, or why it will not; every node prints it
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Status:
+class Status(Struct, frozen=True, kw_only=True):
     """What each supervisor publishes about itself, again and again."""
 
     member: Member
-    heartbeat: int = field(default=0, metadata={"wire": "beat"})
+    heartbeat: int = field(default=0, name="beat")
     phase: Phase = Phase.RUNNING
     left: bool = False  # its supervisor has ended, or has stopped watching
     by_folder: bool = False  # it sees every node in the shared folder, so the store is not needed
-    progress: NodeProgress = field(default=NodeProgress(), metadata={"wire": "vigour"})
+    progress: NodeProgress = field(default=NodeProgress(), name="vigour")
     answered: int = 0  # the newest round that it has done
-    excerpt_serial: int = field(default=0, metadata={"wire": "excerpt"})  # of its newest excerpt
-    handled: int = field(default=0, metadata={"wire": "obeyed"})  # the newest decision that it has taken or refused
-    request: Request = field(default=Request(), metadata={"wire": "order"})
+    excerpt_serial: int = field(default=0, name="excerpt")  # of its newest excerpt
+    handled: int = field(default=0, name="obeyed")  # the newest decision that it has taken or refused
+    request: Request = field(default=Request(), name="order")
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Decision:
+class Decision(Struct, frozen=True, kw_only=True):
     """What the leader has decided to do with the job, and why."""
 
     number: int
@@ -96,8 +95,7 @@ class Decision:
     diagnosis: Diagnosis
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class LogExcerpt:
+class LogExcerpt(Struct, frozen=True, kw_only=True):
     """The head and the newest records of one log. Texts are given by their place in `NodeExcerpt.texts`."""
 
     process: str
@@ -109,8 +107,7 @@ class LogExcerpt:
     partial: bool  # there were events before these
 
 
-@dataclass(frozen=True, slots=True)
-class CallChecksum:
+class CallChecksum(Struct, frozen=True):
     """All the collectives of one rank on one group, of which an excerpt holds only the newest."""
 
     channel: int  # the same on every node
@@ -119,8 +116,7 @@ class CallChecksum:
     checksum: int
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class NodeExcerpt:
+class NodeExcerpt(Struct, frozen=True, kw_only=True):
     """A bounded part of one node's recording, which is enough to tell what its ranks are waiting for."""
 
     member: Member
@@ -134,4 +130,4 @@ class NodeExcerpt:
     texts: tuple[str, ...] = ()
     logs: tuple[LogExcerpt, ...] = ()
     sources: tuple[tuple[str, str], ...] = ()
-    checksums: tuple[CallChecksum, ...] = field(default=(), metadata={"wire": "tallies"})  # only in a final one
+    checksums: tuple[CallChecksum, ...] = field(default=(), name="tallies")  # only in a final one

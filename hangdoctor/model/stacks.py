@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 TORCH = "torch"
 PYTHON = "python"
@@ -33,16 +33,16 @@ class Frame:
     package: str | None = None  # as `package_of` gives it
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Stack:
     """Frames, innermost first."""
 
     frames: tuple[Frame, ...] = ()
     handling: str | None = field(default=None, compare=False)  # the exception being handled at that moment
-    _hash: int = field(init=False, repr=False, compare=False)
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "_hash", hash(self.frames))
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self.frames)
 
     def __hash__(self) -> int:
         return self._hash

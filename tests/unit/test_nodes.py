@@ -6,6 +6,7 @@ import random
 import zlib
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from hangdoctor import api, rundir
@@ -13,8 +14,8 @@ from hangdoctor.analysis.diagnose import recordings
 from hangdoctor.analysis.knowledge import frameworks
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.model import facts
-from hangdoctor.model.cluster import Action, Decision, Member, NodeExcerpt, Request, Status
-from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Label
+from hangdoctor.model.cluster import Action, Decision, Member, NodeExcerpt, NodeProgress, Request, Status
+from hangdoctor.model.diagnosis import Certainty, Diagnosis, Finding, Kind, Label, Verdict
 from hangdoctor.model.evidence import Evidence
 from hangdoctor.model.stacks import Frame, Stack
 from hangdoctor.sources.cluster import codec, digest, excerpt, excerpt_cut, nodes
@@ -49,6 +50,17 @@ def gathered(*texts, chunk=100):
 def test_a_decision_arrives_as_it_was_sent():
     decision = Decision(number=1, action=Action.STOP, round=2, diagnosis=api.analyze(RECORDED.path))
     assert codec.unpack(Decision, codec.pack(decision)) == decision
+
+
+def test_numpys_numbers_and_a_file_name_that_is_not_utf8_arrive():
+    label = Label((np.int64(3),), "barrier", stack=Stack((Frame("caf\udce9.py", 1, "main"),)))
+    finding = Finding(kind=Kind.MISSING_CALL, certainty=Certainty.PROVEN, message="", help="", calls=(label,))
+    diagnosis = Diagnosis(verdict=Verdict.FAULT, findings=(finding,), deadlocked=np.True_)
+    decision = Decision(number=1, action=Action.STOP, round=2, diagnosis=diagnosis)
+    status = Status(member=A, progress=NodeProgress(stalled_s=np.float64(2.5)))
+
+    assert codec.unpack(Decision, codec.pack(decision)) == decision
+    assert codec.unpack(Status, codec.pack(status)) == status
 
 
 @pytest.mark.parametrize(("pattern", "kind"), [("*-????????", Status), ("*.ruling", Decision)])

@@ -2,9 +2,9 @@
 
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from hangdoctor.model.cluster import Action, Decision, Member, NodeExcerpt
 from hangdoctor.model.diagnosis import Diagnosis, Ending, Job, Verdict

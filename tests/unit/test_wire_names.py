@@ -1,14 +1,15 @@
 """Nodes of one job may run different releases, and old digests must open, so no name that is sent may change.
 
-To rename a field, give it its old name: `field(metadata={"wire": "old"})`. A new field or value is added here.
+To rename a field, give it its old name: `field(name="old")`. A new field or value is added here.
 """
 
 import dataclasses
 import typing
 from enum import EnumMeta
 
+import msgspec
+
 from hangdoctor.model.cluster import Decision, NodeExcerpt, Status
-from hangdoctor.sources.cluster import codec
 
 SENT = {
     "status": "answered beat by_folder excerpt left member obeyed order phase vigour",
@@ -62,10 +63,10 @@ def names_sent(kind, path, seen):
     if isinstance(kind, EnumMeta) and kind not in seen:
         seen.add(kind)
         yield path, {member.value for member in kind}
-    elif dataclasses.is_dataclass(kind) and kind not in seen:
+    elif (dataclasses.is_dataclass(kind) or isinstance(kind, type(msgspec.Struct))) and kind not in seen:
         seen.add(kind)
         hints = typing.get_type_hints(kind)
-        sent = {codec.wire_name(field): hints[field.name] for field in dataclasses.fields(kind) if field.init}
+        sent = dict(zip(getattr(kind, "__struct_encode_fields__", hints), hints.values(), strict=True))
         yield path, set(sent)
         for name, hint in sorted(sent.items()):
             yield from names_sent(hint, f"{path}.{name}", seen)

@@ -8,6 +8,8 @@ import time
 from dataclasses import replace
 from typing import Any
 
+from msgspec import structs
+
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.model.cluster import Action, Decision, Member, NodeExcerpt, NodeProgress, Phase
 from hangdoctor.model.diagnosis import Diagnosis, Gap, Job
@@ -99,14 +101,14 @@ class Leader(Alone):
             self.stalled_view = self._view
 
     def request(self, **changes: Any) -> None:
-        self.peers.update(request=replace(self.peers.status.request, **changes))
+        self.peers.update(request=structs.replace(self.peers.status.request, **changes))
 
     def decide(self, action: Action, diagnosis: Diagnosis) -> None:
         """Returns when the others have handled the decision, or have had their time."""
         number = max(status.handled for status in self.peers.statuses) + 1
         brief = replace(diagnosis, sources=(), lanes=())
         packed = codec.pack(Decision(number=number, action=action, round=self.node.round, diagnosis=brief))
-        request = replace(self.peers.status.request, decision=number)
+        request = structs.replace(self.peers.status.request, decision=number)
         self.peers.update(values={"ruling": packed}, request=request, handled=number)
         self.peers.wait_until(lambda: all(peer.status.handled == number for peer in self.peers.present), HANDLE_S)
         if action in (Action.STOP, Action.END):  # beside logs that go on, an excerpt would soon be a stale view

@@ -13,9 +13,11 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from msgspec.structs import replace
 
 from hangdoctor.model.cluster import Decision, Member, NodeExcerpt, Status
 from hangdoctor.sources.cluster import codec

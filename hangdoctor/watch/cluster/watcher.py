@@ -9,6 +9,8 @@ from __future__ import annotations
 import time
 from dataclasses import replace
 
+from msgspec import structs
+
 from hangdoctor.analysis.diagnose import postmortem
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.summary import nodes
@@ -167,7 +169,7 @@ class JobWatcher(Watcher):
             leader = peers.leader
             others = [leader.progress.job_stalled_s] if leader else [p.status.progress.stalled_s for p in peers.present]
             self.stalled_s = max([self.stalled_s, *others])
-            peers.update(calm=True, progress=replace(self.node.progress, job_stalled_s=self.stalled_s))
+            peers.update(calm=True, progress=structs.replace(self.node.progress, job_stalled_s=self.stalled_s))
 
     def _keep_stall(self, cuts: Cuts) -> None:
         stalled, proven = self.role.stall_state()
