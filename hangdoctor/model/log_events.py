@@ -253,9 +253,10 @@ class DumpedThread:
     name: str | None
     stack: Stack
     main: bool = False
-    state: str | None = None  # running, asleep, on a lock, in disk I/O
+    state: str = ""  # the kernel's letter, if it is known: R runs, S sleeps, D waits for a disk or a driver
     source: str | None = None  # the innermost line of code
     arguments: tuple[tuple[str, str], ...] = ()  # group and peer of the torch.distributed call that it is in
+    kernel_wait: str = ""  # the kernel function in which it sleeps
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

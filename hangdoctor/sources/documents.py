@@ -21,14 +21,6 @@ ATTACH_FORMAT = 1
 _KEYS = (b'"communicators_count"', b'"PEER_DEAD"', b'"owns_gil"', f'"{ATTACH_KEY}"'.encode())
 _NEXT = re.compile(r'[\[{](?=\s{0,100}[{"])')
 _START = re.compile(f"^{_NEXT.pattern}", re.MULTILINE)
-_KERNEL_WAITS = (
-    ("nanosleep", "asleep"),
-    ("futex", "asleep on a lock"),
-    ("tty_read", "waits for input"),
-    ("pipe_read", "reads from a pipe"),
-    ("do_wait", "waits for a child process"),
-    ("poll", "waits for I/O"),
-)
 
 
 def is_document(head: bytes) -> bool:
@@ -101,14 +93,6 @@ def _thread(thread: dict[str, Any]) -> DumpedThread:
     name = thread.get("thread_name") and str(thread["thread_name"])
     main = name == "MainThread" or (thread.get("os_thread_id") or -1) == thread.get("pid")
     source = thread.get("source") and str(thread["source"])
-    return DumpedThread(name or None, stack, main, _state(thread), source or None, tuple(arguments.items()))
-
-
-def _state(thread: dict[str, Any]) -> str | None:
-    if thread.get("state") == "D":
-        return "stuck in disk or network I/O"
-    if thread.get("state") == "R" or ("state" not in thread and thread.get("active")):
-        return "running"
+    state = str(thread.get("state", "R" if thread.get("active") else "") or "")
     wait = str(thread.get("kernel_wait") or "")
-    asleep = "asleep" if thread.get("state") == "S" else None
-    return next((text for part, text in _KERNEL_WAITS if part in wait), asleep)
+    return DumpedThread(name or None, stack, main, state, source or None, tuple(arguments.items()), wait)

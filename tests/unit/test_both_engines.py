@@ -1,11 +1,15 @@
 """A recording and a console log of the same event give the same answer."""
 
+import json
+
 import pytest
 
-from hangdoctor.analysis.diagnose import recordings
+from hangdoctor.analysis.diagnose import postmortem, recordings
 from hangdoctor.model import facts
 from hangdoctor.model.diagnosis import Ending, Job
+from hangdoctor.model.evidence import Evidence
 from hangdoctor.model.stacks import Frame, Stack, package_of
+from hangdoctor.sources import documents
 from tests.support.histories import History, at_line, replayed
 from tests.support.programs import all_reduce, program
 from tests.unit.foreign import logs
@@ -104,6 +108,47 @@ def test_what_a_thread_is_doing(diagnose, frames, text, advice):
 
     assert (finding.kind.value, finding.culprits, finding.calls[0].text) == ("rank-stuck", (1,), text)
     assert advice in finding.help
+
+
+def recorded_kernel(state, wait):
+    history = History(program([all_reduce()], [], [all_reduce()]))
+    for rank in history.ranks:
+        thread = facts.ThreadSample(0, "MainThread", at_line(80 if rank.rank == 1 else 10), native_id=1)
+        rank.fact(facts.Sampled, round=1, threads=(thread,), inside=True)
+        rank.fact(facts.Vitals, round=1, threads=((1, state, 1.0, wait),))
+    return recordings.diagnose(replayed(history.evidence()), Job(Ending.TIMEOUT))
+
+
+def attached_kernel(state, wait):
+    def process(rank):
+        file, function = ("/job/train.py", "load") if rank == 1 else (logs.C10D, "all_reduce")
+        frames = [{"filename": file, "line": 80, "name": function}]
+        thread = {"thread_name": "MainThread", "state": state, "kernel_wait": wait, "frames": frames}
+        unknown = dict.fromkeys(("job", "uses_gpu", "changed", "woke", "unreadable"))
+        return {"pid": 100 + rank, "rank": rank, "world_size": 3, "state": "sleeping", "threads": [thread], **unknown}
+
+    saved = {"hangdoctor_attach": 1, "host": "a", "watched_s": 5, "processes": [process(rank) for rank in range(3)]}
+    foreign = postmortem.ForeignEvidence()
+    foreign.add(Evidence(log_events=documents.read_documents("stacks.json", json.dumps(saved).encode())))
+    return postmortem.diagnose(None, foreign)
+
+
+@pytest.mark.parametrize("diagnose", [recorded_kernel, attached_kernel])
+@pytest.mark.parametrize(
+    ("state", "wait", "text"),
+    [
+        ("S", "futex_wait_queue", "waiting on a lock"),
+        ("S", "hrtimer_nanosleep", "asleep"),
+        ("S", "do_wait", "waiting for a child process"),
+        ("S", "n_tty_read", "waiting for input"),
+        ("S", "pipe_read", "waiting on a pipe or socket"),
+        ("D", "rpc_wait_bit_killable", "waiting for a disk"),
+    ],
+)
+def test_what_the_kernel_says_of_a_thread(diagnose, state, wait, text):
+    (finding,) = diagnose(state, wait).findings
+
+    assert (finding.culprits, finding.calls[0].text) == ((1,), text)
 
 
 def recorded_sizes(sizes):

@@ -32,6 +32,7 @@ class Activity(Enum):
         "no call holds it up, so a kernel is slow or never ends: see `nvidia-smi` and `dmesg` on its host",
     )
     INPUT = "waiting for input", "answer the prompt by a flag or a variable: nobody can type here"
+    RUNNING = "running", _SLOW
     SPINNING = "spinning", "if it is only slow, raise the timeout; otherwise see why this loop never ends"
     DISK = "waiting for a disk", "check the file system that this line uses"
     SAVING = "in `torch.save`", _SLOW
@@ -58,6 +59,20 @@ _BY_FILE = (
     (("queue.py", "queues.py"), Activity.QUEUE),
     (("threading.py",), Activity.THREAD),
 )
+_BY_KERNEL_WAIT = (
+    ("tty_read", Activity.INPUT),
+    ("sleep", Activity.ASLEEP),
+    ("futex", Activity.LOCK),
+    ("do_wait", Activity.CHILD),
+    ("pipe|sk_wait|poll|select|unix", Activity.SOCKET),
+)
+_BY_STATE = {"R": Activity.RUNNING, "D": Activity.DISK}
+
+
+def of_kernel(state: str, kernel_wait: str) -> Activity | None:
+    """From the kernel's letter for the thread, and the kernel function in which it sleeps."""
+    by_wait = (activity for pattern, activity in _BY_KERNEL_WAIT if re.search(pattern, kernel_wait))
+    return _BY_STATE.get(state) or next(by_wait, Activity.ASLEEP if state == "S" else None)
 
 
 def of_stack(stack: Stack) -> Activity | None:
@@ -75,22 +90,22 @@ def of_stack(stack: Stack) -> Activity | None:
 
 
 def of_sample(thread: ThreadSample, code: str, state: str, kernel_wait: str, *, busy: bool, on_gpu: bool) -> Activity:
-    """For a thread that is known to be in no call. `code` is its line, and `state` the kernel's letter for it."""
-    by_stack = of_stack(thread.stack)
+    """For a thread that is known to be in no call. `code` is its line."""
+    by_stack, by_kernel = of_stack(thread.stack), of_kernel(state, kernel_wait)
     if by_stack in (Activity.BREAKPOINT, Activity.LOADER_WORKER, Activity.SAVING, Activity.LOADING):
         return by_stack
     if on_gpu and thread_kinds.gpu_wait(thread):
         return Activity.GPU
-    if re.search(r"\binput\(|stdin|getpass", code) or "tty_read" in kernel_wait:
+    if re.search(r"\binput\(|stdin|getpass", code) or by_kernel is Activity.INPUT:
         return Activity.INPUT
-    if busy or state == "R":
+    if busy or by_kernel is Activity.RUNNING:
         return Activity.SPINNING
-    if state == "D":
-        return Activity.DISK
+    if by_kernel is Activity.DISK:
+        return by_kernel
     if by_stack is not None:
         return by_stack
     if "sleep" in kernel_wait or re.search(r"\bsleep\(", code):
         return Activity.ASLEEP
-    if thread.untimed or re.search(r"lock|acquire", code, re.IGNORECASE) or "futex" in kernel_wait:
+    if thread.untimed or re.search(r"lock|acquire", code, re.IGNORECASE):
         return Activity.LOCK
-    return Activity.SOCKET if re.search("pipe|sk_wait|poll|select|unix", kernel_wait) else Activity.ASLEEP
+    return by_kernel or Activity.ASLEEP

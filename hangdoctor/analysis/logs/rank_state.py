@@ -33,7 +33,12 @@ class RankState:
             in_backward = stack_patterns.in_backward(self.thread.stack)
             return "backward, which may wait for gradients" if in_backward else "in no call, but may wait for one"
         activity = activities.of_stack(self.thread.stack)
-        return activity.text if activity else self.thread.state or "in no call"
+        return activity.text if activity else _by_kernel(self.thread) or "in no call"
+
+
+def _by_kernel(thread: DumpedThread) -> str | None:
+    activity = activities.of_kernel(thread.state, thread.kernel_wait)
+    return activity.text if activity else None
 
 
 def _argument(name: str, value: str) -> str:
@@ -121,5 +126,5 @@ def thread_stacks(context: LogContext) -> list[ThreadStack]:
     for dump in last.values():
         for thread in dump.threads:
             name = "MainThread" if thread.main else thread.name or "an unnamed thread"
-            alike.setdefault((name, thread.state, thread.stack), (thread, set()))[1].add(dump.rank or 0)
+            alike.setdefault((name, _by_kernel(thread), thread.stack), (thread, set()))[1].add(dump.rank or 0)
     return [ThreadStack(tuple(sorted(ranks)), name, state, t.stack) for (name, state, _), (t, ranks) in alike.items()]

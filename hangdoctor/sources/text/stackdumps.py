@@ -38,7 +38,7 @@ _MOST_PREFIXES = 4096
 @dataclass
 class _OpenThread:
     name: str | None
-    state: str | None = None
+    state: str = ""
     frames: list[Frame] = field(default_factory=list)
     arguments: dict[str, str] = field(default_factory=dict)
 
@@ -101,7 +101,7 @@ class StackDumps:
 
     def _thread(self, line: Line, dump: _OpenDump | None) -> bool:
         if spied := _SPY_THREAD.match(line.body):
-            tool, thread = "py-spy", _OpenThread(spied[2], "running" if spied[1].startswith("active") else None)
+            tool, thread = "py-spy", _OpenThread(spied[2], "R" if spied[1].startswith("active") else "")
         elif handled := _FAULT_THREAD.match(line.body):
             crashed = self._fatal_at is not None and line.number - self._fatal_at < 2000
             tool, thread = "crash" if crashed else "faulthandler", _OpenThread(handled[2])
