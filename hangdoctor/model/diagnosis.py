@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 
 from hangdoctor.model.stacks import Stack
@@ -72,6 +72,7 @@ class Note:
     """A harmless oddity. It never changes the verdict."""
 
     message: str
+    accepted: bool = field(default=False, compare=False, repr=False)  # it stands for a finding that the user accepts
 
 
 @dataclass(frozen=True, slots=True, order=True)

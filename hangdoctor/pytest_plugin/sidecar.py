@@ -100,7 +100,7 @@ class Sidecar:
         watched = failed or 0 < diagnosis.ranks_seen == diagnosis.ranks_expected
         result = Result(
             watched=watched,
-            accepted=[one_line(note.message) for note in notes if note.message.startswith(accepted.PREFIX)],
+            accepted=[one_line(note.message) for note in notes if note.accepted],
             unmatched=[one_line(note.message) for note in diagnosis.notes if note in unmatched],
             gaps=[] if watched else [one_line(gap.message) for gap in diagnosis.gaps],
         )

@@ -50,7 +50,7 @@ SENT = {
     "ruling.diagnosis.gaps": "help message",
     "ruling.diagnosis.lanes": "calls ranks",
     "ruling.diagnosis.lanes.calls": "divergent group index op stack state text",
-    "ruling.diagnosis.notes": "message",
+    "ruling.diagnosis.notes": "accepted message",
     "ruling.diagnosis.stacks": "ranks stack state thread",
     "ruling.diagnosis.verdict": "clean fault inconclusive",
 }

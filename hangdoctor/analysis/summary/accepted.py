@@ -7,8 +7,6 @@ from collections.abc import Iterable, Iterator
 from hangdoctor.model.diagnosis import Ending, Finding, Job, Note
 from hangdoctor.settings import Acceptance
 
-PREFIX = "accepted "  # of the note that stands for a finding
-
 
 class AcceptanceFilter:
     """Remembers the findings that it has held back, for the notes."""
@@ -30,9 +28,9 @@ class AcceptanceFilter:
             matching = [acceptance for acceptance in self._notes if _covers(acceptance, finding)]
             refused = causes and not self._job_passed
             for acceptance in matching:
-                accepted = f"{PREFIX}{acceptance} ({acceptance.reason}): {finding.message}"
+                accepted = f"accepted {acceptance} ({acceptance.reason}): {finding.message}"
                 refusal = f"{acceptance} is accepted only in a job that ends with code 0"
-                self._notes[acceptance].append(Note(refusal if refused else accepted))
+                self._notes[acceptance].append(Note(refusal) if refused else Note(accepted, accepted=True))
             if matching and not refused:
                 self._held = True
             else:
