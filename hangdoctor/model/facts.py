@@ -218,7 +218,6 @@ class Vitals(Fact):
 
     round: int
     stopped: bool = False
-    cpu_s: float | None = None
     threads: tuple[tuple[int, str, float, str], ...] = ()  # native id, state letter, CPU seconds, kernel wait
     terminal: bool = False  # standard input is a terminal
     children: tuple[tuple[int, Stack], ...] = ()  # pid and main stack of its DataLoader workers
@@ -226,10 +225,9 @@ class Vitals(Fact):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Blind(Fact):
-    """From here on the process was not recorded, or only in part."""
+    """From here on the process was not recorded."""
 
     reason: str
-    partly: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -8,15 +8,20 @@ MOST_SPANS = 6
 _IRREGULAR = {"is": "are", "was": "were", "has": "have", "does": "do", "passes": "pass", "reaches": "reach"}
 
 
-def spans(ranks: Iterable[int]) -> str:
-    """`0-2, 5`. The text stays short however many ranks there are."""
-    ordered = sorted(set(ranks))
+def unbroken_runs(ranks: Iterable[int]) -> list[list[int]]:
+    """The first and the last rank of each."""
     runs: list[list[int]] = []
-    for rank in ordered:
+    for rank in sorted(set(map(int, ranks))):
         if runs and runs[-1][1] == rank - 1:
             runs[-1][1] = rank
         else:
             runs.append([rank, rank])
+    return runs
+
+
+def spans(ranks: Iterable[int]) -> str:
+    """`0-2, 5`. The text stays short however many ranks there are."""
+    runs = unbroken_runs(ranks)
     text = ", ".join(str(low) if low == high else f"{low}-{high}" for low, high in runs[:MOST_SPANS])
     hidden = sum(high - low + 1 for low, high in runs[MOST_SPANS:])
     return f"{text} and {hidden} more" if hidden else text

@@ -90,7 +90,8 @@ def _patch() -> None:
     patching.replace(threading.Condition, "notify", _notifying)
     patching.replace(threading.Thread, "start", _signalling)
     patching.replace(ThreadPoolExecutor, "submit", _signalling)
-    patching.after(threading.Thread, "join", lambda thread, *_, **__: _unsignalled.pop(thread.ident, None))
+    forget = _unsignalled.pop  # a finaliser may join a thread once this module's globals are gone
+    patching.after(threading.Thread, "join", lambda thread, *_, **__: forget(thread.ident, None))
 
 
 def _notifying(original: Any) -> Callable[..., Any]:

@@ -62,4 +62,4 @@ def _vitals() -> Dict[str, Any]:
             cpu_s = (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
             wait = (_text("/proc/self/task/%s/wchan" % name) or "").strip().lstrip("0")
             threads.append([int(name), fields[0], cpu_s, wait])
-    return {"cpu_s": time.process_time(), "threads": threads, "terminal": os.isatty(0)}
+    return {"threads": threads, "terminal": os.isatty(0)}

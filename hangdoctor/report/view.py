@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from hangdoctor.model.diagnosis import Diagnosis, Edge, Finding, Label, Lane
-from hangdoctor.model.ranks import doing, named
+from hangdoctor.model.ranks import doing, named, unbroken_runs
 from hangdoctor.model.stacks import Frame, Stack
 from hangdoctor.report import wording
 from hangdoctor.report.graph import wait_graph
@@ -145,7 +145,7 @@ class View:
         start = max(anchor - self._room, 0)
         return {
             "who": named(lane.ranks),
-            "runs": _runs(lane.ranks),
+            "runs": unbroken_runs(lane.ranks),
             "guilty": self._culprits().issuperset(lane.ranks),
             "anchor": anchor - start,
             "calls": [
@@ -181,14 +181,3 @@ class View:
             [self._text(file), {n: self._text(lines[n - 1].rstrip()) for n in sorted(wanted[file]) if n <= len(lines)}]
             for file, lines in files
         ]
-
-
-def _runs(ranks: Iterable[int]) -> list[list[int]]:
-    """The first and last rank of each unbroken run."""
-    runs: list[list[int]] = []
-    for rank in sorted(map(int, ranks)):
-        if runs and runs[-1][1] == rank - 1:
-            runs[-1][1] = rank
-        else:
-            runs.append([rank, rank])
-    return runs

@@ -82,10 +82,8 @@ def _workers(rank: Rank) -> list[Any]:
 
 def _vitals(process: psutil.Process) -> dict[str, Any] | None:
     try:
-        cpu = process.cpu_times()
         vitals = {
             "stopped": process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP),
-            "cpu_s": cpu.user + cpu.system,
             "threads": [state for thread in process.threads() if (state := _thread(process.pid, thread))],
         }
     except psutil.Error:
