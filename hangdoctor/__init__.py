@@ -18,24 +18,15 @@ if TYPE_CHECKING:
     from hangdoctor.settings import Acceptance, Judging, Settings
     from hangdoctor.watch.outcome import Outcome
 
-_HOMES = {
-    "analyze": "api",
-    "load_settings": "api",
-    "render": "api",
-    "run": "api",
-    "HangdoctorError": "errors",
-    "Certainty": "model.diagnosis",
-    "Diagnosis": "model.diagnosis",
-    "Ending": "model.diagnosis",
-    "Finding": "model.diagnosis",
-    "Kind": "model.diagnosis",
-    "Verdict": "model.diagnosis",
-    "schema": "report.json",
-    "Acceptance": "settings",
-    "Judging": "settings",
-    "Settings": "settings",
-    "Outcome": "watch.outcome",
+_NAMES_BY_MODULE = {
+    "api": ("analyze", "load_settings", "render", "run"),
+    "errors": ("HangdoctorError",),
+    "model.diagnosis": ("Certainty", "Diagnosis", "Ending", "Finding", "Kind", "Verdict"),
+    "report.json": ("schema",),
+    "settings": ("Acceptance", "Judging", "Settings"),
+    "watch.outcome": ("Outcome",),
 }
+
 __all__ = [
     "Acceptance",
     "Certainty",
@@ -58,6 +49,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'hangdoctor' has no attribute {name!r}")
-    return getattr(import_module(f"hangdoctor.{_HOMES[name]}"), name)
+    for module, names in _NAMES_BY_MODULE.items():
+        if name in names:
+            return getattr(import_module(f"hangdoctor.{module}"), name)
+    raise AttributeError(f"module 'hangdoctor' has no attribute {name!r}")

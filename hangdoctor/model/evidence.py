@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hangdoctor.model.diagnosis import Gap, Job
+from hangdoctor.model.diagnosis import Gap, Job, Note
 from hangdoctor.model.facts import Fact
-from hangdoctor.model.log_events import LogEvent, Skipped
+from hangdoctor.model.log_events import LogEvent
 from hangdoctor.model.ops import Signature
 from hangdoctor.model.stacks import Stack
 
@@ -82,4 +82,4 @@ class Evidence:
     job: Job | None = None
     unreadable: bool = False  # one of the gaps stands for a whole log
     log_events: tuple[LogEvent, ...] = ()  # what consoles, dumps and other files state, as opposed to our recordings
-    skipped: Skipped | None = None
+    notes: tuple[Note, ...] = ()

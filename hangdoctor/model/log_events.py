@@ -41,14 +41,6 @@ class TextRead(LogEvent):
     named_attempt: int | None = None  # as in torchrun's `attempt_1/`
 
 
-@dataclass(frozen=True, slots=True)
-class Skipped:
-    """Files that hold no evidence, such as checkpoints."""
-
-    count: int
-    examples: tuple[str, ...]
-
-
 class MessageKind(Enum):
     """What a `KnownMessage` is about. The comments name its values."""
 

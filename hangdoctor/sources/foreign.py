@@ -13,9 +13,8 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import IO
 
-from hangdoctor.model.diagnosis import Gap
+from hangdoctor.model.diagnosis import Gap, Note
 from hangdoctor.model.evidence import Evidence
-from hangdoctor.model.log_events import Skipped
 from hangdoctor.rundir import Run
 from hangdoctor.sources import documents, limits, names
 from hangdoctor.sources.cluster.digest import Digests
@@ -77,8 +76,9 @@ class ForeignReader:
         gaps = list(dict.fromkeys(self._gaps))
         if len(gaps) > _MOST_GAPS:
             gaps[_MOST_GAPS:] = [Gap(f"{len(gaps) - _MOST_GAPS} more files could not be read")]
-        skipped = Skipped(len(self._skipped), tuple(self._skipped[:_EXAMPLES])) if self._skipped else None
-        yield Evidence(gaps=tuple(gaps), skipped=skipped)
+        files = "1 file that holds" if len(self._skipped) == 1 else f"{len(self._skipped)} files that hold"
+        skipped = Note(f"skipped {files} no evidence, such as {', '.join(self._skipped[:_EXAMPLES])}")
+        yield Evidence(gaps=tuple(gaps), notes=(skipped,) if self._skipped else ())
 
     def close(self) -> None:
         self._decoder.close()

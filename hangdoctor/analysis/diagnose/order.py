@@ -30,7 +30,6 @@ from hangdoctor.analysis.checks import (
 from hangdoctor.analysis.findings.context import Check, CheckContext
 from hangdoctor.analysis.logs.checks import (
     absent,
-    all_timed_out,
     desync,
     fingerprints,
     flight_recorder,
@@ -39,7 +38,6 @@ from hangdoctor.analysis.logs.checks import (
     network,
     ras,
     silence,
-    sizes,
     splits,
     stacks,
     threads,
@@ -109,15 +107,15 @@ STATED: list[LogCheck] = [
     log_crashes.find,  # a dead rank brings about all of the messages below
     log_ddp.find,  # it throws the calls out of step
     fingerprints.find,  # it names ranks and calls
-    sizes.find,  # it shows a mismatch too, but names neither
-    network.find,  # any of the above can break a connection
+    network.find_size_mismatch,  # it shows a mismatch too, but names neither
+    network.find_failure,  # any of the above can break a connection
 ]
 # In logs: the fault is inferred, which a recording does better. Richer evidence comes first.
 INFERRED: list[LogCheck] = [
     flight_recorder.find,  # each rank's calls, with groups, stacks and completion
     nccl_collectives.find,  # each rank's calls, without those
     nccl_p2p.find,  # the same for messages, which a mismatch of collectives also leaves unpaired
-    watchdog.find,  # one call of each rank that timed out
+    watchdog.find_mismatch,  # one call of each rank that timed out
     ras.find,  # counts of launches, of every rank
     absent.find,  # torch names the ranks that did not come, but not why
     desync.find,  # the same report, where all did come
@@ -125,7 +123,7 @@ INFERRED: list[LogCheck] = [
     stacks.find,  # where ranks stand, without positions or groups
     log_rendezvous.find,  # a stack shows better why a rank never joined
     silence.find,  # it rests on what a rank did not print
-    all_timed_out.find,  # only once no code is to blame
+    watchdog.find_all_timed_out,  # only once no code is to blame
     log_exits.find,  # it cannot even say who left
 ]
 # A mismatch in Flight Recorder dumps outranks what logs state, apart from these, which throw calls out of step.

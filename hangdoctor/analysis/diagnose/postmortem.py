@@ -31,9 +31,7 @@ class ForeignEvidence:
     def add(self, evidence: Evidence) -> None:
         self.log_events += evidence.log_events
         self.dumps.advance(evidence)
-        if skipped := evidence.skipped:
-            files = "1 file that holds" if skipped.count == 1 else f"{skipped.count} files that hold"
-            self.notes.append(Note(f"skipped {files} no evidence, such as {', '.join(skipped.examples)}"))
+        self.notes += evidence.notes
 
 
 def of_recording(replay: Replay, job: Job | None = None) -> Diagnosis:

@@ -9,7 +9,6 @@ from hangdoctor.analysis.knowledge import purposes, stack_patterns, thread_kinds
 from hangdoctor.analysis.matching import completion
 from hangdoctor.analysis.matching.history import State
 from hangdoctor.analysis.matching.worlds import Call, Process
-from hangdoctor.model.evidence import CallFlag
 from hangdoctor.model.facts import ThreadSample
 from hangdoctor.model.stacks import PYTHON, TORCH, Stack
 
@@ -69,9 +68,7 @@ def _unrecorded(process: Process, thread: int) -> list[HostWait]:
 
 
 def _is_unwatched(call: Call) -> bool:
-    """Whether its handle is with torch's C++ or behind a future, where a wait leaves no mark."""
-    handed_on = call.flags & CallFlag.INTERNAL or call.state & State.FUTURE_TAKEN
-    return bool(handed_on) and not call.state & State.WAITING
+    return call.is_handed_on and not call.state & State.WAITING
 
 
 def _lies_under(call: Stack, thread: Stack) -> bool:

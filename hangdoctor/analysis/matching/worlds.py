@@ -267,6 +267,11 @@ class Call:
         return bool(is_waited(self.state))
 
     @property
+    def is_handed_on(self) -> bool:
+        """Whether its handle is with torch's C++ or behind a future, where a wait leaves no mark."""
+        return bool(self.flags & CallFlag.INTERNAL or self.state & State.FUTURE_TAKEN)
+
+    @property
     def holds_up(self) -> bool:
         """Whether a thread or a stream waits for it. One that was only posted ahead holds nobody up."""
         if self.signature.is_async is False or self.flags & CallFlag.INTERNAL or not self.process.observes("waits"):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from hangdoctor.analysis.matching import completion, thread_waits
 from hangdoctor.analysis.matching.history import State
 from hangdoctor.analysis.matching.replay import Replay
-from hangdoctor.analysis.matching.worlds import Call, Process
+from hangdoctor.analysis.matching.worlds import Process
 from hangdoctor.model.evidence import CallFlag
 
 
@@ -52,7 +52,7 @@ def _pending(replay: Replay, process: Process) -> Iterator[tuple[Hashable, bool]
         elif call.rules.queued:
             if not completion.is_done(call) and (unanswered or channel is None or channel.suspects):
                 yield (process.name, newest), unanswered and completion.is_pending(call) and call.holds_up
-        elif call.id == process.history["id"][-1] and _may_wait_unseen(call):
+        elif call.id == process.history["id"][-1] and call.is_handed_on and not call.state & State.WAITED:
             yield (process.name, newest), unanswered and bool(call.flags & CallFlag.INTERNAL)
     for call in completion.oldest_pending(process):
         yield (process.name, "pending", call.id), False
@@ -62,12 +62,6 @@ def _pending(replay: Replay, process: Process) -> Iterator[tuple[Hashable, bool]
     for began, failure in process.store_waits.values():
         if failure is None:
             yield (process.name, began.at), False
-
-
-def _may_wait_unseen(call: Call) -> bool:
-    """Whether its handle is with torch's C++ or behind a future, where a wait leaves no mark."""
-    handed_on = call.flags & CallFlag.INTERNAL or call.state & State.FUTURE_TAKEN
-    return bool(handed_on) and not call.state & State.WAITED
 
 
 def paused_ranks(replay: Replay) -> list[int]:

@@ -16,6 +16,7 @@ from hangdoctor.model.dumped import Dumped
 from hangdoctor.model.grouping import group_by
 from hangdoctor.model.ops import COLLECTIVES, RECV, SEND, numel
 from hangdoctor.model.ranks import doing, named
+from hangdoctor.model.stacks import Stack
 
 _MOST_EDGES = 16
 
@@ -143,16 +144,12 @@ def _never_reached(context: LogContext, pending: PendingCalls) -> Finding | None
 
 
 def _idle_labels(pending: PendingCalls, ranks: set[int]) -> list[Label]:
-    alike: dict[object, list[int]] = {}
-    for rank in sorted(ranks):
-        last = pending.dumps[rank].calls[-1:]
-        alike.setdefault(last and (last[0].op, last[0].stack), []).append(rank)
-    found = []
-    for same in alike.values():
-        last = pending.dumps[same[0]].calls[-1:]
-        text = f"no call since its {last[0].op}" if last else "no unfinished call"
-        found.append(Label(tuple(same), text, stack=last[0].stack if last else None))
-    return found
+    def last_call(rank: int) -> tuple[str, Stack | None]:
+        calls = pending.dumps[rank].calls
+        return (f"no call since its {calls[-1].op}", calls[-1].stack) if calls else ("no unfinished call", None)
+
+    alike = group_by(sorted(ranks), last_call)
+    return [Label(tuple(same), text, stack=stack) for (text, stack), same in alike.items()]
 
 
 def _all_waiting(context: LogContext, pending: PendingCalls) -> Finding | None:

@@ -1,11 +1,11 @@
-"""NCCL reports that the network failed."""
+"""The transport reports that the network failed, or that more bytes came than the call's buffer holds."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
 
-from hangdoctor.analysis.knowledge.advice import NETWORK
+from hangdoctor.analysis.knowledge.advice import FIND_LINE, NETWORK, SAME_SIZES
 from hangdoctor.analysis.logs.context import LogContext, first_in_each_file
 from hangdoctor.model.diagnosis import Finding, Kind
 from hangdoctor.model.log_events import MessageKind, TimedOut
@@ -13,7 +13,7 @@ from hangdoctor.model.log_events import MessageKind, TimedOut
 _MEANINGS = {"InfiniBand status 12": " (retries exceeded)", "InfiniBand status 5": " (flushed after another error)"}
 
 
-def find(context: LogContext) -> Iterator[Finding]:
+def find_failure(context: LogContext) -> Iterator[Finding]:
     # Once a rank has timed out and aborted, its peers' connections to it fail as well.
     aborted = first_in_each_file(context.of(TimedOut))
     messages = [
@@ -33,3 +33,17 @@ def find(context: LogContext) -> Iterator[Finding]:
         calls=context.wait_labels(),
         details=["a peer that died looks the same, so read that host's log first"],
     )
+
+
+def find_size_mismatch(context: LogContext) -> Iterator[Finding]:
+    if messages := context.known(MessageKind.SIZE_MISMATCH):
+        came, expected = messages[0].values
+        yield context.finding(
+            Kind.ARGUMENT_MISMATCH,
+            f"the two sides of a call disagree on its size: {came} bytes against {expected}",
+            f"{SAME_SIZES}; {FIND_LINE}",
+            on=messages,
+            details=[
+                "the ranks pass different sizes, or are at different calls; the message does not say who is wrong"
+            ],
+        )
