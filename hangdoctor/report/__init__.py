@@ -1,4 +1,4 @@
-"""Turns a diagnosis into a report. A new format is one module and one line in `FORMATS`."""
+"""Turns a diagnosis into a report. Each format is one module, listed in `FORMATS`."""
 
 from __future__ import annotations
 
