@@ -72,7 +72,7 @@ def _fill_closed_streams() -> None:
 
 
 def _fail(message: str, help: str | None, code: int) -> None:
-    from hangdoctor.report.plain import one_line
+    from hangdoctor.report.escape import one_line
 
     with contextlib.suppress(OSError):
         print(f"error: {one_line(message)}" + (f"\nhelp: {one_line(help)}" if help else ""), file=sys.stderr)

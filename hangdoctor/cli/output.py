@@ -11,7 +11,7 @@ from typing import TextIO
 from hangdoctor.errors import HangdoctorError, UsageError
 from hangdoctor.model.diagnosis import Diagnosis, Ending, Verdict
 from hangdoctor.report import FORMATS
-from hangdoctor.report.plain import one_line
+from hangdoctor.report.escape import one_line
 
 EXIT_CODES = {Verdict.CLEAN: 0, Verdict.FAULT: 1, Verdict.INCONCLUSIVE: 3}
 INTERRUPTED = 130

@@ -110,7 +110,7 @@ class LogExcerpt(Struct, frozen=True, kw_only=True):
 class CallChecksum(Struct, frozen=True):
     """All the collectives of one rank on one group, of which an excerpt holds only the newest."""
 
-    channel: int  # the same on every node
+    sequence: int = field(name="channel")  # the same on every node
     rank: int
     calls: int
     checksum: int

@@ -167,7 +167,7 @@ class Unordered(Fact):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Queues(Fact):
+class CompletionStatus(Fact):
     """What the Flight Recorder says of the groups that queue their calls. It says nothing of those not listed."""
 
     issued: int  # every call up to this one had reached its backend
@@ -224,7 +224,7 @@ class Vitals(Fact):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Blind(Fact):
+class RecordingEnded(Fact):
     """From here on the process was not recorded."""
 
     reason: str

@@ -11,8 +11,8 @@ from typing import Optional
 
 from . import copier, frames, models, progress, sample, spool, store_use, threads, torch_compat
 from .recorder import Recorder, warn
-from .requests import RequestFile
 from .spool import Spool
+from .stack_requests import RequestFile
 
 TICK_S = 0.2
 TICKS_PER_SLOW_CHECK = 5

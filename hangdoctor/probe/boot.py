@@ -7,7 +7,7 @@ import os
 from types import ModuleType
 from typing import Optional
 
-from . import background, cuda, exits, fallback, groups, handles, kernels, models, selftest, store_use, stores
+from . import background, cuda, dispatcher, exits, fallback, groups, handles, models, selftest, store_use, stores
 from .recorder import Recorder
 from .torch_compat import C10D
 
@@ -56,7 +56,7 @@ def _install(recorder: Recorder) -> None:
     exits.install(recorder)
     recorder.observes += ["groups", "exit"]
     if selftest.dispatcher_hook_works():
-        kernels.install(recorder)
+        dispatcher.install(recorder)
     else:
         fallback.install(recorder)
         recorder.observes.append("python-only")

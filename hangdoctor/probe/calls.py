@@ -10,10 +10,10 @@ from .recorder import Recorder, ThreadState
 from .spool import Spool
 
 Fields = Dict[str, Any]
-# A signature's id, its channel's call counter, whether it receives from any source, and whether it is synchronous.
+# A signature's id, its sequence's call counter, whether it receives from any source, and whether it is synchronous.
 # These two are plain tuples, which are the quickest to build and to unpack.
 KnownSignature = Tuple[int, List[int], bool, bool]
-# Whether the call's wait follows at once, the spool, its thread, its id, its channel's call counter, and its index.
+# Whether the call's wait follows at once, the spool, its thread, its id, its sequence's call counter, and its index.
 Entered = Tuple[bool, Spool, ThreadState, int, List[int], int]
 
 
@@ -30,9 +30,9 @@ class CallRecorder:
         """Write a new signature. The caller keeps the result in `Recorder.signatures`, under a key of its choice."""
         op, peer = fields["op"], fields.get("peer")
         device_type = fields.get("counts_as") or fields.get("device", "").partition(":")[0]
-        channel = (device_type, (op, peer) if op in ("send", "recv") else None)
+        sequence = (device_type, (op, peer) if op in ("send", "recv") else None)
         signature = self.recorder.define(spool, {"group": group.number, **fields})
-        counter = group.positions.setdefault(channel, [0])
+        counter = group.positions.setdefault(sequence, [0])
         return signature, counter, op == "recv" and peer is None, fields.get("async") is False
 
     def record(
@@ -62,7 +62,7 @@ class CallRecorder:
         spool.event(wire.RETURNED, 0, state.number, call & wire.LOW_BITS)
 
     def rejected(self, entered: Entered, error: BaseException) -> None:
-        """torch refused the call's arguments, so the next call on its channel gets its index."""
+        """torch refused the call's arguments, so the next call on its sequence gets its index."""
         _, _, _, call, counter, index = entered
         if counter[0] == index:
             counter[0] -= 1

@@ -21,7 +21,7 @@ class RecordedGroup:
         self.number = number
         self.positions: Dict[Any, List[int]] = {}  # calls so far, by device type and, for p2p, (op, peer)
         self.reference: Any = None
-        self.channels: Dict[str, str] = {}  # by device type: the first type that has the same backend object
+        self.sequences: Dict[str, str] = {}  # by device type: the first type that has the same backend object
         self.queuing: List[str] = []  # the device types whose calls return before they have run
         self.flight_recorder: Optional[str] = None
         self.timeouts: Dict[str, float] = {}  # by device type, as it was made
@@ -59,7 +59,7 @@ def find(recorder: Recorder, process_group: Any) -> RecordedGroup:
 
 
 def positions() -> List[List[Any]]:
-    """How many calls each channel has had, so that a log with a gap can still be paired."""
+    """How many calls each sequence has had, so that a log with a gap can still be paired."""
     return [
         [group.number, device_type, *(message or (None, None)), count[0]]
         for group in list(live.values())
@@ -205,7 +205,7 @@ def _opened(recorder: Recorder, number: int, process_group: Any, **more: Any) ->
     objects = torch_compat.backend_objects(process_group) if torch_compat.has_dispatcher_hook() else {}
     backends = torch_compat.describe_backends(process_group, objects) if torch_compat.has_dispatcher_hook() else []
     for kind, backend in objects.items():
-        group.channels[kind] = min(other for other in objects if objects[other] is backend)
+        group.sequences[kind] = min(other for other in objects if objects[other] is backend)
     group.queuing = [str(kind) for kind, name, _ in backends if name not in ("gloo", "fake")]
     if "cuda" in objects:
         group.flight_recorder = torch_compat.flight_recorder_of(objects["cuda"])

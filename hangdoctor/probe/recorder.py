@@ -28,7 +28,7 @@ class ThreadState:
         self.wait_follows = False  # its newest call is synchronous, so the record of its wait replaces RETURNED
         self.awaited_handle = 0  # the id of that call's Work
         self.call = 0  # its newest call
-        self.inside = 0  # that call's index on its channel until the operator returns, else 0
+        self.inside = 0  # that call's index on its sequence until the operator returns, else 0
         self.any_source = False  # that call is a receive from any source
         self.waiting_in = 0  # the call that it waits for now
         self.batch_flags = 0  # for its next call

@@ -18,7 +18,7 @@ from hangdoctor.errors import HangdoctorError
 from hangdoctor.model.diagnosis import Diagnosis, Ending, Verdict
 from hangdoctor.pytest_plugin.client import STOPPING, Result, interrupt_signal
 from hangdoctor.report import github, terminal
-from hangdoctor.report.plain import one_line
+from hangdoctor.report.escape import one_line
 from hangdoctor.report.wording import headline
 from hangdoctor.supervisor import inject
 from hangdoctor.supervisor.collector import Collector

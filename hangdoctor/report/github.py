@@ -8,7 +8,7 @@ from typing import TextIO
 
 from hangdoctor.model.diagnosis import Diagnosis, Finding, Verdict
 from hangdoctor.report import terminal
-from hangdoctor.report.plain import one_line
+from hangdoctor.report.escape import one_line
 from hangdoctor.report.repository import in_repository
 from hangdoctor.report.wording import fault_line, headline, title
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from hangdoctor.model.diagnosis import MOST_CALLS, Diagnosis, Edge, Finding, Label
 from hangdoctor.model.stacks import Stack
-from hangdoctor.report.plain import RUNNER_COMMAND
+from hangdoctor.report.escape import RUNNER_COMMAND
 from hangdoctor.report.wording import relative
 
 SCHEMA = 1

@@ -6,7 +6,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from hangdoctor.model.diagnosis import Diagnosis, Finding, Verdict
 from hangdoctor.report import terminal
-from hangdoctor.report.plain import one_line
+from hangdoctor.report.escape import one_line
 from hangdoctor.report.repository import in_repository
 from hangdoctor.report.wording import fault_line, headline
 

@@ -10,8 +10,8 @@ from dataclasses import asdict
 from hangdoctor.model.diagnosis import GroupRef, WorldId
 from hangdoctor.model.listing import ListedCall
 from hangdoctor.model.ranks import named
+from hangdoctor.report.escape import no_command, one_line
 from hangdoctor.report.json import inert
-from hangdoctor.report.plain import no_command, one_line
 
 NARROWEST_COLUMN = 24
 Cell = tuple[str, str]  # the call with its arguments, which ranks are compared by, and all that is shown of it

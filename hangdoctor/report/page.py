@@ -10,7 +10,7 @@ from typing import TypeVar
 from rich.console import Console
 from rich.text import Text
 
-from hangdoctor.report.plain import no_command, one_line
+from hangdoctor.report.escape import no_command, one_line
 
 T = TypeVar("T")
 _MEASURER = Console(file=io.StringIO())

@@ -10,8 +10,8 @@ from rich.cells import cell_len, set_cell_size
 from hangdoctor.model.diagnosis import Edge, Finding, Kind, Label
 from hangdoctor.model.ranks import doing, named
 from hangdoctor.model.stacks import Stack
+from hangdoctor.report.escape import one_line
 from hangdoctor.report.page import Page
-from hangdoctor.report.plain import one_line
 from hangdoctor.report.wording import framework_path, guilty, located, own_frames, position, who
 
 MOST_COLUMNS = 3

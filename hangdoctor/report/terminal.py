@@ -9,8 +9,8 @@ from rich.text import Text
 from hangdoctor.model.diagnosis import Diagnosis, Excerpt, Finding, ThreadStack, Verdict
 from hangdoctor.model.stacks import Stack
 from hangdoctor.report import sides, wording
+from hangdoctor.report.escape import one_line
 from hangdoctor.report.page import Limits, Page
-from hangdoctor.report.plain import one_line
 
 SCREEN_LINES = 40
 NARROWEST, WIDEST = 40, 120

@@ -9,8 +9,8 @@ from hangdoctor.model.diagnosis import Diagnosis, Edge, Finding, Label, Lane
 from hangdoctor.model.ranks import doing, named, unbroken_runs
 from hangdoctor.model.stacks import Frame, Stack
 from hangdoctor.report import wording
+from hangdoctor.report.escape import visible
 from hangdoctor.report.graph import wait_graph
-from hangdoctor.report.plain import visible
 
 CONTEXT_LINES = 10
 Data = dict[str, Any]

@@ -16,7 +16,7 @@ from typing import IO
 from hangdoctor.model.diagnosis import Gap, Note
 from hangdoctor.model.evidence import Evidence
 from hangdoctor.rundir import Run
-from hangdoctor.sources import documents, limits, names
+from hangdoctor.sources import json_documents, limits, names
 from hangdoctor.sources.cluster.digest import Digests
 from hangdoctor.sources.files.archived_runs import ArchivedRuns
 from hangdoctor.sources.files.is_text import is_text
@@ -123,8 +123,8 @@ class ForeignReader:
         elif not is_text(stream.head) or stream.name.endswith(_NOT_LOGS) or _OUR_REPORT.match(head):
             if stream.head:
                 self._skipped.append(names.base_name(stream.name))
-        elif documents.is_document(head):
-            yield Evidence(log_events=documents.read_documents(stream.name, _whole(stream, limits.DOCUMENT_BYTES)))
+        elif json_documents.is_document(head):
+            yield Evidence(log_events=json_documents.read_documents(stream.name, _whole(stream, limits.DOCUMENT_BYTES)))
         else:
             chunks = (chunk.replace(b"\0", b"") for chunk in stream.chunks())
             evidence = read_text(stream.name, self.digests.sift(chunks), self._room)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from hangdoctor import rundir
 from hangdoctor.errors import HangdoctorError, UsageError
-from hangdoctor.sources.documents import ATTACH_FORMAT, ATTACH_KEY
+from hangdoctor.sources.json_documents import ATTACH_FORMAT, ATTACH_KEY
 from hangdoctor.supervisor.discovery import find_ranks
 from hangdoctor.supervisor.snapshot import snapshot, written_dumps
 

@@ -11,7 +11,7 @@ from hangdoctor.analysis.waits.proof import Proof
 from hangdoctor.settings import Settings
 
 PAST_OWN_TIMEOUT_S = 5.0
-MOST_DOUBTS = 3  # a busy host can miss a round of sampling, and that is no sign of life
+MOST_FAILED_RECHECKS = 3  # a busy host can miss a round of sampling, and that is no sign of life
 
 
 def delay_s(proof: Proof, settings: Settings) -> float:
@@ -31,7 +31,7 @@ def notice(proof: Proof, stop_in_s: float) -> str:
 class Confirmation:
     proof: Proof
     due_s: float  # by the watcher's clock
-    doubts: int = 0  # how often it could not be proven again, though nobody in it was seen to move
+    failed_rechecks: int = 0  # how often it could not be proven again, though nobody in it was seen to move
 
     def is_upheld_by(self, proof: Proof | None) -> bool:
         """More ranks may have run into it since."""

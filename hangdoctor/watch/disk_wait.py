@@ -23,10 +23,10 @@ class GaveUp:
 
 
 class DiskWait:
-    """Gives up after `limit_s` in which the thread has used no CPU and the counter `others` has not changed."""
+    """Gives up after `limit_s` in which the thread has used no CPU and the counter `progress_count` has not changed."""
 
-    def __init__(self, limit_s: float, others: Callable[[], int], interrupted: Callable[[], bool]) -> None:
-        self.limit_s, self.others, self.interrupted = limit_s, others, interrupted
+    def __init__(self, limit_s: float, progress_count: Callable[[], int], interrupted: Callable[[], bool]) -> None:
+        self.limit_s, self.progress_count, self.interrupted = limit_s, progress_count, interrupted
 
     def call(self, action: Callable[[], T]) -> T | GaveUp:
         results: list[T | GaveUp] = []
@@ -46,7 +46,7 @@ class DiskWait:
         seen, waited_s, still_s = None, 0.0, 0.0
         while thread.is_alive():
             thread.join(STEP_S)
-            earlier, seen = seen, (_cpu_used(thread), self.others())
+            earlier, seen = seen, (_cpu_used(thread), self.progress_count())
             waited_s += STEP_S
             still_s = still_s + STEP_S if seen == earlier and _state(thread) != "R" else 0
             if thread.is_alive() and still_s >= self.limit_s:

@@ -40,11 +40,11 @@ class Supervision:
         self.failure: Gap | None = None
         self.signalled: tuple[int, signal.Signals] | None = None
         self.signal_noted = False
-        self.strangers: set[psutil.Process] = set()  # our children that are not the job's
+        self.unrelated_children: set[psutil.Process] = set()  # our children that are not the job's
         self.seen: set[psutil.Process] = set()
 
-    def watch_to_the_end(self, child: subprocess.Popen[bytes], strangers: set[psutil.Process]) -> Outcome:
-        self.strangers = strangers
+    def watch_to_the_end(self, child: subprocess.Popen[bytes], unrelated_children: set[psutil.Process]) -> Outcome:
+        self.unrelated_children = unrelated_children
         self.seen.add(psutil.Process(child.pid))
         watching = threading.Thread(target=self._watch, name="hangdoctor-watcher", daemon=True)
         watching.start()
@@ -89,7 +89,7 @@ class Supervision:
 
     def _take_signal(self, time_ns: int, received: signal.Signals) -> None:
         self.signalled = time_ns, received
-        self.watcher.keeper.take_signal(time_ns)
+        self.watcher.checkpoint.take_signal(time_ns)
 
     def _watch(self) -> None:
         try:
@@ -98,7 +98,7 @@ class Supervision:
                 if ended := self.watcher.tick():
                     if self.done.is_set():
                         return
-                    diagnosis = self.watcher.freeze(ended)
+                    diagnosis = self.watcher.final_diagnosis(ended)
                     if not self.watcher.restarts:
                         self.stopped = diagnosis
                         return
@@ -186,4 +186,4 @@ class Supervision:
         if self.signals.own_process:
             ours = {self.signals.witness_pid, *(hook.pid for hook in self.reports.hooks)}
             self.seen.update(child for child in psutil.Process().children() if child.pid not in ours)
-        return launch.family(self.seen - self.strangers)
+        return launch.family(self.seen - self.unrelated_children)

@@ -22,7 +22,7 @@ AFTERMATH_S = 10.0  # a job that still makes progress this long after what looke
 Cuts = list[tuple[str, dict[str, Any]]]  # a log's folder, and the fact that ends the log
 
 
-class StallKeeper:
+class StallCheckpoint:
     def __init__(self, collector: Collector, clock: Clock) -> None:
         self.collector, self.clock = collector, clock
         self.notes: list[Note] = []  # one for each time that logs were cut
@@ -88,7 +88,7 @@ class StallKeeper:
     def forget(self) -> None:
         self._stall, self._cuts, self._state, self._ending_since_s = None, [], StallState.UNCHANGED, None
 
-    def rewound(self, run: Run, replay: Replay) -> Replay:
+    def truncated_replay(self, run: Run, replay: Replay) -> Replay:
         """`replay` without what the cuts have taken off its logs."""
         if not self.notes:
             return replay

@@ -36,7 +36,7 @@ def supervise(command: Sequence[str], settings: Settings, listener: Listener, *,
         if own_process:
             launch.adopt_orphans()
         # Children that we were born with, from a shell that ran `exec`, are not ours to end.
-        strangers = set(psutil.Process().children())
+        unrelated_children = set(psutil.Process().children())
         listener.say(f"recording in {run.path}")
         try:
             child = forwarder.follow(launch.start(command, {**os.environ, **inject.variables(run, os.environ)}))
@@ -55,7 +55,7 @@ def supervise(command: Sequence[str], settings: Settings, listener: Listener, *,
             listener.say(f"{gap.message}; it is only recorded")
             return _unwatched(child, forwarder, gap)
         stack.callback(supervision.watcher.node.close)
-        return supervision.watch_to_the_end(child, strangers)
+        return supervision.watch_to_the_end(child, unrelated_children)
 
 
 def _unwatched(child: subprocess.Popen[bytes], forwarder: Forwarder, gap: Gap) -> Outcome:

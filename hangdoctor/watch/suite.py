@@ -128,7 +128,7 @@ class Suite:
     def _watch(self, settings: Settings) -> None:
         self._watcher.settings = settings
         if ended := self._watcher.judge():
-            diagnosis = self._watcher.freeze(ended)
+            diagnosis = self._watcher.final_diagnosis(ended)
             self.stopped = replace(diagnosis, findings=self._new(diagnosis.findings) or diagnosis.findings)
             self._frozen = True
             self.before_stop()

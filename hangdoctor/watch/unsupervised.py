@@ -37,7 +37,11 @@ class UnsupervisedRanks:
         with self.collector.ranks() as ranks:
             near = {rank.name for rank in ranks}
         self.poll()  # a rank of this node that has just ended is not an unsupervised one
-        far = [each for each in replay.processes.values() if each.name not in near and not each.gone and not each.blind]
+        far = [
+            each
+            for each in replay.processes.values()
+            if each.name not in near and not each.gone and not each.recording_ended
+        ]
         with contextlib.suppress(OSError):
             if far:
                 self.run.save(spool.REQUEST, request)

@@ -13,7 +13,7 @@ from hangdoctor.analysis.waits.proof import Proof, find_proof, may_be_deadlocked
 from hangdoctor.model.cluster import NodeProgress
 from hangdoctor.model.diagnosis import Diagnosis, Ending, Finding, Job
 from hangdoctor.model.evidence import Evidence
-from hangdoctor.model.facts import Blind
+from hangdoctor.model.facts import RecordingEnded
 from hangdoctor.model.ranks import doing
 from hangdoctor.rundir import Run
 from hangdoctor.settings import Settings
@@ -22,7 +22,7 @@ from hangdoctor.supervisor import sampler
 from hangdoctor.supervisor.collector import Collector
 from hangdoctor.watch import confirmation
 from hangdoctor.watch.clock import Ages, Clock, Timeouts
-from hangdoctor.watch.confirmation import MOST_DOUBTS, Confirmation
+from hangdoctor.watch.confirmation import MOST_FAILED_RECHECKS, Confirmation
 from hangdoctor.watch.outcome import Listener
 from hangdoctor.watch.unsupervised import UnsupervisedRanks
 
@@ -35,7 +35,7 @@ FIRST_STACKS_S = 3.0
 STRAGGLERS_S = 10.0  # a deadlock of some ranks waits this long for the others: with them, the culprit is clearer
 
 
-class Alone:
+class SingleNodeRole:
     """The role of a supervisor that knows of no other. `Leader` and `Follower` override what differs for them."""
 
     def __init__(self, watcher: Watcher) -> None:
@@ -56,7 +56,7 @@ class Alone:
     def stall_state(self) -> tuple[bool, bool]:
         """Whether the whole job is stalled, and whether it is deadlocked."""
         deadlocked = self.watcher.confirmation is not None or self.watcher.left_deadlocked
-        return deadlocked or self.watcher.held_up_s >= FIRST_STACKS_S - 1, deadlocked
+        return deadlocked or self.watcher.no_progress_s >= FIRST_STACKS_S - 1, deadlocked
 
     def may_be_deadlocked(self) -> bool:
         return may_be_deadlocked(self.view)
@@ -88,8 +88,8 @@ class Watcher:
         self._end_stall()
 
     @property
-    def role(self) -> Alone:
-        return Alone(self)
+    def role(self) -> SingleNodeRole:
+        return SingleNodeRole(self)
 
     @property
     def is_seeking_nodes(self) -> bool:
@@ -102,7 +102,7 @@ class Watcher:
         return TICK_S if self.stalled_s or ending or not self.replay.processes else CALM_TICK_S
 
     @property
-    def held_up_s(self) -> float:
+    def no_progress_s(self) -> float:
         """A thread that listens for a message may wait for days in a job that moves, so the shorter time counts."""
         return min(self.stalled_s, self.timeouts.without_progress_s(self.role.other_nodes()))
 
@@ -128,7 +128,7 @@ class Watcher:
             self.replay.advance(evidence)
         for process, reason in list(self.collector.errors.items()):
             if self.first_time(process):
-                self.replay.advance(Evidence(facts=(Blind(process=process, reason=reason),)))
+                self.replay.advance(Evidence(facts=(RecordingEnded(process=process, reason=reason),)))
                 if self.first_time(reason):
                     self.listener.say(f"{reason}; the job runs on, unrecorded")
         self._clock.advance()
@@ -144,7 +144,7 @@ class Watcher:
             sampler.take(self.collector, number, thorough, endings.need_outside_stacks(self.replay))
         self.poll()
 
-    def freeze(self, ended: Ending) -> Diagnosis:
+    def final_diagnosis(self, ended: Ending) -> Diagnosis:
         """The final diagnosis of a job that is about to be stopped. What follows in the logs will not count."""
         self.collector.note_all({"type": "stopped"})
         self._unsupervised.stop(self.replay)
@@ -200,7 +200,7 @@ class Watcher:
         self._sample(3)
         proof = find_proof(self.role.view)
         self._prove_at_s = self._clock.now_s + min(BETWEEN_PROOFS_S + self.stalled_s / 60, 30)
-        if proof is None or not (proof.whole or self.stalled_s > STRAGGLERS_S):
+        if proof is None or not (proof.covers_all_ranks or self.stalled_s > STRAGGLERS_S):
             return False
         if not self.settings.kill_on_deadlock:
             self._leave_for_a_debugger(proof)
@@ -235,12 +235,12 @@ class Watcher:
             self._sample(3, thorough=waiting.proof.needs_dumps)
             if waiting.is_upheld_by(find_proof(self.role.view)):
                 return True
-            waiting.doubts, waiting.due_s = waiting.doubts + 1, self._clock.now_s + BETWEEN_PROOFS_S
+            waiting.failed_rechecks, waiting.due_s = waiting.failed_rechecks + 1, self._clock.now_s + BETWEEN_PROOFS_S
         if waiting.has_lost_a_rank(self.replay) or waiting.has_lost_a_rank(self.role.view):
             self._call_off("a rank of the deadlock has ended, so hangdoctor does not stop the job")
         elif has_moved():
             self._call_off("the deadlock has dissolved; the job is left running")
-        elif waiting.doubts >= MOST_DOUBTS:
+        elif waiting.failed_rechecks >= MOST_FAILED_RECHECKS:
             self._call_off("the deadlock can no longer be proven; the job is left running", same_stall=True)
         return False
 
@@ -251,14 +251,14 @@ class Watcher:
         self._announce(why)
 
     def _warn(self) -> None:
-        held_up_s = self.held_up_s
-        if self.is_seeking_nodes or self._warn_at_s is None or held_up_s < self._warn_at_s:
+        no_progress_s = self.no_progress_s
+        if self.is_seeking_nodes or self._warn_at_s is None or no_progress_s < self._warn_at_s:
             return
-        self._warn_at_s, stalls = self._warn_at_s * 2 + held_up_s, self.stalls
+        self._warn_at_s, stalls = self._warn_at_s * 2 + no_progress_s, self.stalls
         self._sample(2, thorough=True)
         if self.stalled_s >= SUSPECT_AFTER_S and stalls == self.stalls and not paused_ranks(self.role.view):
             if recordings.anybody_waits(self.role.view):
-                self.listener.say(f"ranks have been waiting for {held_up_s:.0f} s; the job is left running")
+                self.listener.say(f"ranks have been waiting for {no_progress_s:.0f} s; the job is left running")
                 self._report_stall(self.role.diagnose(Job()))
 
     def _report_wrong_results(self) -> None:

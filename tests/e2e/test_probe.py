@@ -183,7 +183,7 @@ def test_a_probe_that_is_pushed_aside_warns_once_and_leaves_a_gap(tmp_path):
         tmp_path,
         """
         if rank == 1:
-            for library in sys.modules["_hangdoctor_probe.kernels"]._libraries:
+            for library in sys.modules["_hangdoctor_probe.dispatcher"]._libraries:
                 library._destroy()
         for _ in range(5):
             dist.all_reduce(torch.ones(1))

@@ -161,7 +161,7 @@ class History:
                 calls = [event for event in rank.events if isinstance(event[1], Site)]
                 times = [call for call, site, *_ in calls if site.signature.group == rank.numbers[group]][count:]
                 groups.append((rank.numbers[group], (("pending", times[0], times[-1]),) if times else ()))
-            rank.fact(facts.Queues, issued=rank.next_id, groups=tuple(groups))
+            rank.fact(facts.CompletionStatus, issued=rank.next_id, groups=tuple(groups))
         return self
 
     def counters(self, **completed):

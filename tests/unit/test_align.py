@@ -11,8 +11,8 @@ STEP = [1, 2, 3]  # the lines of one step's calls
 
 def shift(*lines_of_ranks, position):
     made = program(*([all_reduce(line=line) for line in lines] for lines in lines_of_ranks))
-    (channel,) = replayed(History(made, blocking=False).evidence()).channels
-    return find_shift(channel, position)
+    (sequence,) = replayed(History(made, blocking=False).evidence()).sequences
+    return find_shift(sequence, position)
 
 
 def test_ranks_that_make_the_same_calls_have_none():

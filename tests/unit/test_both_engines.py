@@ -9,7 +9,7 @@ from hangdoctor.model import facts
 from hangdoctor.model.diagnosis import Ending, Job
 from hangdoctor.model.evidence import Evidence
 from hangdoctor.model.stacks import Frame, Stack, package_of
-from hangdoctor.sources import documents
+from hangdoctor.sources import json_documents
 from tests.support.histories import History, at_line, replayed
 from tests.support.programs import all_reduce, program
 from tests.unit.foreign import logs
@@ -129,7 +129,7 @@ def attached_kernel(state, wait):
 
     saved = {"hangdoctor_attach": 1, "host": "a", "watched_s": 5, "processes": [process(rank) for rank in range(3)]}
     foreign = postmortem.ForeignEvidence()
-    foreign.add(Evidence(log_events=documents.read_documents("stacks.json", json.dumps(saved).encode())))
+    foreign.add(Evidence(log_events=json_documents.read_documents("stacks.json", json.dumps(saved).encode())))
     return postmortem.diagnose(None, foreign)
 
 

@@ -86,7 +86,7 @@ def test_a_destroyed_groups_calls_are_done():
 def test_pending_becomes_unknown_once_the_host_moves_on_or_the_recorder_falls_silent():
     moved, silent = three_calls().queues(world=1), three_calls().queues(world=1)
     moved.ranks[0].call(all_reduce())
-    silent.ranks[0].fact(facts.Queues, issued=0, reason="the job captures CUDA graphs")
+    silent.ranks[0].fact(facts.CompletionStatus, issued=0, reason="the job captures CUDA graphs")
     gaps = recordings.diagnose(replayed(silent.sampled().evidence()), Job(Ending.TIMEOUT)).gaps
 
     assert states(moved) == ["done", "unknown", "unknown", "unknown"]
@@ -151,7 +151,7 @@ def test_completed_calls_overrule_the_rules():
 def test_a_mismatch_that_is_pending_on_every_member_is_a_deadlock():
     proof, diagnosis = live(on_nccl([all_reduce(size=8)], [all_reduce()], [all_reduce()]).queues(world=0))
 
-    assert proof is not None and proof.whole
+    assert proof is not None and proof.covers_all_ranks
     assert (blamed(diagnosis), diagnosis.findings[0].certainty) == ([0], Certainty.PROVEN)
 
 
@@ -160,7 +160,7 @@ def test_a_mismatch_stops_no_job_where_it_may_pass_or_something_still_moves():
         return on_nccl([all_reduce(size=8)], [all_reduce()])
 
     one_unknown = mismatch().queues(world=0)
-    one_unknown.ranks[1].fact(facts.Queues, issued=0)
+    one_unknown.ranks[1].fact(facts.CompletionStatus, issued=0)
     same_bytes = on_nccl([all_reduce()], [replace(all_reduce(), dtype="int32")]).queues(world=0)
 
     for history in (mismatch(), one_unknown, same_bytes):

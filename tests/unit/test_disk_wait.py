@@ -7,8 +7,8 @@ import time
 from hangdoctor.watch.disk_wait import DiskWait, GaveUp
 
 
-def disk_wait(others=lambda: 0, interrupted=lambda: False):
-    return DiskWait(0.5, others, interrupted)
+def disk_wait(progress_count=lambda: 0, interrupted=lambda: False):
+    return DiskWait(0.5, progress_count, interrupted)
 
 
 def computes():
@@ -24,12 +24,12 @@ def test_work_that_uses_the_cpu_outlasts_the_limit():
 def test_so_does_work_that_waits_for_another_thread_that_advances():
     ready, looks = threading.Event(), itertools.count()
 
-    def others():
+    def progress_count():
         if (look := next(looks)) == 6:
             ready.set()
         return look
 
-    assert disk_wait(others).call(ready.wait) is True
+    assert disk_wait(progress_count).call(ready.wait) is True
 
 
 def test_work_that_stands_still_is_given_up_without_blaming_the_disk():

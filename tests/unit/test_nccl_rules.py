@@ -7,7 +7,7 @@ import pytest
 
 from hangdoctor.analysis.diagnose import recordings
 from hangdoctor.analysis.knowledge import backends
-from hangdoctor.analysis.matching import first_calls
+from hangdoctor.analysis.matching import recording_prefix
 from hangdoctor.model import facts
 from hangdoctor.model.diagnosis import Certainty, Ending, Job, Verdict
 from hangdoctor.settings import Judging
@@ -214,7 +214,7 @@ def test_only_one_hosts_restart_counts_tell_worlds_apart(hosts, worlds):
 @pytest.mark.parametrize(("healthy_calls", "expected"), [(2, ["wait-cycle"]), (8, [])], ids=["within", "beyond"])
 @pytest.mark.parametrize("seed", range(10))
 def test_the_limit_of_calls_is_the_same_however_the_logs_are_read(monkeypatch, seed, healthy_calls, expected):
-    monkeypatch.setattr(first_calls, "PREDICTED_CALLS", 6)
+    monkeypatch.setattr(recording_prefix, "PREDICTED_CALLS", 6)
     crossed = [[recv(1 - rank, handle="r"), send(1 - rank), wait("r")] for rank in range(2)]
     history = History(program(*([all_reduce()] * healthy_calls + ops for ops in crossed))).finished()
     whole, in_pieces = (

@@ -100,7 +100,7 @@ def tick_until(watcher, condition):
 def stop(watcher):
     """What a supervisor does with its watcher on each tick."""
     if ended := watcher.tick():
-        diagnosis = watcher.freeze(ended)
+        diagnosis = watcher.final_diagnosis(ended)
         watcher.prepare_to_signal()
         return diagnosis
 
@@ -165,7 +165,7 @@ def test_a_follower_takes_a_decision_once_and_keeps_its_ranks_until_the_go_ahead
     diagnosis = leader.decide(Action.STOP, Ending.DEADLOCK, ROUND)
 
     assert follower.tick() is Ending.DEADLOCK
-    assert follower.freeze(Ending.DEADLOCK) == diagnosis
+    assert follower.final_diagnosis(Ending.DEADLOCK) == diagnosis
     assert (follower.tick(), follower.node.reporter, follower.restarts) == (None, FIRST, False)
     beat = until(lambda: leader.heard.handled == 1 and leader.heard.heartbeat)
     with ThreadPoolExecutor() as pool:
@@ -179,7 +179,7 @@ def test_a_follower_takes_a_decision_once_and_keeps_its_ranks_until_the_go_ahead
 def test_after_a_restart_a_follower_does_not_take_the_same_decision_again(led):
     leader, follower, _ = led()
     leader.decide(Action.RESTART, Ending.DEADLOCK, ROUND)
-    follower.freeze(follower.tick())
+    follower.final_diagnosis(follower.tick())
     assert follower.restarts
     follower.begin_attempt()
 
@@ -243,5 +243,5 @@ def test_a_node_that_missed_the_last_round_proves_nothing(start):
         tick_until(leader, lambda: leader.confirmation)
     leader.role.patience_s, leader.confirmation.due_s = 0.1, 0
 
-    assert (leader.tick(), leader.confirmation.doubts) == (None, 1)
+    assert (leader.tick(), leader.confirmation.failed_rechecks) == (None, 1)
     assert len(leader.role.view.processes) == 1

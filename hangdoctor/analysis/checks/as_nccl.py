@@ -7,16 +7,16 @@ from dataclasses import replace
 
 from hangdoctor.analysis.findings import describe
 from hangdoctor.analysis.findings.context import Check, CheckContext
-from hangdoctor.analysis.knowledge.rule import HOST_WAIT, PROGRAM, Rule, Strength
-from hangdoctor.analysis.matching.first_calls import PREDICTED_CALLS
+from hangdoctor.analysis.knowledge.rule import HOST_WAIT, PROGRAM, BlockingCondition, WaitRule
+from hangdoctor.analysis.matching.recording_prefix import PREDICTED_CALLS
 from hangdoctor.analysis.matching.replay import Replay
-from hangdoctor.analysis.waits.solver import Step, binds
+from hangdoctor.analysis.waits.solver import WaitStep, binds
 from hangdoctor.model.diagnosis import Finding, Kind, Note
 
 WHEN = {
-    Strength.ALWAYS: "it hangs always",
-    Strength.UNBUFFERED: "it hangs once messages outgrow the buffers",
-    Strength.CHANCE: "it hangs by chance",
+    BlockingCondition.ALWAYS: "it hangs always",
+    BlockingCondition.UNBUFFERED: "it hangs once messages outgrow the buffers",
+    BlockingCondition.CHANCE: "it hangs by chance",
 }
 OUTCOMES = {
     Kind.UNSUPPORTED_CALL: "it raises always",
@@ -34,11 +34,11 @@ def find_forbidden(context: CheckContext, checks: Sequence[Check]) -> Iterator[F
 def find_hang(context: CheckContext, checks: Sequence[Check]) -> Iterator[Finding]:
     """The surest hang first: under the rules that always hold, then also under those that sometimes do."""
     releases = context.worlds[0].memberships[0].rules("cpu").releases
-    for strength in Strength:
-        graded = context.at(strength)
+    for condition in BlockingCondition:
+        graded = context.with_condition(condition)
         if finding := _first(graded, checks):
-            rules = [f"rule: {rule.text}{' (inferred)' * rule.inferred}" for rule in _broken_rules(graded, strength)]
-            yield replace(finding, details=(*finding.details, *rules, f"on NCCL {WHEN[strength]}, in {releases}"))
+            rules = [f"rule: {rule.text}{' (inferred)' * rule.inferred}" for rule in _broken_rules(graded, condition)]
+            yield replace(finding, details=(*finding.details, *rules, f"on NCCL {WHEN[condition]}, in {releases}"))
             return
 
 
@@ -46,14 +46,14 @@ def _first(context: CheckContext, checks: Sequence[Check]) -> Finding | None:
     return next((finding for check in checks for finding in check(context)), None)
 
 
-def _broken_rules(context: CheckContext, strength: Strength) -> list[Rule]:
+def _broken_rules(context: CheckContext, condition: BlockingCondition) -> list[WaitRule]:
     """Those that the first waits rest on: the weakest first, since that one decides how often it hangs."""
     waits = [wait for cycle in context.wait_graph.cycles[:1] for wait in cycle] or context.wait_graph.waits
     stuck, found = context.wait_graph.stuck, {wait.missing.rule: None for wait in waits}
     arrivals = [need for wait in waits if wait.step.sync_point for need, _ in wait.step.sync_point.needs]
-    for arrival in (need for need in arrivals if isinstance(need, Step) and need in stuck):
-        found.update({why: None for need, why in arrival.needs if need in stuck and binds(why, strength)})
-    return sorted((rule for rule in found if rule not in (PROGRAM, HOST_WAIT)), key=lambda rule: -rule.strength)[:2]
+    for arrival in (need for need in arrivals if isinstance(need, WaitStep) and need in stuck):
+        found.update({why: None for need, why in arrival.needs if need in stuck and binds(why, condition)})
+    return sorted((rule for rule in found if rule not in (PROGRAM, HOST_WAIT)), key=lambda rule: -rule.condition)[:2]
 
 
 def notes(replay: Replay, *, truncated: bool) -> Iterator[Note]:

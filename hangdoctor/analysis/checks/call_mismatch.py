@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 
-from hangdoctor.analysis.divergence import fork
+from hangdoctor.analysis.divergence import point
 from hangdoctor.analysis.findings import arguments, labels
 from hangdoctor.analysis.findings.context import CheckContext, Disagreement
 from hangdoctor.analysis.matching import completion, signatures
@@ -54,14 +54,14 @@ def _joined(first: Finding, other: Finding) -> Finding:
 def _collectives(context: CheckContext) -> Iterator[tuple[Finding, bool]]:
     out_of_step = set()
     for each in _earliest_first(context.disagreements)[:MOST_EXPLAINED]:
-        if each.channel in out_of_step:  # what follows a divergence is its symptom
+        if each.sequence in out_of_step:  # what follows a divergence is its symptom
             continue
         if each not in context.explained:
-            context.explained[each] = fork.explain(context, each.channel, each.position, (), Certainty.PROVEN)
+            context.explained[each] = point.explain(context, each.sequence, each.position, [], Certainty.PROVEN)
         finding = context.explained[each]
         stopping = finding.kind != Kind.ARGUMENT_MISMATCH or not all(map(_got_past, each.calls))
         if stopping:
-            out_of_step.add(each.channel)
+            out_of_step.add(each.sequence)
         yield finding, stopping
 
 
@@ -76,12 +76,11 @@ def _earliest_first(disagreements: list[Disagreement]) -> list[Disagreement]:
 
 def _messages(context: CheckContext) -> Iterator[tuple[Finding, bool]]:
     alike: dict[object, list[tuple[Call, Call]]] = {}
-    links = (link for link in context.replay.links.values() if link.group.world in context.worlds and not link.blind)
-    for link in sorted(links, key=lambda link: link.ends):
-        for pair in () if link.swapped() else link.disagreements.values():
+    for queue in sorted(context.peer_queues, key=lambda queue: queue.ends):
+        for pair in () if queue.swapped() else queue.disagreements.values():
             now = [call.process.call(call.id) or call for call in pair]
             if signatures.differing_term(now):
-                alike.setdefault((link.group.world, now[0].stack, now[1].stack), []).append((now[0], now[1]))
+                alike.setdefault((queue.group.world, now[0].stack, now[1].stack), []).append((now[0], now[1]))
                 if not all(map(_got_past, now)):
                     break
     for pairs in alike.values():

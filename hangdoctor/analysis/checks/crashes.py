@@ -67,11 +67,11 @@ def _matters(context: CheckContext, process: Process) -> bool:
     if context.ended_by_signal(process):
         return False
     error, ended, exiting = _error(process), process.ended, process.exiting
-    homes = [home for home in process.homes if home.world in context.worlds]
+    in_worlds = [in_world for in_world in process.world_memberships if in_world.world in context.worlds]
     needed = process in context.wait_graph.needed
     if error is not None and error.ends == "thread":
         return needed
-    if not needed and all(home.closing and not home.closed_in_error for home in homes):
+    if not needed and all(in_world.closing and not in_world.closed_in_error for in_world in in_worlds):
         return False  # it had finished with its peers
     code = (exiting and exiting.code) or (ended and ended.code)
     return error is not None or bool(code) or (ended is not None and exiting is None and ended.code is None)
@@ -143,7 +143,7 @@ def _first_to_die(context: CheckContext, dead: list[Process]) -> dict[Process, C
     margin_ns = AFTERMATH_NS // 20 if first.ended.signal else 0
     others = [each.ended.time_ns for each in _local(context, first) if each.ended and _failed(each)]
     errors = filter(None, map(_error, context.processes))
-    awaited = any(absent.process is first for absent in context.wait_graph.outside)
+    awaited = any(absent.process is first for absent in context.wait_graph.blocking_ranks)
     missed = awaited or any(map(is_of_communication, errors))
     clearly_first = all(ended_ns > first.ended.time_ns + margin_ns for ended_ns in others)
     if first in context.wait_graph.by_process or not missed or not clearly_first:
@@ -154,7 +154,7 @@ def _first_to_die(context: CheckContext, dead: list[Process]) -> dict[Process, C
 
 def _follows_mismatch(context: CheckContext, process: Process) -> bool:
     recent = {call.id for call in process.last_calls(RECENT_CALLS)}
-    pairs = [pair for link in context.replay.links.values() for pair in link.disagreements.values()]
+    pairs = [pair for queue in context.replay.peer_queues.values() for pair in queue.disagreements.values()]
     calls = (call for group in [*(each.calls for each in context.disagreements), *pairs] for call in group)
     # A call in a `finally` that the exception ran is the crash's doing, not its cause.
     return any(c.process is process and c.id in recent and not (c.stack and c.stack.handling) for c in calls)
@@ -176,7 +176,7 @@ def _finding(context: CheckContext, processes: list[Process], cause: Cause, vict
         Label((rank,), cause.name if error or each.exiting else "its last call", stack=_last_stack(each))
         for rank, each in zip(ranks, processes, strict=True)
     ]
-    waits = [waits[0] for absent, waits in context.wait_graph.outside.items() if absent.process in processes]
+    waits = [waits[0] for absent, waits in context.wait_graph.blocking_ranks.items() if absent.process in processes]
     sides += labels.of_waits(context.wait_graph.waiting_with(waits[0])) if waits else []
     if error is not None:
         thread = processes[0].thread_names.get(error.thread, "?")

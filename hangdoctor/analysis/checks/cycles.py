@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from hangdoctor.analysis.checks import unmatched_p2p
-from hangdoctor.analysis.divergence import fork
-from hangdoctor.analysis.divergence.fork import RankPosition
+from hangdoctor.analysis.divergence import point
+from hangdoctor.analysis.divergence.point import RankPosition
 from hangdoctor.analysis.findings import describe, labels
 from hangdoctor.analysis.findings.context import CheckContext
 from hangdoctor.analysis.knowledge import rule, thread_kinds
 from hangdoctor.analysis.knowledge.advice import TAKE_TURNS
-from hangdoctor.analysis.matching.process import token
+from hangdoctor.analysis.matching.process import call_key
 from hangdoctor.analysis.matching.worlds import Call
 from hangdoctor.analysis.user_code.branches import find_branch
 from hangdoctor.analysis.waits import timeouts, wakeups
@@ -68,16 +68,16 @@ def first_batch(context: CheckContext, cycle: list[Wait]) -> Finding | None:
 
 def skipped_collective(context: CheckContext, cycle: list[Wait]) -> Finding | None:
     """Some members of a group wait in a collective that the others skipped on the way to their own wait."""
-    waits = {wait.missing: wait for wait in reversed(cycle) if wait.call and wait.call.channel >= 0}
+    waits = {wait.missing: wait for wait in reversed(cycle) if wait.call and wait.call.sequence >= 0}
     for wait in sorted(waits.values(), key=_share_present)[:MOST_CANDIDATES]:
         call = wait.call
         assert call is not None
-        channel = context.replay.channels[call.channel]
+        sequence = context.replay.sequences[call.sequence]
         elsewhere = [own[0].call for own in context.wait_graph.waits_of_missing(wait) if own[0].call]
         others = [replace(RankPosition.of(each), rank=wait.world.ranks[each.process]) for each in elsewhere]
-        others = [other for other in others if reached(channel, other.rank, call.index) is False]
+        others = [other for other in others if reached(sequence, other.rank, call.index) is False]
         if others and _was_skipped(context, call, others[0], _share_present(wait) < 0.5):
-            return fork.explain(context, channel, call.index, others, context.certainty)
+            return point.explain(context, sequence, call.index, others, context.certainty)
     return None
 
 
@@ -95,7 +95,7 @@ def _was_skipped(context: CheckContext, call: Call, other: RankPosition, by_few:
         return branch.maker == 0
     if branch is not None and branch.kind == "arms" and not other.call.signature.is_p2p:
         return False
-    never_made = token(call.site) not in other.process.counts
+    never_made = call_key(call.site) not in other.process.counts
     # A helper thread's call that the other side has not made by the time it reaches a barrier will not come.
     too_late = other.call.signature.op in BARRIERS and call.thread != other.call.thread
     return (by_few or too_late) and never_made and call.signature.op not in BARRIERS
@@ -105,11 +105,11 @@ def queued_behind_message(context: CheckContext, cycle: list[Wait]) -> Finding |
     """A message that nobody waits for yet, but that holds back a collective on the same communicator."""
     for wait in cycle[:MOST_CANDIDATES]:
         call = wait.call
-        if call is None or not call.signature.is_p2p or not call.rules.queued or not call.returned or call.holds_up:
+        if call is None or not call.signature.is_p2p or not call.rules.queued or not call.returned or call.is_awaited:
             continue
         theirs = (each.call for own in context.wait_graph.waits_of_missing(wait) for each in own)
-        other = next((each for each in theirs if each and each.channel >= 0 and each.group is call.group), None)
-        if other is not None and reached(context.replay.channels[other.channel], call.rank, other.index):
+        other = next((each for each in theirs if each and each.sequence >= 0 and each.group is call.group), None)
+        if other is not None and reached(context.replay.sequences[other.sequence], call.rank, other.index):
             message, collective = describe.api(call), describe.api(other)
             return context.finding(
                 Kind.WAIT_CYCLE,
@@ -131,7 +131,7 @@ def surplus_message(context: CheckContext, cycle: list[Wait]) -> Finding | None:
         if call is None or not call.signature.is_p2p or not _is_unpaired(context, call):
             continue
         theirs = [each.call for own in context.wait_graph.waits_of_missing(wait) for each in own]
-        if theirs and all(c and c.channel >= 0 and (c.signature.op in BARRIERS or call.index > 1) for c in theirs):
+        if theirs and all(c and c.sequence >= 0 and (c.signature.op in BARRIERS or call.index > 1) for c in theirs):
             return unmatched_p2p.finding(context, call, context.certainty)
     return None
 

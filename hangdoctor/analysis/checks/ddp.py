@@ -27,7 +27,7 @@ def find_model_mismatch(context: CheckContext) -> Iterator[Finding]:
     for process in context.processes:
         for model in process.models:
             if call := _first_call(process, model):
-                by_check.setdefault((call.channel, call.index), []).append((call, model))
+                by_check.setdefault((call.sequence, call.index), []).append((call, model))
     for wrapped in by_check.values():
         for parameters in zip_longest(*(model.parameters for _, model in wrapped)):
             if len({parameter and parameter[1:] for parameter in parameters}) > 1:
@@ -39,7 +39,7 @@ def _first_call(process: Process, model: ModelWrapped) -> Call | None:
     """The constructor's check of the model, which tells whom this model is compared with."""
     rows = (process.history["id"] > model.at).nonzero()[0][:1]
     call = next(iter(process.calls(rows)), None)
-    return call if call and call.channel >= 0 and purposes.of(call.site) is Purpose.MODEL_CHECK else None
+    return call if call and call.sequence >= 0 and purposes.of(call.site) is Purpose.MODEL_CHECK else None
 
 
 def _model_mismatch(
@@ -71,7 +71,10 @@ def find_unused(context: CheckContext) -> Iterator[Finding]:
         return
     world = context.world_of(affected[0])
     affected = [process for process in affected if process in world.ranks]
-    names = {world.ranks[each]: each.unfinished.parameters if each.unfinished else () for each in affected}
+    names = {
+        world.ranks[each]: each.unfinished_reduction.parameters if each.unfinished_reduction else ()
+        for each in affected
+    }
     unused = next(iter(names.values()))
     # A launcher may end a rank before it raises the same error, so only those that reduced are known to differ.
     reducing = [call for call in _reducing(context) if call.process not in affected and call.group.world is world]
@@ -94,9 +97,9 @@ def find_unused(context: CheckContext) -> Iterator[Finding]:
 def _is_unfinished(context: CheckContext, process: Process) -> bool:
     if process.crash is not None and _UNFINISHED in process.crash.message:
         return True
-    if process.unfinished is None or (process.crash is not None and not process.failed_waits):
+    if process.unfinished_reduction is None or (process.crash is not None and not process.failed_waits):
         return False
-    since = process.calls(np.flatnonzero(process.history["id"] > process.unfinished.at)[: LATER_CALLS + 1])
+    since = process.calls(np.flatnonzero(process.history["id"] > process.unfinished_reduction.at)[: LATER_CALLS + 1])
     if len(since) > LATER_CALLS or any(map(_is_bucket, since)):
         return False
     # A reduction that the job abandoned at its end holds nobody up.

@@ -19,7 +19,7 @@ def find(context: CheckContext) -> Iterator[Finding]:
     firsts = [call for call in firsts if call.signature.op not in BARRIERS]  # the backend chooses a barrier's GPU
     yield from _shared(context, [call for call in firsts if not call.rules.shares_gpus and len(call.group.members) > 1])
     if any(process.crash or not process.exiting for process in context.processes):
-        yield from _changed(context, [call for call in firsts if call.rules.one_kernel and call.channel >= 0])
+        yield from _changed(context, [call for call in firsts if call.rules.one_kernel and call.sequence >= 0])
 
 
 def _first_of_each_kind(process: Process) -> list[Call]:
@@ -85,12 +85,12 @@ def _changed(context: CheckContext, calls: list[Call]) -> Iterator[Finding]:
     first: dict[object, Call] = {}
     changes: dict[tuple[int, int], list[Call]] = {}
     for call in calls:
-        if first.setdefault((call.process, call.channel), call).signature.device != call.signature.device:
-            changes.setdefault((call.channel, call.index), []).append(call)
-    for (channel, index), changed in changes.items():
-        if len(changed) < len(context.replay.channels[channel].calls(index)):
+        if first.setdefault((call.process, call.sequence), call).signature.device != call.signature.device:
+            changes.setdefault((call.sequence, call.index), []).append(call)
+    for (sequence, index), changed in changes.items():
+        if len(changed) < len(context.replay.sequences[sequence].calls(index)):
             call = changed[0]
-            devices = f"{first[call.process, channel].signature.device} to {call.signature.device}"
+            devices = f"{first[call.process, sequence].signature.device} to {call.signature.device}"
             yield context.finding(
                 Kind.DEVICE_CONFLICT,
                 Certainty.PROVEN,

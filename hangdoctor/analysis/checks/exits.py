@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from hangdoctor.analysis.checks import unmatched_p2p
-from hangdoctor.analysis.divergence import fork
-from hangdoctor.analysis.divergence.fork import RankPosition
+from hangdoctor.analysis.divergence import point
+from hangdoctor.analysis.divergence.point import RankPosition
 from hangdoctor.analysis.findings import describe, labels
 from hangdoctor.analysis.findings.context import CheckContext
-from hangdoctor.analysis.matching.collectives import Channel
+from hangdoctor.analysis.matching.collectives import CollectiveSequence
 from hangdoctor.analysis.matching.worlds import Membership, Process, World
 from hangdoctor.analysis.waits import timeouts
 from hangdoctor.analysis.waits.sync_points import reached
@@ -19,14 +19,15 @@ from hangdoctor.model.stacks import Stack
 
 
 def find(context: CheckContext) -> Iterator[Finding]:
-    waits = [(absent, wait) for absent, waits in context.wait_graph.outside.items() for wait in waits if absent.certain]
+    blocking = context.wait_graph.blocking_ranks
+    waits = [(absent, wait) for absent, waits in blocking.items() for wait in waits if absent.certain]
     waits = [(absent, wait) for absent, wait in waits if not timeouts.were_given_up([wait.call])]
     left = [(a.process, wait) for a, wait in waits if a.process and has_left(context, a.process, wait.world)]
     if early := [(process, wait) for process, wait in left if _exited_early(process, wait.world)]:
         wait = early[0][1]
         sides = labels.of_waits(context.wait_graph.waiting_with(wait))
         yield _exited(context, wait.world, [process for process, each in early if each.world is wait.world], sides)
-    elif behind := [pair for channel in context.channels if (pair := _left_behind(context, channel))]:
+    elif behind := [pair for sequence in context.sequences if (pair := _left_behind(context, sequence))]:
         yield _unanswered(context, *min(behind, key=lambda pair: min(call.id for call in pair[0].calls(pair[1]))))
     elif messages := [wait.call for _, wait in left if wait.call and wait.call.signature.is_p2p]:
         yield unmatched_p2p.finding(context, messages[0], Certainty.PROVEN)
@@ -35,7 +36,7 @@ def find(context: CheckContext) -> Iterator[Finding]:
 def has_left(context: CheckContext, process: Process, world: World) -> bool:
     """Whether it left the world by choice, without an error, and was recorded to the end."""
     membership = _home(process, world)
-    if process.blind or process.crash or context.ended_by_signal(process) or not process.observes("calls"):
+    if process.recording_ended or process.crash or context.ended_by_signal(process) or not process.observes("calls"):
         return False
     if membership.closing is not None:
         return not membership.closed_in_error and not process.failed_waits
@@ -44,7 +45,7 @@ def has_left(context: CheckContext, process: Process, world: World) -> bool:
 
 
 def _home(process: Process, world: World) -> Membership:
-    return next(home for home in process.homes if home.world is world)
+    return next(in_world for in_world in process.world_memberships if in_world.world is world)
 
 
 def last_place(process: Process, world: World) -> Stack | None:
@@ -60,28 +61,30 @@ def _exited_early(process: Process, world: World) -> bool:
     return bool(frames) and (len(frames) > 1 or frames[0].function != "<module>" or not _home(process, world).closing)
 
 
-def _left_behind(context: CheckContext, channel: Channel) -> tuple[Channel, int, list[Process]] | None:
+def _left_behind(
+    context: CheckContext, sequence: CollectiveSequence
+) -> tuple[CollectiveSequence, int, list[Process]] | None:
     """The first collective that some have made, and that members who have left never will."""
-    world, furthest = channel.group.world, max(channel.reached.values(), default=0)
+    world, furthest = sequence.group.world, max(sequence.reached.values(), default=0)
     gone = {
-        process: channel.reached.get(rank, 0) + 1
-        for rank in channel.group.members
-        if channel.reached.get(rank, 0) < furthest and (process := world.process(rank))
-        if has_left(context, process, world) and reached(channel, rank, channel.reached.get(rank, 0) + 1) is False
+        process: sequence.reached.get(rank, 0) + 1
+        for rank in sequence.group.members
+        if sequence.reached.get(rank, 0) < furthest and (process := world.process(rank))
+        if has_left(context, process, world) and reached(sequence, rank, sequence.reached.get(rank, 0) + 1) is False
     }
     position = min(gone.values(), default=0)
-    calls = channel.calls(position) if gone else []
+    calls = sequence.calls(position) if gone else []
     if not calls or timeouts.were_given_up(calls):
         return None
-    return channel, position, [process for process in gone if gone[process] == position]
+    return sequence, position, [process for process in gone if gone[process] == position]
 
 
-def _unanswered(context: CheckContext, channel: Channel, position: int, gone: list[Process]) -> Finding:
-    world = channel.group.world
+def _unanswered(context: CheckContext, sequence: CollectiveSequence, position: int, gone: list[Process]) -> Finding:
+    world = sequence.group.world
     if early := [process for process in gone if _exited_early(process, world)]:
-        return _exited(context, world, early, [labels.of_call(call) for call in channel.calls(position)])
+        return _exited(context, world, early, [labels.of_call(call) for call in sequence.calls(position)])
     others = [RankPosition(each, world.ranks[each], None, last_place(each, world), each.last_id + 1) for each in gone]
-    return fork.explain(context, channel, position, others, Certainty.PROVEN)
+    return point.explain(context, sequence, position, others, Certainty.PROVEN)
 
 
 def _exited(context: CheckContext, world: World, processes: list[Process], needing: list[Label]) -> Finding:

@@ -49,10 +49,14 @@ def _first_harmful(world: World) -> Sides | None:
 def find_passed(context: CheckContext) -> Iterator[Finding]:
     """Groups of one name can meet although their members differ, and then the wrong ranks talk to each other."""
     for world in context.worlds:
-        used = [channel.group for channel in context.channels if channel.reached and channel.group.world is world]
+        used = [sequence.group for sequence in context.sequences if sequence.reached and sequence.group.world is world]
         # Where making a group waits for its members, one that came about without some of them did so by luck.
         made = {group: next(iter(group.memberships.values())) for group in world.groups.values()}
-        used += [group for group, own in made.items() if own.home and own.ready and own.rules("cpu").creation_waits]
+        used += [
+            group
+            for group, own in made.items()
+            if own.world_membership and own.ready and own.rules("cpu").creation_waits
+        ]
         absent = (world.process(rank) for group in used for rank in group.members if rank not in group.memberships)
         if any(process and has_left(context, process, world) for process in absent):
             if sides := _first_harmful(world):
@@ -78,7 +82,7 @@ def _creations(world: World) -> dict[int, list[Membership]]:
     creations = {}
     for process, rank in world.ranks.items():
         if process.log_is_complete and not process.lost_before:
-            in_world = (each for each in process.memberships.values() if each.world is world and each.home)
+            in_world = (each for each in process.memberships.values() if each.world is world and each.world_membership)
             creations[rank] = [each for each in in_world if not each.opening.local_sync]
     return creations
 
@@ -151,7 +155,10 @@ def _names(context: CheckContext, wait: Wait) -> Finding | None:
         other
         for process in world.ranks
         for other in process.memberships.values()
-        if other.world is world and other.group and other.home and tuple(other.members) == tuple(membership.members)
+        if other.world is world
+        and other.group
+        and other.world_membership
+        and tuple(other.members) == tuple(membership.members)
         if not other.group.is_filled
     ]
     creation = describe.creation_text(membership)
@@ -176,7 +183,7 @@ def _names(context: CheckContext, wait: Wait) -> Finding | None:
 def _splits(context: CheckContext, wait: Wait) -> Finding:
     ahead, behind = [each.rank for each in context.wait_graph.waiting_with(wait)], wait.missing.ranks
     others = [own[0] for own in context.wait_graph.waits_of_missing(wait)]
-    if (wait.membership.home or wait.membership).rules("cuda").always_bound:
+    if (wait.membership.world_membership or wait.membership).rules("cuda").always_bound:
         advice = "make every NCCL group on every rank, without `use_local_synchronization=True`"
         detail = "from torch 2.15 every NCCL group is a split of the world's communicator, which needs all ranks"
     else:

@@ -30,9 +30,11 @@ class Race:
 
 def find_cause(context: CheckContext) -> Iterator[Finding]:
     """A race explains calls that disagree in its group, and any hang of a backend that forbids it."""
-    channels = {each.channel.number for each in context.disagreements}
+    sequences = {each.sequence.number for each in context.disagreements}
     hangs = bool(context.wait_graph.cycles)
-    races = [race for race in _races(context) if race.first.channel in channels or (hangs and race.first.rules.queued)]
+    races = [
+        race for race in _races(context) if race.first.sequence in sequences or (hangs and race.first.rules.queued)
+    ]
     if races:
         yield _finding(context, races)
 
@@ -64,7 +66,7 @@ def _conflict(first: Call, second: Call) -> bool:
         return False
     if first.rules.one_kernel and second.rules.one_kernel:
         return first.signature.device == second.signature.device
-    return first.channel == second.channel >= 0  # elsewhere groups are independent, and messages pair by tag
+    return first.sequence == second.sequence >= 0  # elsewhere groups are independent, and messages pair by tag
 
 
 def _finding(context: CheckContext, races: list[Race]) -> Finding:

@@ -52,7 +52,7 @@ def find_unfilled(context: CheckContext) -> Iterator[Finding]:
 
 
 def find_store_wait(context: CheckContext) -> Iterator[Finding]:
-    needed = {absent.process for absent in context.wait_graph.outside}
+    needed = {absent.process for absent in context.wait_graph.blocking_ranks}
     waiting = [p for p in context.processes if p.store_waits and p.log_is_complete and not context.ended_by_signal(p)]
     waits = [wait for process in waiting for wait in _store_waits(process)]
     if not waits or not (needed <= {process for process, _, _ in waits} or not context.wait_graph.waits):
@@ -85,8 +85,8 @@ def _died_early(context: CheckContext, world: World) -> Finding | None:
         started = process.started
         if process.crash is None or process.memberships or started is None or started.attempt != world.id.attempt:
             continue
-        rank = process.variable("RANK")
-        if rank is not None and (world.store or "").endswith(f":{process.variable('MASTER_PORT')}"):
+        rank = process.env_int("RANK")
+        if rank is not None and (world.store or "").endswith(f":{process.env_int('MASTER_PORT')}"):
             dead[rank] = process
     errors = {rank: each.crash for rank, each in dead.items() if each.crash and rank in world.missing}
     if not errors:

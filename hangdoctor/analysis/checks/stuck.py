@@ -19,7 +19,7 @@ from hangdoctor.model.stacks import Stack
 def find(context: CheckContext) -> Iterator[Finding]:
     outside = {
         absent.process: waits[0]
-        for absent, waits in context.wait_graph.outside.items()
+        for absent, waits in context.wait_graph.blocking_ranks.items()
         if absent.certain and absent.process and _is_outside(context, absent.process)
         if not (waits[0].missing.any_of and context.wait_graph.cycles)
     }

@@ -10,13 +10,13 @@ from hangdoctor.model.diagnosis import Certainty, Finding, Kind
 
 
 def find(context: CheckContext) -> Iterator[Finding]:
-    for link in context.replay.links.values():
-        if link.group.world in context.worlds and not link.blind and (swapped := link.swapped()):
+    for queue in context.peer_queues:
+        if swapped := queue.swapped():
             send, receive = swapped[0]
             yield context.finding(
                 Kind.TAG_MISMATCH,
                 Certainty.PROVEN,
-                link.group.world,
+                queue.group.world,
                 f"rank {send.rank}'s message with tag {send.signature.tag} lands in rank {receive.rank}'s receive "
                 f"for tag {receive.signature.tag}, since {send.rules.name} ignores tags",
                 "post the receives in the order of the sends",

@@ -16,10 +16,10 @@ from hangdoctor.model.ranks import named
 def find(context: CheckContext) -> Iterator[Finding]:
     if context.wait_graph.waits or context.disagreements or any(map(context.ended_by_signal, context.processes)):
         return
-    oldest = group_by(_oldest_unfinished(context), lambda c: (c.channel, c.index) if c.channel >= 0 else c.group)
+    oldest = group_by(_oldest_unfinished(context), lambda c: (c.sequence, c.index) if c.sequence >= 0 else c.group)
     for calls in oldest.values():
         first, ranks = calls[0], {call.rank for call in calls}
-        if ranks >= (set(first.group.members) if first.channel >= 0 else {first.rank, first.peer}):
+        if ranks >= (set(first.group.members) if first.sequence >= 0 else {first.rank, first.peer}):
             places = [place(first.group.world, rank) for rank in sorted(ranks)]
             hosts = sorted({each.host for each in places if each.host})
             gpus = [f"rank {each.rank} {each.gpu}" for each in places if each.gpu]
@@ -49,7 +49,7 @@ def _oldest_unfinished(context: CheckContext) -> Iterator[Call]:
         process = call.process
         # Any call is pending for a moment. Stacks are taken only once a rank has stood still.
         stood = bool(process.samples) and process.samples[-1].at > process.last_id
-        standing = step.thread is not None and not step.hidden and (process.sample is not None or step.failed)
+        standing = step.thread is not None and not step.unrecorded and (process.sample is not None or step.failed)
         pending = stood and completion.is_pending(call)
         if (pending or standing or not process.observes("waits")) and process not in seen:
             seen.add(process)

@@ -31,11 +31,14 @@ def finding(context: CheckContext, call: Call, certainty: Certainty) -> Finding:
     world, sends = call.group.world, call.signature.op == SEND
     peers = [call.peer] if call.peer is not None else [rank for rank in call.group.members if rank != call.rank]
     if call.peer is None:
-        in_group = (link for link in context.replay.links.values() if link.group is call.group)
-        total = describe.counted(sum(link.reached[SENDS] for link in in_group if link.ends[1] == call.rank), "message")
+        in_group = (queue for queue in context.replay.peer_queues.values() if queue.group is call.group)
+        total = describe.counted(
+            sum(queue.reached[SENDS] for queue in in_group if queue.ends[1] == call.rank), "message"
+        )
         message = f"rank {call.rank} waits for a message from any rank, and has had all {total} that were sent to it"
     else:
-        answered = context.replay.link(call.membership, call.signature, call.peer).reached[RECEIVES if sends else SENDS]
+        queue = context.replay.peer_queue(call.membership, call.signature, call.peer)
+        answered = queue.reached[RECEIVES if sends else SENDS]
         verb, direction, theirs = ("send", "to", "received") if sends else ("receive", "from", "sent")
         message = f"rank {call.rank} waits to {verb} message {call.index} {direction} rank {call.peer}"
         message += f", which has {theirs} {answered}"

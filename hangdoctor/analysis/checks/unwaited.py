@@ -33,7 +33,7 @@ def find_cause(context: CheckContext) -> Iterator[Finding]:
 
 
 def _polled_for_ever(context: CheckContext) -> Iterator[Finding]:
-    needed = {absent.process for absent in context.wait_graph.outside}
+    needed = {absent.process for absent in context.wait_graph.blocking_ranks}
     for process in context.processes:
         if process.gone or not process.log_is_complete or (context.wait_graph.waits and process not in needed):
             continue
@@ -89,13 +89,13 @@ def _by_place(context: CheckContext) -> list[list[Call]]:
 
 def _was_unwound(context: CheckContext, call: Call) -> bool:
     process = call.process
-    troubled = process.crash or process.failed_waits or context.ended_by_signal(process) or process.blind
+    troubled = process.crash or process.failed_waits or context.ended_by_signal(process) or process.recording_ended
     return bool(troubled) and not process.history.waited_after(call.id).any()
 
 
 def _left_at_exit(context: CheckContext, process: Process) -> list[Call]:
     ended_well = process.exiting is not None and not process.exiting.code and not context.ended_by_signal(process)
-    seen_whole = process.observes("handles") and not process.lost_before and not process.blind
+    seen_whole = process.observes("handles") and not process.lost_before and not process.recording_ended
     if not ended_well or not seen_whole or process.failed_waits:
         return []
     history = process.history
@@ -116,7 +116,7 @@ def _is_harmless(call: Call) -> bool:
     if call.stack is None or call.stack.outside_torch[0].package is not None:
         return True
     history = call.process.history
-    later = history.waited_after(call.id) & (history["channel"] == call.channel)
+    later = history.waited_after(call.id) & (history["sequence"] == call.sequence)
     return call.rules.queued and (call.signature.op == "send" or bool(later.any()))
 
 

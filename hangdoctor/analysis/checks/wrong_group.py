@@ -32,7 +32,7 @@ def find(context: CheckContext) -> Iterator[Finding]:
 
 def in_cycle(context: CheckContext, cycle: list[Wait]) -> Finding | None:
     """A cycle of one call on two groups. Equal sides on two subgroups more likely used them in opposite orders."""
-    calls = [wait.call for wait in cycle if wait.call and wait.call.channel >= 0]
+    calls = [wait.call for wait in cycle if wait.call and wait.call.sequence >= 0]
     groups = list(dict.fromkeys(call.group for call in calls))
     if len(calls) < len(cycle) or len(groups) != 2:
         return None
@@ -49,10 +49,10 @@ def _is_alike(first: Call, second: Call) -> bool:
 
 
 def _is_missed_in(context: CheckContext, wanted: Call, strays: Sequence[Call]) -> bool:
-    if wanted.channel < 0 or wanted.group is strays[0].group or wanted.group.world is not strays[0].group.world:
+    if wanted.sequence < 0 or wanted.group is strays[0].group or wanted.group.world is not strays[0].group.world:
         return False
-    channel = context.replay.channels[wanted.channel]
-    return all(c.rank in wanted.group.members and reached(channel, c.rank, wanted.index) is False for c in strays)
+    sequence = context.replay.sequences[wanted.sequence]
+    return all(c.rank in wanted.group.members and reached(sequence, c.rank, wanted.index) is False for c in strays)
 
 
 def _finding(context: CheckContext, few: Sequence[Call], many: Sequence[Call]) -> Finding:

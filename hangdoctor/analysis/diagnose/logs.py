@@ -12,7 +12,7 @@ from hangdoctor.analysis.logs.context import LogContext
 from hangdoctor.analysis.logs.identity import identified
 from hangdoctor.analysis.logs.rank_state import thread_stacks
 from hangdoctor.model.diagnosis import Finding, Gap, Note, ThreadStack, WorldId
-from hangdoctor.model.dumped import Dumped
+from hangdoctor.model.dump_summary import DumpSummary
 from hangdoctor.model.log_events import LogEvent, TextRead
 
 _MOST_NAMED = 4
@@ -50,7 +50,7 @@ def analyze_logs(events: Sequence[LogEvent], expect_ranks: int | None = None) ->
 def _judge(context: LogContext, attempt: Attempt, one_of_several: bool, from_logs: LogFindings) -> None:
     stated = order.first_findings(order.STATED, context)
     world = WorldId(attempt.attempt, attempt.job)
-    from_logs.worlds |= {dump.job: world for dump in context.of(Dumped)}
+    from_logs.worlds |= {dump.job: world for dump in context.events_of(DumpSummary)}
     findings = stated or order.first_findings(order.INFERRED, context)
     for finding in findings:
         details = (*finding.details, f"this is {_name(attempt)}") if one_of_several else finding.details

@@ -10,7 +10,7 @@ from hangdoctor.analysis.logs import next_steps
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.summary import endings
 from hangdoctor.model.diagnosis import Certainty, Citation, Diagnosis, Finding, Gap, Job, Kind, Note, Verdict
-from hangdoctor.model.dumped import Dumped
+from hangdoctor.model.dump_summary import DumpSummary
 from hangdoctor.model.evidence import Evidence
 from hangdoctor.model.log_events import LogEvent
 from hangdoctor.settings import Judging
@@ -81,7 +81,7 @@ def diagnose(recorded: Diagnosis | None, foreign: ForeignEvidence) -> Diagnosis:
 def _with_matcher(from_logs: LogFindings, foreign: ForeignEvidence) -> list[Finding]:
     """The matcher compares all the collectives in the dumps, and so finds the first that differs."""
     stores = {world.id: world.store for world in foreign.dumps.registry.worlds}
-    files = {(dump.job, dump.rank): dump.file for dump in foreign.log_events if isinstance(dump, Dumped)}
+    files = {(dump.job, dump.rank): dump.file for dump in foreign.log_events if isinstance(dump, DumpSummary)}
     matched = []
     for finding in recordings.mismatches(foreign.dumps).findings if stores else ():
         store = stores[finding.world] or ""

@@ -27,11 +27,11 @@ def diagnose(replay: Replay, job: Job | None = None) -> Diagnosis:
     if not found:
         notes += [note for context in contexts for note in _caught_failures(context)]
     notes += coverage.notes(replay)
-    if replay.first_calls is not None and not found:
+    if replay.recording_prefix is not None and not found:
         prediction = replay.prediction()
         for context in _sure(_contexts(prediction, job)):
             found += [(context, each) for each in acceptances.sift(order.first_findings(order.AS_NCCL, context))]
-        notes += as_nccl.notes(prediction, truncated=replay.first_calls.truncated)
+        notes += as_nccl.notes(prediction, truncated=replay.recording_prefix.truncated)
 
     findings = tuple(finding for _, finding in found)
     worlds = [world for context in every_context for world in context.worlds]
@@ -76,7 +76,7 @@ def anybody_waits(replay: Replay) -> bool:
 
 def _waits_for_a_pending_call(process: Process) -> bool:
     at_gpu = process.sample is not None and any(map(thread_kinds.gpu_wait, process.sample.threads))
-    return any(completion.is_pending(call) and (at_gpu or call.holds_up) for call in completion.open_calls(process))
+    return any(completion.is_pending(call) and (at_gpu or call.is_awaited) for call in completion.open_calls(process))
 
 
 def _findings(context: CheckContext, acceptances: AcceptanceFilter) -> list[Finding]:
@@ -99,7 +99,7 @@ def _caught_failures(context: CheckContext) -> Iterator[Note]:
 
 def _sure(contexts: list[CheckContext]) -> list[CheckContext]:
     """Nothing is concluded where it is not known which processes belong together."""
-    return [context for context in contexts if not any(world.is_unsure for world in context.worlds)]
+    return [context for context in contexts if not any(world.is_ambiguous for world in context.worlds)]
 
 
 def _contexts(replay: Replay, job: Job | None) -> list[CheckContext]:

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from hangdoctor.analysis.knowledge import purposes
 from hangdoctor.analysis.knowledge.purposes import Purpose
-from hangdoctor.analysis.matching.collectives import Channel
-from hangdoctor.analysis.matching.process import Token, token
+from hangdoctor.analysis.matching.collectives import CollectiveSequence
+from hangdoctor.analysis.matching.process import CallKey, call_key
 from hangdoctor.model.stacks import Stack
 
 MOST_SIDES = 4
@@ -26,15 +26,15 @@ class Shift:
     calls: int
 
 
-def find_shift(channel: Channel, position: int) -> Shift | None:
+def find_shift(sequence: CollectiveSequence, position: int) -> Shift | None:
     """The first place, up to that position, from which the sides agree again once some calls are left out."""
-    sequences = _sequences(channel, position)
-    if len(sequences) < 2:
+    runs = _runs(sequence, position)
+    if len(runs) < 2:
         return None
-    (usual, usual_ranks), *others = sorted(sequences.items(), key=lambda pair: -len(pair[1]))[:MOST_SIDES]
+    (usual, usual_ranks), *others = sorted(runs.items(), key=lambda pair: -len(pair[1]))[:MOST_SIDES]
     shifts = []
-    for sequence, ranks in others:
-        if found := _compare(usual[1], sequence[1], usual[2], position - usual[0]):
+    for run, ranks in others:
+        if found := _compare(usual[1], run[1], usual[2], position - usual[0]):
             offset, count = found
             shifts.append(Shift(usual[0] + offset, frozenset(usual_ranks if count > 0 else ranks), abs(count)))
     return min(shifts, key=lambda shift: shift.position, default=None)
@@ -43,32 +43,32 @@ def find_shift(channel: Channel, position: int) -> Shift | None:
 Run = tuple[int, tuple[int, ...], frozenset[int]]  # first position, numbered calls, the calls that pass for any
 
 
-def _sequences(channel: Channel, position: int) -> dict[Run, list[int]]:
+def _runs(sequence: CollectiveSequence, position: int) -> dict[Run, list[int]]:
     """Each distinct run of call sites, from the first position that all ranks still have."""
     runs = {}
-    for rank in sorted(channel.reached):
-        if process := channel.group.world.process(rank):
-            rows = process.history.on(channel.number)
+    for rank in sorted(sequence.reached):
+        if process := sequence.group.world.process(rank):
+            rows = process.history.on(sequence.number)
             indices = process.history["index"][rows]
             breaks = [n + 1 for n in (indices[1:] != indices[:-1] + 1).nonzero()[0] if indices[n + 1] <= position]
             rows = rows[max(breaks, default=0) :]
             if len(rows) and process.history["index"][rows[0]] <= position:
                 runs[rank] = int(process.history["index"][rows[0]]), process.history["site"][rows]
     start = max((first for first, _ in runs.values()), default=0)
-    numbers: dict[Token, int] = {}
+    numbers: dict[CallKey, int] = {}
     by_site: dict[int, int] = {}
     numbered: dict[int, tuple[int, ...]] = {}
     for rank, (first, sites) in runs.items():
         sites = sites[start - first : position - first + MOST_SHIFT].tolist()
         for site in {id(site): site for site in sites}.values():
-            by_site[id(site)] = numbers.setdefault(token(site), len(numbers))
+            by_site[id(site)] = numbers.setdefault(call_key(site), len(numbers))
         numbered[rank] = tuple([by_site[id(site)] for site in sites])
     wild = frozenset(number for (_, _, stack), number in numbers.items() if _matches_any_call(stack))
-    sequences: dict[Run, list[int]] = {}
+    ranks_by_run: dict[Run, list[int]] = {}
     longest = {calls[: position - start + 1]: calls for calls in sorted(numbered.values(), key=len)}
     for rank, calls in numbered.items():
-        sequences.setdefault((start, longest[calls[: position - start + 1]], wild), []).append(rank)
-    return sequences
+        ranks_by_run.setdefault((start, longest[calls[: position - start + 1]], wild), []).append(rank)
+    return ranks_by_run
 
 
 def _matches_any_call(stack: Stack | None) -> bool:

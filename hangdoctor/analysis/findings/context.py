@@ -8,9 +8,10 @@ from functools import cached_property
 
 from hangdoctor.analysis.findings import describe, labels
 from hangdoctor.analysis.knowledge import frameworks
-from hangdoctor.analysis.knowledge.rule import Strength
+from hangdoctor.analysis.knowledge.rule import BlockingCondition
 from hangdoctor.analysis.matching import rescaling, signatures
-from hangdoctor.analysis.matching.collectives import Channel
+from hangdoctor.analysis.matching.collectives import CollectiveSequence
+from hangdoctor.analysis.matching.messages import PeerQueue
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.matching.worlds import Call, Process, World
 from hangdoctor.analysis.waits import lowering
@@ -29,7 +30,7 @@ SIGNAL_SLACK_NS = 300_000_000  # a signal to a whole process group can reach a r
 class Disagreement:
     """The calls that ranks made at one position of a group, where they do not fit together."""
 
-    channel: Channel
+    sequence: CollectiveSequence
     position: int
     calls: tuple[Call, ...]
 
@@ -46,26 +47,32 @@ class CheckContext:
 
     @cached_property
     def wait_graph(self) -> WaitGraph:
-        strength = Strength.ALWAYS if self.replay.predicting else Strength.UNBUFFERED
-        return self._graph or WaitGraph(lowering.lower(self.replay, self.processes), strength)
+        condition = BlockingCondition.ALWAYS if self.replay.predicting else BlockingCondition.UNBUFFERED
+        return self._graph or WaitGraph(lowering.lower(self.replay, self.processes), condition)
 
-    def at(self, strength: Strength) -> CheckContext:
+    def with_condition(self, condition: BlockingCondition) -> CheckContext:
         """The same calls, under the rules of up to that strength."""
-        return CheckContext(self.replay, self.worlds, self.job, WaitGraph(self.wait_graph.lowered, strength))
+        return CheckContext(self.replay, self.worlds, self.job, WaitGraph(self.wait_graph.lowered, condition))
 
     @cached_property
-    def channels(self) -> list[Channel]:
-        return [channel for channel in self.replay.channels if channel.group.world in self.worlds]
+    def sequences(self) -> list[CollectiveSequence]:
+        return [sequence for sequence in self.replay.sequences if sequence.group.world in self.worlds]
+
+    @property
+    def peer_queues(self) -> list[PeerQueue]:
+        """Those in which it is known which messages pair."""
+        queues = self.replay.peer_queues.values()
+        return [queue for queue in queues if queue.group.world in self.worlds and not queue.pairing_unknown]
 
     @cached_property
     def disagreements(self) -> list[Disagreement]:
-        """Earliest first within each channel."""
+        """Earliest first within each sequence."""
         found = []
-        for channel in self.channels:
-            for position in sorted(set(channel.suspects.values())):
-                calls = channel.calls(position)
+        for sequence in self.sequences:
+            for position in sorted(set(sequence.mismatch_positions.values())):
+                calls = sequence.calls(position)
                 if signatures.differing_term(calls):
-                    found.append(Disagreement(channel, position, tuple(calls)))
+                    found.append(Disagreement(sequence, position, tuple(calls)))
         return found
 
     @cached_property
@@ -98,10 +105,10 @@ class CheckContext:
 
     def world_of(self, process: Process) -> World:
         """The world in which somebody waits for it, or else its latest."""
-        for absent, waits in self.wait_graph.outside.items():
+        for absent, waits in self.wait_graph.blocking_ranks.items():
             if absent.process is process:
                 return waits[0].world
-        return [home.world for home in process.homes if home.world][-1]
+        return [in_world.world for in_world in process.world_memberships if in_world.world][-1]
 
     def finding(
         self,

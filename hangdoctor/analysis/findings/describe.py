@@ -68,7 +68,7 @@ def group_text(group: Group, *, brief: bool = False) -> str:
 
 def creation_text(membership: Membership) -> str:
     opening = membership.opening
-    if membership.home is None:
+    if membership.world_membership is None:
         return f"{opening.how}(rank={membership.rank}, world_size={membership.world.size if membership.world else '?'})"
     if opening.split is not None:
         return f"split_group([{', '.join(members_text(ranks) for ranks in opening.split[:4])}])"

@@ -47,7 +47,7 @@ def of_waits(waits: Iterable[Wait], *, with_group: bool = False) -> list[Label]:
 def with_past(label: Label, call: Call) -> Label:
     """Adds the rank's previous call on that group."""
     history = call.process.history
-    rows = history.on(call.channel) if call.channel >= 0 else np.zeros(0, int)
+    rows = history.on(call.sequence) if call.sequence >= 0 else np.zeros(0, int)
     earlier = call.process.calls(rows[history["id"][rows] < call.id][-CALLS_BEFORE:])
     return replace(label, before=tuple((each.index, describe.call_text(each, with_purpose=False)) for each in earlier))
 

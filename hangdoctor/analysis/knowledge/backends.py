@@ -6,14 +6,14 @@ import re
 from dataclasses import dataclass, replace
 
 from hangdoctor.analysis.knowledge import gloo_routes
-from hangdoctor.analysis.knowledge.rule import ONE_KERNEL, Rule
+from hangdoctor.analysis.knowledge.rule import ONE_KERNEL, WaitRule
 from hangdoctor.model.facts import Started
 
 ABOUT_THE_TIMEOUT = 0.8  # by default, torch aborts a rank whose watchdog is itself stuck after 480 s of the 600
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Rules:
+class BackendRules:
     name: str
     releases: str = ""
     queued: bool = False  # calls return at once and run in order on a device
@@ -28,7 +28,7 @@ class Rules:
     members_split: str | None = None  # `at creation` or `at first use`
     always_bound: bool = False  # to a device, even without `device_id`
     wait_blocks_host: bool = True
-    one_kernel: Rule | None = None
+    one_kernel: WaitRule | None = None
     shares_gpus: bool = True
     default_timeout_s: float = 1800
     inferred: bool = False  # true of every rule here
@@ -48,11 +48,11 @@ class Rules:
         return gloo_routes.needs(op, member, root, size, elements)
 
 
-GLOO = Rules(name="Gloo")
+GLOO = BackendRules(name="Gloo")
 # For these we only compare the calls.
-UNKNOWN = Rules(name="this backend", queued=True, wait_blocks_host=False, creation_waits=False, inferred=True)
+UNKNOWN = BackendRules(name="this backend", queued=True, wait_blocks_host=False, creation_waits=False, inferred=True)
 
-_NCCL = Rules(
+_NCCL = BackendRules(
     name="NCCL",
     queued=True,
     tags=False,
@@ -80,12 +80,14 @@ def release(version: str | None) -> tuple[int, int] | None:
     return (int(found[1]), int(found[2])) if found else None
 
 
-def by_name(backend: str | None) -> Rules:
+def by_name(backend: str | None) -> BackendRules:
     """For evidence that gives only the backend's name, which does not tell NCCL's releases apart."""
     return GLOO if backend == "gloo" else UNKNOWN
 
 
-def recorded(backend: str | None, cls: str | None, started: Started | None, *, bound: bool, world: bool) -> Rules:
+def recorded(
+    backend: str | None, cls: str | None, started: Started | None, *, bound: bool, world: bool
+) -> BackendRules:
     """The rules of a backend as it was recorded. `bound` says that its group has a `device_id`."""
     if backend not in ("nccl", "nccl2", "nccl-legacy", "nccl-lazy") or (started and started.hip):
         return by_name(backend)
@@ -105,14 +107,14 @@ def recorded(backend: str | None, cls: str | None, started: Started | None, *, b
     return replace(rules, wait_blocks_host=blocking, shares_gpus=env.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1")
 
 
-def profile(version: tuple[int, int] | None, *, bound: bool, world: bool) -> Rules:
+def profile(version: tuple[int, int] | None, *, bound: bool, world: bool) -> BackendRules:
     """What the backend `nccl` means in that release of torch."""
     if version is not None and version >= (2, 15):
         return NCCL2
     return _legacy(version, bound=bound, world=world)
 
 
-def without_splits(rules: Rules) -> Rules:
+def without_splits(rules: BackendRules) -> BackendRules:
     """For a group whose world has no communicator to split: its members make one among themselves."""
     if rules.members_split is None:
         return rules
@@ -124,7 +126,7 @@ def _is_on(setting: str) -> bool:
     return setting.lower() in ("1", "y", "yes", "t", "true")
 
 
-def _legacy(version: tuple[int, int] | None, *, bound: bool, world: bool) -> Rules:
+def _legacy(version: tuple[int, int] | None, *, bound: bool, world: bool) -> BackendRules:
     if version is None:
         return replace(LAZY, inferred=True)
     if not bound or version < (2, 3):

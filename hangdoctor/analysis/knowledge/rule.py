@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 
 
-class Strength(IntEnum):
+class BlockingCondition(IntEnum):
     """When a wait that a rule demands really takes place."""
 
     ALWAYS = 0
@@ -15,34 +15,39 @@ class Strength(IntEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Rule:
+class WaitRule:
     text: str
-    strength: Strength = Strength.ALWAYS
+    condition: BlockingCondition = BlockingCondition.ALWAYS
     inferred: bool = False  # not read in source or documented, so no job is ever stopped because of it
 
-    def is_a(self, other: Rule) -> bool:
+    def is_a(self, other: WaitRule) -> bool:
         """Whether it is that rule, inferred or not."""
         return replace(self, inferred=other.inferred) == other
 
 
-PROGRAM = Rule("a thread makes its calls one after another")
-COLLECTIVE = Rule("a collective needs every member of its group")
-ROOT = Rule("a collective with a root needs the ranks that its data passes through")
-BUFFERED_COLLECTIVE = Rule("a collective that only sends waits once the buffers are full", Strength.UNBUFFERED)
-ANY_MEMBER = Rule("a collective may be held up by any member", Strength.UNBUFFERED, inferred=True)
-RECEIVE = Rule("a receive needs its send")
-SEND = Rule("a send needs its receive")
-BUFFERED_SEND = Rule("a send waits for its receive once the buffers are full", Strength.UNBUFFERED)
-MISMATCH = Rule("different calls at one position never complete")
-UNDEFINED = Rule("calls that disagree may never complete", inferred=True)
-UNCONFIRMED = Rule("a call that cannot have completed is still pending", inferred=True)
-CREATION = Rule("making a group waits for all of its members")
-COMMUNICATOR = Rule("the first use of a communicator blocks the host until all its ranks use it")
-CONNECTION = Rule("the first message in a direction blocks the host until the peer posts its side")
-SPLIT = Rule("splits of the world's communicator need every rank and pair by count alone")
-QUEUE = Rule("calls on one communicator run in the order of issue")
-STREAM = Rule("a synchronous call holds back the later calls on its stream")
-WAITED_STREAM = Rule("a wait holds back the later calls on its stream", inferred=True)  # which stream is not recorded
-HOST_WAIT = Rule("the host waits for this call")
-GPU_WAIT = Rule("a host that synchronises or reads a tensor waits for the calls before it")
-ONE_KERNEL = Rule("collectives of two communicators need not overlap on one GPU", Strength.CHANCE, inferred=True)
+PROGRAM = WaitRule("a thread makes its calls one after another")
+COLLECTIVE = WaitRule("a collective needs every member of its group")
+ROOT = WaitRule("a collective with a root needs the ranks that its data passes through")
+BUFFERED_COLLECTIVE = WaitRule(
+    "a collective that only sends waits once the buffers are full", BlockingCondition.UNBUFFERED
+)
+ANY_MEMBER = WaitRule("a collective may be held up by any member", BlockingCondition.UNBUFFERED, inferred=True)
+RECEIVE = WaitRule("a receive needs its send")
+SEND = WaitRule("a send needs its receive")
+BUFFERED_SEND = WaitRule("a send waits for its receive once the buffers are full", BlockingCondition.UNBUFFERED)
+MISMATCH = WaitRule("different calls at one position never complete")
+UNDEFINED = WaitRule("calls that disagree may never complete", inferred=True)
+UNCONFIRMED = WaitRule("a call that cannot have completed is still pending", inferred=True)
+CREATION = WaitRule("making a group waits for all of its members")
+COMMUNICATOR = WaitRule("the first use of a communicator blocks the host until all its ranks use it")
+CONNECTION = WaitRule("the first message in a direction blocks the host until the peer posts its side")
+SPLIT = WaitRule("splits of the world's communicator need every rank and pair by count alone")
+QUEUE = WaitRule("calls on one communicator run in the order of issue")
+STREAM = WaitRule("a synchronous call holds back the later calls on its stream")
+# Inferred, since which stream waits is not recorded.
+WAITED_STREAM = WaitRule("a wait holds back the later calls on its stream", inferred=True)
+HOST_WAIT = WaitRule("the host waits for this call")
+GPU_WAIT = WaitRule("a host that synchronises or reads a tensor waits for the calls before it")
+ONE_KERNEL = WaitRule(
+    "collectives of two communicators need not overlap on one GPU", BlockingCondition.CHANCE, inferred=True
+)

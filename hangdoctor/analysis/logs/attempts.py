@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from hangdoctor.model.dumped import Dumped
+from hangdoctor.model.dump_summary import DumpSummary
 from hangdoctor.model.grouping import group_by
 from hangdoctor.model.log_events import (
     KnownMessage,
@@ -47,8 +47,8 @@ class Attempt:
 
 
 def attempts(events: Sequence[LogEvent]) -> list[Attempt]:
-    files = group_by((event for event in events if not isinstance(event, Dumped)), lambda event: event.file)
-    dumps = group_by((event for event in events if isinstance(event, Dumped)), lambda dump: dump.job)
+    files = group_by((event for event in events if not isinstance(event, DumpSummary)), lambda event: event.file)
+    dumps = group_by((event for event in events if isinstance(event, DumpSummary)), lambda dump: dump.job)
     return _with_dumps(_of_text(files), [[*same] for same in dumps.values()])
 
 

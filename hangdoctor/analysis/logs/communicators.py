@@ -15,8 +15,8 @@ def joined(context: LogContext) -> list[list[Communicator]]:
     numbers: dict[Hashable, int] = {}
     repeats: Counter[Hashable] = Counter()
     parts: dict[Hashable, list[Communicator]] = {}
-    processes = len({(comm.host, comm.pid) for comm in context.of(Communicator)})
-    for comm in sorted(context.of(Communicator), key=lambda comm: comm.at):
+    processes = len({(comm.host, comm.pid) for comm in context.events_of(Communicator)})
+    for comm in sorted(context.events_of(Communicator), key=lambda comm: comm.at):
         if comm.comm_id is None and (comm.size or 0) < processes:
             continue  # without an id, nothing tells two subgroups of one size apart
         name = (comm.size, comm.comm_id, keys.get((comm.file, comm.parent)))
@@ -33,5 +33,5 @@ def _fit(members: list[Communicator]) -> bool:
 
 def lines_lost(context: LogContext) -> bool:
     """Whether counting COLL lines can mislead."""
-    damaged = any(each.values == ("call",) for each in context.known(MessageKind.DAMAGED))
-    return damaged or bool(context.known(MessageKind.FOLDED))
+    damaged = any(each.values == ("call",) for each in context.messages(MessageKind.DAMAGED))
+    return damaged or bool(context.messages(MessageKind.FOLDED))

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from hangdoctor.analysis.knowledge import stack_patterns
 from hangdoctor.model.diagnosis import MOST_CALLS, Certainty, Citation, Finding, GroupRef, Kind, Label, Place
-from hangdoctor.model.dumped import Dumped
+from hangdoctor.model.dump_summary import DumpSummary
 from hangdoctor.model.grouping import group_by
 from hangdoctor.model.log_events import (
     CallTraced,
@@ -66,10 +66,10 @@ class LogContext:
         self._expect_ranks = expect_ranks
         self._kinds: dict[object, list[Any]] = group_by(events, _kind_of)
 
-    def of(self, kind: type[_S]) -> list[_S]:
+    def events_of(self, kind: type[_S]) -> list[_S]:
         return self._kinds.get(kind, [])
 
-    def known(self, *message_kinds: MessageKind) -> list[KnownMessage]:
+    def messages(self, *message_kinds: MessageKind) -> list[KnownMessage]:
         return [each for message_kind in message_kinds for each in self._kinds.get(message_kind, [])]
 
     @cached_property
@@ -78,8 +78,8 @@ class LogContext:
 
     @cached_property
     def symptoms(self) -> list[LogEvent]:
-        failures = [event for event in self.of(GroupProgress) if event.seq is not None]
-        return [*self.of(TimedOut), *failures, *self.known(*SYMPTOMS)]
+        failures = [event for event in self.events_of(GroupProgress) if event.seq is not None]
+        return [*self.events_of(TimedOut), *failures, *self.messages(*SYMPTOMS)]
 
     @cached_property
     def victims(self) -> frozenset[int]:
@@ -88,24 +88,27 @@ class LogContext:
     @cached_property
     def size(self) -> int | None:
         """The world's size, if the evidence states one that holds every rank in it."""
-        sizes = [self._expect_ranks, *(int(each.values[0]) for each in self.known(MessageKind.WORLD_SIZE))]
-        barriers = self.known(MessageKind.STORE_BARRIER_WAITING, MessageKind.STORE_BARRIER_FAILED)
+        sizes = [self._expect_ranks, *(int(each.values[0]) for each in self.messages(MessageKind.WORLD_SIZE))]
+        barriers = self.messages(MessageKind.STORE_BARRIER_WAITING, MessageKind.STORE_BARRIER_FAILED)
         sizes += [int(each.values[2]) for each in barriers]
-        sizes += [comm.size for comm in self.of(Communicator)] + [report.size for report in self.of(RasReport)]
-        sizes += [dump.world_size for dump in self.of(StacksDumped)] + [
-            group_size(event) for event in self.of(TimedOut)
+        sizes += [comm.size for comm in self.events_of(Communicator)] + [
+            report.size for report in self.events_of(RasReport)
         ]
-        sizes += [dump.size for dump in self.of(Dumped)]
+        sizes += [dump.world_size for dump in self.events_of(StacksDumped)]
+        sizes += [group_size(event) for event in self.events_of(TimedOut)]
+        sizes += [dump.size for dump in self.events_of(DumpSummary)]
         size = max((size for size in sizes if size and size <= MOST_RANKS), default=0)
         return size if size > max(self.ranks, default=0) else None
 
     @cached_property
-    def waits(self) -> list[TimedOutCall]:
+    def timed_out_calls(self) -> list[TimedOutCall]:
         """Each call that timed out once, however often it was echoed."""
-        failures = {(_printer(event), event.seq): event for event in self.of(GroupProgress) if event.group}
-        traces = {_printer(event): event.stack for event in reversed(self.of(CallTraced)) if event.rank is not None}
+        failures = {(_printer(event), event.seq): event for event in self.events_of(GroupProgress) if event.group}
+        traces = {
+            _printer(event): event.stack for event in reversed(self.events_of(CallTraced)) if event.rank is not None
+        }
         merged: dict[Hashable, TimedOut] = {}
-        for event in self.of(TimedOut):
+        for event in self.events_of(TimedOut):
             anonymous = event.rank is None and event.group_rank is None
             key = event.at if anonymous else _printer(event), event.seq, event.op
             first = merged.setdefault(key, event)
@@ -163,7 +166,7 @@ class LogContext:
 
     def wait_labels(self, waits: Iterable[TimedOutCall] | None = None) -> list[Label]:
         """Waits, with equal ones merged and the rarest first."""
-        waits = self.waits if waits is None else waits
+        waits = self.timed_out_calls if waits is None else waits
         alike = group_by(waits, lambda wait: (wait.text, wait.event.group, wait.event.seq, wait.event.stack))
         labels = [
             Label(

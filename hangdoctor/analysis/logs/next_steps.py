@@ -83,14 +83,14 @@ def _at(event: LogEvent) -> str:
 
 
 def _waits(context: LogContext) -> Iterator[Gap]:
-    alike = group_by(context.waits, lambda wait: (wait.op or "", wait.event.seq, wait.group_text()))
+    alike = group_by(context.timed_out_calls, lambda wait: (wait.op or "", wait.event.seq, wait.group_text()))
     for (op, seq, group), same in sorted(alike.items(), key=lambda item: len(item[1]))[:_MOST_ALIKE]:
         ranks = ranks_in(wait.event for wait in same)
         group_ranks = [wait.event.group_rank for wait in same if wait.event.group_rank is not None]
         subject = named(ranks) if ranks or not group_ranks else f"group rank {spans(group_ranks)}"
         position = f" at call {seq} of {group}" if seq is not None else ""
         yield Gap(f"{subject} timed out in {f'`{op}`' if op else 'an unnamed call'}{position} {_at(same[0].event)}")
-    if context.waits and context.victims and (silent := without_symptoms(context)):
+    if context.timed_out_calls and context.victims and (silent := without_symptoms(context)):
         yield Gap(
             f"{doing(silent, 'reports')} no wait: the cause may be there, or only their lines are missing",
             "pass the whole logs of every node",
@@ -98,7 +98,9 @@ def _waits(context: LogContext) -> Iterator[Gap]:
 
 
 def _signals(context: LogContext) -> Iterator[Gap]:
-    unexplained = (event for event in context.of(GroupProgress) if event.signalled_by not in (None, *context.victims))
+    unexplained = (
+        event for event in context.events_of(GroupProgress) if event.signalled_by not in (None, *context.victims)
+    )
     if event := next(unexplained, None):
         yield Gap(
             f"rank {event.signalled_by} timed out and had the others dump {_at(event)}, but its lines are missing",
@@ -111,7 +113,7 @@ def _rank_states(context: LogContext) -> Iterator[Gap]:
     if moving := [state for state in everyone if state.moving]:
         message = f"{who(moving)} moved between the samples, so the job is not shown to hang"
         yield Gap(message, "if it makes no progress, sample it for longer: `hangdoctor attach --seconds 60 PID`")
-    reasons = [dump.unreadable for dump in context.of(StacksDumped) if dump.unreadable]
+    reasons = [dump.unreadable for dump in context.events_of(StacksDumped) if dump.unreadable]
     if reasons:
         denied = "permission" in reasons[0].lower() or "not permitted" in reasons[0].lower()
         yield Gap(f"py-spy could not read {len(reasons)} of the processes: {reasons[0]}", _PTRACE if denied else None)
@@ -134,9 +136,9 @@ def _standing(state: RankState) -> str:
 
 
 def _starts(context: LogContext) -> Iterator[Gap]:
-    begun = (comm for comm in context.of(Communicator) if comm.group_rank is not None)
+    begun = (comm for comm in context.events_of(Communicator) if comm.group_rank is not None)
     if comm := next((comm for comm in begun if not comm.ready and not comm.closed), None):
-        started = {other.group_rank for other in context.of(Communicator) if other.comm_id == comm.comm_id}
+        started = {other.group_rank for other in context.events_of(Communicator) if other.comm_id == comm.comm_id}
         yield Gap(
             f"a communicator of {comm.size} ranks is never completed; {len(started)} are seen to start it {_at(comm)}",
             "pass the NCCL logs of every node, and check NCCL_SOCKET_IFNAME",
@@ -145,10 +147,10 @@ def _starts(context: LogContext) -> Iterator[Gap]:
 
 def _known_messages(context: LogContext) -> Iterator[Gap]:
     for message_kind, (message, help) in _KNOWN.items():
-        messages = context.known(message_kind)
-        if messages and not (message_kind is MessageKind.ABORTING and context.waits):
+        messages = context.messages(message_kind)
+        if messages and not (message_kind is MessageKind.ABORTING and context.timed_out_calls):
             yield Gap(f"{message} {_at(messages[0])}", help)
-    if event := next(iter(context.known(MessageKind.CANCELLED)), None):
+    if event := next(iter(context.messages(MessageKind.CANCELLED)), None):
         why = next((words for reason, words in _CANCELLED.items() if event.values[1].startswith(reason)), "")
         yield Gap(
             f"Slurm ended the job{why} {_at(event)}",
@@ -157,9 +159,11 @@ def _known_messages(context: LogContext) -> Iterator[Gap]:
 
 
 def _failures(context: LogContext) -> Iterator[Gap]:
-    if event := next(iter(context.of(WorkerEnded)), None):
+    if event := next(iter(context.events_of(WorkerEnded)), None):
         how = f"died of {event.signal}" if event.signal else f"exited with code {event.code}"
         yield Gap(f"the launcher saw a worker that {how} {_at(event)}, but not why", "pass the workers' own output too")
-    errors = (error for error in reversed(context.of(PrintedException)) if not error.type.endswith("ChildFailedError"))
+    errors = (
+        error for error in reversed(context.events_of(PrintedException)) if not error.type.endswith("ChildFailedError")
+    )
     if error := next(errors, None):
         yield Gap(f"`{error.text[:120]}` was printed {_at(error)}, but nothing shows that it ended a rank by itself")

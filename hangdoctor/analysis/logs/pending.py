@@ -12,7 +12,7 @@ from functools import cached_property
 from hangdoctor.analysis.knowledge import agreement, backends
 from hangdoctor.analysis.logs.context import group_name
 from hangdoctor.model.diagnosis import GroupRef, Label
-from hangdoctor.model.dumped import Dumped, DumpedCall, DumpedGroup
+from hangdoctor.model.dump_summary import DumpedCall, DumpedGroup, DumpSummary
 from hangdoctor.model.grouping import group_by
 from hangdoctor.model.ops import RECV, SEND
 
@@ -66,7 +66,7 @@ def key(group: DumpedGroup) -> GroupKey:
 
 
 class PendingCalls:
-    def __init__(self, dumps: Iterable[Dumped]) -> None:
+    def __init__(self, dumps: Iterable[DumpSummary]) -> None:
         self.dumps = {dump.rank: dump for dump in dumps if dump.rank is not None}
         self.views: dict[GroupKey, dict[int, DumpedGroup]] = {}
         for rank, dump in self.dumps.items():
@@ -85,7 +85,7 @@ class PendingCalls:
     def on_device(self, rank: int) -> bool:
         return backends.by_name(self.dumps[rank].backend).queued
 
-    def _open(self, rank: int, dump: Dumped) -> Iterator[PendingCall]:
+    def _open(self, rank: int, dump: DumpSummary) -> Iterator[PendingCall]:
         """A call that a member never entered has not finished, whatever its state says: it failed."""
         groups = {group.name: group for group in dump.groups}
         for call in dump.calls:

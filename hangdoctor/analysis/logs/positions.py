@@ -22,7 +22,7 @@ class Position:
 
 def positions(context: LogContext) -> list[Position]:
     """Lowest first. Timeouts that may belong to different groups are left out."""
-    waits = [wait for wait in context.waits if wait.op in COLLECTIVES and wait.event.seq is not None]
+    waits = [wait for wait in context.timed_out_calls if wait.op in COLLECTIVES and wait.event.seq is not None]
     named = {wait.event.group for wait in waits} - {None}
     only = min(named, key=str) if len(named) == 1 else None
     # Without a group's name, only ranks that equal their group rank can be taken for members of one group.

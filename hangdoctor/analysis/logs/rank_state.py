@@ -49,14 +49,14 @@ def _argument(name: str, value: str) -> str:
 
 def states(context: LogContext) -> list[RankState]:
     dumps: dict[Hashable, list[StacksDumped]] = {}
-    for dump in context.of(StacksDumped):
+    for dump in context.events_of(StacksDumped):
         known = dump.rank if dump.rank is not None else (dump.host, dump.pid) if dump.pid else (dump.file, dump.at)
         loader_worker = any(thread.main and thread.stack.passes("_utils/worker.py") for thread in dump.threads)
         if not loader_worker:
             dumps.setdefault(known, []).append(dump)
     found: dict[Hashable, RankState] = {key: _dumped(history) for key, history in dumps.items()}
     failures = [event for event in context.symptoms if not _is_watchdogs(event)]
-    interrupts = [error for error in context.of(PrintedException) if error.type == "KeyboardInterrupt"]
+    interrupts = [error for error in context.events_of(PrintedException) if error.type == "KeyboardInterrupt"]
     for event in (*failures, *interrupts):
         if event.stack and event.rank is not None and event.rank not in found:
             source = event.source if isinstance(event, PrintedException) else None
@@ -121,7 +121,7 @@ def labels(some: Iterable[RankState]) -> list[Label]:
 
 
 def thread_stacks(context: LogContext) -> list[ThreadStack]:
-    last = {(dump.rank, dump.pid, dump.file): dump for dump in context.of(StacksDumped) if dump.rank is not None}
+    last = {(dump.rank, dump.pid, dump.file): dump for dump in context.events_of(StacksDumped) if dump.rank is not None}
     alike: dict[tuple[str | None, str | None, object], tuple[DumpedThread, set[int]]] = {}
     for dump in last.values():
         for thread in dump.threads:

@@ -11,14 +11,14 @@ MOST_SUSPECTS = 32
 MOST_POSITIONS = 1 << 19
 
 
-class Channel:
+class CollectiveSequence:
     """The collectives of one backend object of a group."""
 
     def __init__(self, number: int, group: Group, device_type: str | None) -> None:
         self.number, self.group, self.device_type = number, group, device_type
         self.reached: dict[int, int] = {}  # by rank: the position of its newest call
         self.reached_at: dict[int, int] = {}  # by rank: the id of that call
-        self.suspects: dict[object, int] = {}  # the first position at which each kind of call differed from another
+        self.mismatch_positions: dict[object, int] = {}  # by kind of call: where it first differed from another
         self._sums: dict[int, tuple[int, int]] = {}  # by rank: how many calls, and their checksum
         self._behind: int | None = None  # the member that lagged last time, and mostly still does
         self._base = 0  # the position of the first slot
@@ -41,12 +41,12 @@ class Channel:
         if balances.any() or balance[places].any():
             balance[places] += balances
             differs |= (arrived[places] >= len(self.group.members)) & (balance[places] != 0)
-        before = len(self.suspects)
+        before = len(self.mismatch_positions)
         if differs.any():
             unique, first = np.unique(kinds[differs], return_index=True)
             for place, kind in sorted(zip(places[differs][first].tolist(), unique.tolist(), strict=True)):
                 self._suspect(kind, place + self._base)
-        return len(self.suspects) - before
+        return len(self.mismatch_positions) - before
 
     def withdraw(self, rank: int, position: int) -> None:
         """The call at that position was rejected, so the rank's next call will take it."""
@@ -59,7 +59,7 @@ class Channel:
         return total if count == self.reached.get(rank) else None
 
     @property
-    def filled(self) -> int:
+    def reached_by_all(self) -> int:
         """The last position that every member has reached."""
         return min(self.reached.values()) if len(self.reached) == len(self.group.members) else 0
 
@@ -83,9 +83,9 @@ class Channel:
         return [call for rank in sorted(self.reached) if (call := self.call(rank, position))]
 
     def _suspect(self, kind: object, position: int) -> None:
-        self.suspects[kind] = min(position, self.suspects.get(kind, position))
-        if len(self.suspects) > MOST_SUSPECTS:
-            del self.suspects[max(self.suspects, key=self.suspects.__getitem__)]
+        self.mismatch_positions[kind] = min(position, self.mismatch_positions.get(kind, position))
+        if len(self.mismatch_positions) > MOST_SUSPECTS:
+            del self.mismatch_positions[max(self.mismatch_positions, key=self.mismatch_positions.__getitem__)]
 
     def _cover(self, low: int, high: int) -> None:
         """Have slots for those positions, and retire the ones that every member has passed."""
@@ -95,7 +95,7 @@ class Channel:
         if self._base <= low and high < end:
             return
         # The last filled position stays: its call may yet be withdrawn.
-        start = min(low, max(self._base, self.filled - 1))
+        start = min(low, max(self._base, self.reached_by_all - 1))
         stop = max(end, high + 1 + min(high - start, MOST_POSITIONS) // 2) if high >= end else end
         start = max(start, stop - 2 * MOST_POSITIONS)
         slots = np.zeros((stop - start, 3), np.int64)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from hangdoctor.analysis.matching.completion_reports import Completion, Reading
+from hangdoctor.analysis.matching.completion_reports import Completion, CompletionSnapshot
 from hangdoctor.analysis.matching.history import MESSAGE, State
 from hangdoctor.analysis.matching.worlds import Call, Process
 from hangdoctor.model import facts
@@ -30,7 +30,7 @@ def of(call: Call) -> Completion:
     if call.id <= process.completions.synchronized.get(call.signature.device, 0) or _was_drained(call):
         return Completion.DONE
     group = call.signature.group
-    state = _reading(process, group).of(call.id) if group in process.completions.by_group else Completion.UNKNOWN
+    state = _snapshot(process, group).of(call.id) if group in process.completions.by_group else Completion.UNKNOWN
     return Completion.UNKNOWN if state is Completion.PENDING and not _still_holds(process, group) else state
 
 
@@ -54,7 +54,7 @@ def open_calls(process: Process) -> list[Call]:
 def oldest_pending(process: Process) -> list[Call]:
     """The first call of each run of calls that the backend reports as pending. It is cheap enough for every tick."""
     groups = [group for group in process.completions.by_group if _still_holds(process, group)]
-    runs = (run for group in groups for run in _reading(process, group).runs)
+    runs = (run for group in groups for run in _snapshot(process, group).runs)
     calls = (process.call(first) for state, first, _ in runs if state is Completion.PENDING)
     return [call for call in calls if call and is_pending(call)]
 
@@ -64,29 +64,29 @@ def _all_done_up_to(process: Process) -> int:
     newest = process.completions.newest
     if newest is None or newest.reason is not None:
         return 0
-    return min([newest.issued, *(run[1] - 1 for group, _ in newest.groups for run in _reading(process, group).runs)])
+    return min([newest.issued, *(run[1] - 1 for group, _ in newest.groups for run in _snapshot(process, group).runs)])
 
 
 def _still_holds(process: Process, group: int) -> bool:
     """Whether the group's last report still counts: no later call, report or orderly exit has outdated it."""
     report, exiting = process.completions.by_group[group], process.exiting
-    if isinstance(report, facts.Queues) and report is not process.completions.newest:
+    if isinstance(report, facts.CompletionStatus) and report is not process.completions.newest:
         return False
     ended_by_choice = exiting is not None and process.crash is None and exiting.at > report.at
     return report.at >= process.completions.newest_queued and not ended_by_choice
 
 
-def _reading(process: Process, group: int) -> Reading:
-    if group not in process.completions.readings:
+def _snapshot(process: Process, group: int) -> CompletionSnapshot:
+    if group not in process.completions.snapshots:
         report = process.completions.by_group[group]
         if isinstance(report, facts.Counters):
-            process.completions.readings[group] = _from_counters(process, report)
+            process.completions.snapshots[group] = _from_counters(process, report)
         else:
             runs = dict(report.groups)[group]
             timed = ((state, _made(process, group, first), _made(process, group, last)) for state, first, last in runs)
             in_ids = tuple((Completion(state), first, last) for state, first, last in timed)
-            process.completions.readings[group] = Reading(report.at, report.issued, in_ids)
-    return process.completions.readings[group]
+            process.completions.snapshots[group] = CompletionSnapshot(report.at, report.issued, in_ids)
+    return process.completions.snapshots[group]
 
 
 def _made(process: Process, group: int, created_ns: int) -> int:
@@ -99,17 +99,17 @@ def _made(process: Process, group: int, created_ns: int) -> int:
     return 0
 
 
-def _from_counters(process: Process, counters: facts.Counters) -> Reading:
+def _from_counters(process: Process, counters: facts.Counters) -> CompletionSnapshot:
     """With messages or batches the counters mix two sequences, and say nothing."""
     own = process.calls_before(counters.at + 1, MOST_OPEN_CALLS)
     covered = [call for call in own if call.signature.group == counters.group and call.rules.queued]
     covered = [call for call in covered if call.returned and not call.flags & CallFlag.CAPTURED]
     pending = counters.enqueued - max(counters.completed, 0)
-    mixed = any(call.channel == MESSAGE or call.batched for call in covered)
-    if not covered or not counters.exact or mixed or not 0 <= pending <= len(covered):
-        return Reading(counters.at, 0)
+    has_several_fifos = any(call.sequence == MESSAGE or call.batched for call in covered)
+    if not covered or not counters.exact or has_several_fifos or not 0 <= pending <= len(covered):
+        return CompletionSnapshot(counters.at, 0)
     runs = ((Completion.PENDING, covered[-pending].id, covered[-1].id),) if pending else ()
-    return Reading(counters.at, covered[-1].id, runs)
+    return CompletionSnapshot(counters.at, covered[-1].id, runs)
 
 
 def _returned_after_blocking(call: Call) -> bool:
@@ -123,5 +123,7 @@ def _was_drained(call: Call) -> bool:
     process, membership = call.process, call.membership
     if process.crash is not None or process.failed_waits:
         return False
-    closed = any(each and each.closed and not each.closed_in_error for each in (membership, membership.home))
+    closed = any(
+        each and each.closed and not each.closed_in_error for each in (membership, membership.world_membership)
+    )
     return closed or (process.gone and process.exiting is not None and not process.exiting.code)

@@ -15,15 +15,15 @@ class Completion(Enum):
 
 
 @dataclass(frozen=True, slots=True)
-class Reading:
+class CompletionSnapshot:
     """What the backend said of one group at one moment, in the ids of our calls."""
 
     at: int
-    issued: int  # the calls up to this one are done, apart from those in `runs`
+    done_through: int  # the calls up to this one are done, apart from those in `runs`
     runs: tuple[tuple[Completion, int, int], ...] = ()  # with the first and the last call
 
     def of(self, call: int) -> Completion:
-        unlisted = Completion.DONE if call <= self.issued else Completion.UNKNOWN
+        unlisted = Completion.DONE if call <= self.done_through else Completion.UNKNOWN
         return next((state for state, first, last in self.runs if first <= call <= last), unlisted)
 
 
@@ -32,13 +32,13 @@ class CompletionReports:
         self.synchronized: dict[str | None, int] = {}  # by device: the newest call that a synchronisation covers
         self.newest_queued = 0
         self.reason: str | None = None  # why the backend cannot be asked
-        self.by_group: dict[int, facts.Queues | facts.Counters] = {}  # the latest report of each
-        self.newest: facts.Queues | None = None
-        self.readings: dict[int, Reading] = {}  # by group; a cache that new reports and new calls clear
+        self.by_group: dict[int, facts.CompletionStatus | facts.Counters] = {}  # the latest report of each
+        self.newest: facts.CompletionStatus | None = None
+        self.snapshots: dict[int, CompletionSnapshot] = {}  # by group; a cache that new reports and new calls clear
 
-    def take(self, fact: facts.Queues | facts.Counters) -> bool:
+    def take(self, fact: facts.CompletionStatus | facts.Counters) -> bool:
         """Returns whether it shows that something has completed."""
-        self.readings.clear()
+        self.snapshots.clear()
         if isinstance(fact, facts.Counters):
             earlier = self.by_group.get(fact.group)
             highest = earlier.completed if isinstance(earlier, facts.Counters) else -1
@@ -50,5 +50,5 @@ class CompletionReports:
         return before is not None and bool(fact.groups) and not _oldest(before) <= _oldest(fact)
 
 
-def _oldest(report: facts.Queues) -> set[tuple[int, int]]:
+def _oldest(report: facts.CompletionStatus) -> set[tuple[int, int]]:
     return {(group, first) for group, runs in report.groups for state, first, _ in runs if state == "pending"}

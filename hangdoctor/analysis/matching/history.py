@@ -19,8 +19,8 @@ COLUMNS = {
     "flags": "u1",
     "entered_ns": "i8",
     "state": "u2",
-    "channel": "i4",  # -1 for a message, -2 for a call that is not paired at all
-    "turn": "i8",  # a message's position among those that it can pair with
+    "sequence": "i4",  # -1 for a message, -2 for a call that is not paired at all
+    "fifo_index": "i8",  # a message's position among those that it can pair with
     "wait_id": "i8",  # of the first wait for it, or 0
     "wait_thread": "u2",
 }
@@ -103,9 +103,9 @@ class History:
         """A mask of the later calls that have been waited for."""
         return np.asarray((self["id"] > at) & is_waited(self["state"]))
 
-    def on(self, channel: int) -> Table:
-        """The rows of a channel's calls."""
-        return np.flatnonzero((self["channel"] == channel) & ~self.having(State.REJECTED))
+    def on(self, sequence: int) -> Table:
+        """The rows of a sequence's calls."""
+        return np.flatnonzero((self["sequence"] == sequence) & ~self.having(State.REJECTED))
 
     @property
     def overfull(self) -> bool:

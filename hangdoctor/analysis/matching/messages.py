@@ -27,36 +27,36 @@ class PeerQueue:
 
     group: Group
     ends: tuple[int, int]  # global ranks: sender, receiver
-    # A lane holds what can pair: one per tag, or per communicator where tags are ignored.
-    lanes: dict[object, tuple[deque[Entry], deque[Entry]]] = field(default_factory=dict)
+    # A FIFO holds what can pair: one per tag, or per communicator where tags are ignored.
+    fifos: dict[object, tuple[deque[Entry], deque[Entry]]] = field(default_factory=dict)
     reached: list[int] = field(default_factory=lambda: [0, 0])
     reached_at: list[int] = field(default_factory=lambda: [0, 0])
-    first_lane: object = None
-    mixed: bool = False  # it has had more than one lane, or a receive from any source
+    first_fifo: object = None
+    has_several_fifos: bool = False  # it has had more than one FIFO, or a receive from any source
     gapped: bool = False  # messages were lost from a log
-    confused: bool = False  # too many are unpaired, or one was withdrawn after it had paired
-    turns: dict[tuple[object, int], int] = field(default_factory=dict)
+    pairing_abandoned: bool = False  # too many are unpaired, or one was withdrawn after it had paired
+    fifo_indexes: dict[tuple[object, int], int] = field(default_factory=dict)
     disagreements: dict[object, tuple[Call, Call]] = field(default_factory=dict)
 
     @property
-    def blind(self) -> bool:
-        """After a loss, messages pair by their numbers. With several lanes those say nothing, so nothing is known."""
-        return self.confused or (self.gapped and self.mixed)
+    def pairing_unknown(self) -> bool:
+        """After a loss, messages pair by their numbers. With several FIFOs those say nothing, so nothing is known."""
+        return self.pairing_abandoned or (self.gapped and self.has_several_fifos)
 
-    def add(self, side: int, lane: object, entry: Entry) -> int:
+    def add(self, side: int, fifo: object, entry: Entry) -> int:
         """Returns how many new disagreements the message makes."""
         index = entry[0]
         if not self.reached_at[SENDS] and not self.reached_at[RECEIVES]:
-            self.first_lane = lane
-        self.mixed |= lane != self.first_lane or not index
+            self.first_fifo = fifo
+        self.has_several_fifos |= fifo != self.first_fifo or not index
         self.reached_at[side] = entry[1]
         if index:
             self.gapped |= index > self.reached[side] + 1
             self.reached[side] = index
-        if self.blind:
-            self.lanes.clear()
+        if self.pairing_unknown:
+            self.fifos.clear()
             return 0
-        queues = self.lanes.get(lane) or self.lanes.setdefault(lane, (deque(), deque()))
+        queues = self.fifos.get(fifo) or self.fifos.setdefault(fifo, (deque(), deque()))
         other = queues[1 - side]
         if self.gapped:
             while other and other[0][0] < index:
@@ -65,54 +65,54 @@ class PeerQueue:
                 return 0  # its partner was lost
         if not other:
             queues[side].append(entry)
-            self.confused |= len(queues[side]) > MOST_UNPAIRED or len(self.lanes) > MOST_UNPAIRED
+            self.pairing_abandoned |= len(queues[side]) > MOST_UNPAIRED or len(self.fifos) > MOST_UNPAIRED
             return 0
         partner = other.popleft()
-        if not other and self.mixed:
-            del self.lanes[lane]
+        if not other and self.has_several_fifos:
+            del self.fifos[fifo]
         if partner[2] == entry[2]:
             return 0
         return self._disagree(side, entry, partner)
 
     def would_pair(self, side: int) -> bool:
         """Whether that side's next message has been answered already, or we cannot see its peer."""
-        return self.reached[1 - side] > self.reached[side] or self.mixed or self.process(1 - side) is None
+        return self.reached[1 - side] > self.reached[side] or self.has_several_fifos or self.process(1 - side) is None
 
-    def follows(self, side: int, lane: object, indexes: list[int]) -> bool:
-        """Whether messages with those numbers simply carry on in the only lane that there has been."""
-        in_lane = lane == self.first_lane or self.reached_at == [0, 0]
+    def follows(self, side: int, fifo: object, indexes: list[int]) -> bool:
+        """Whether messages with those numbers simply carry on in the only FIFO that there has been."""
+        in_fifo = fifo == self.first_fifo or self.reached_at == [0, 0]
         start = self.reached[side] + 1
-        plain = in_lane and not (self.mixed or self.gapped or self.confused)
+        plain = in_fifo and not (self.has_several_fifos or self.gapped or self.pairing_abandoned)
         return plain and indexes == list(range(start, start + len(indexes)))
 
-    def add_run(self, side: int, lane: object, entries: list[Entry]) -> int:
+    def add_run(self, side: int, fifo: object, entries: list[Entry]) -> int:
         """As `add` for each of them, but many times as fast. Only for messages of which `follows` holds."""
-        self.first_lane, (self.reached[side], self.reached_at[side], _) = lane, entries[-1]
-        queues = self.lanes.get(lane) or self.lanes.setdefault(lane, (deque(), deque()))
+        self.first_fifo, (self.reached[side], self.reached_at[side], _) = fifo, entries[-1]
+        queues = self.fifos.get(fifo) or self.fifos.setdefault(fifo, (deque(), deque()))
         other = queues[1 - side]
         partners = [other.popleft() for _ in range(min(len(other), len(entries)))]
         queues[side].extend(entries[len(partners) :])
-        self.confused |= len(queues[side]) > MOST_UNPAIRED
+        self.pairing_abandoned |= len(queues[side]) > MOST_UNPAIRED
         if list(map(_terms, partners)) == list(map(_terms, entries[: len(partners)])):
             return 0
         pairs = zip(entries, partners, strict=False)
         return sum(self._disagree(side, entry, partner) for entry, partner in pairs if entry[2] != partner[2])
 
-    def turn(self, side: int, lane: object, index: int, added: int = 1) -> int:
-        """The position in its lane of the last message that was just added. Only for backends with few lanes."""
-        self.turns[lane, side] = self.turns.get((lane, side), 0) + added
-        return index if self.gapped else self.turns[lane, side]
+    def fifo_index(self, side: int, fifo: object, index: int, added: int = 1) -> int:
+        """The position in its FIFO of the last message that was just added. Only for backends with few FIFOs."""
+        self.fifo_indexes[fifo, side] = self.fifo_indexes.get((fifo, side), 0) + added
+        return index if self.gapped else self.fifo_indexes[fifo, side]
 
     def withdraw(self, side: int, call: int, index: int) -> None:
         if self.reached[side] == index:
             self.reached[side] -= 1
-        for lane, queues in self.lanes.items():
+        for fifo, queues in self.fifos.items():
             if queues[side] and queues[side][-1][1] == call:
                 queues[side].pop()
-                if (lane, side) in self.turns:
-                    self.turns[lane, side] -= 1
+                if (fifo, side) in self.fifo_indexes:
+                    self.fifo_indexes[fifo, side] -= 1
                 return
-        self.confused = True
+        self.pairing_abandoned = True
         self.disagreements = {k: pair for k, pair in self.disagreements.items() if pair[side].id != call}
 
     def swapped(self) -> list[tuple[Call, Call]]:
@@ -126,7 +126,7 @@ class PeerQueue:
 
     def unpaired(self, side: int) -> Iterator[int]:
         """The ids of that side's calls that nothing has answered."""
-        for queues in () if self.blind else self.lanes.values():
+        for queues in () if self.pairing_unknown else self.fifos.values():
             yield from (entry[1] for entry in queues[side] if not self.gapped or entry[0] > self.reached[1 - side])
 
     def _disagree(self, side: int, entry: Entry, partner: Entry) -> int:
@@ -146,30 +146,34 @@ class PeerQueue:
 class Route(NamedTuple):
     """Where the messages of one site go."""
 
-    link: PeerQueue | None  # None while the peer is not known
+    peer_queue: PeerQueue | None  # None while the peer is not known
     side: int
-    lane: object
+    fifo: object
     terms: Terms
-    counted: bool  # its turns are needed
+    counted: bool  # its FIFO indexes are needed
 
 
-def pair_runs(routes: dict[int, Route], codes: Table, calls: Table, turns: Table, rows: Table) -> tuple[Table, int]:
+def pair_runs(
+    routes: dict[int, Route], codes: Table, calls: Table, fifo_indexes: Table, rows: Table
+) -> tuple[Table, int]:
     """Pair the plain runs among one process's messages. Returns a mask of the others, and the new disagreements."""
-    by_link: dict[PeerQueue | None, list[int]] = {}
+    by_peer_queue: dict[PeerQueue | None, list[int]] = {}
     for code, route in routes.items():
-        by_link.setdefault(route.link, []).append(code)
+        by_peer_queue.setdefault(route.peer_queue, []).append(code)
     rest, mismatches = np.ones(len(codes), bool), 0
-    for link, own in by_link.items():
-        _, side, lane, _, counted = routes[own[0]]
-        if link is None or any((routes[code].side, routes[code].lane) != (side, lane) for code in own):
+    for queue, own in by_peer_queue.items():
+        _, side, fifo, _, counted = routes[own[0]]
+        if queue is None or any((routes[code].side, routes[code].fifo) != (side, fifo) for code in own):
             continue
         chosen = np.flatnonzero(codes == own[0] if len(own) == 1 else np.isin(codes, own))
         indexes = calls["index"][chosen].tolist()
-        if link.follows(side, lane, indexes):
+        if queue.follows(side, fifo, indexes):
             terms = map({code: routes[code].terms for code in own}.__getitem__, codes[chosen].tolist())
-            mismatches += link.add_run(side, lane, list(zip(indexes, calls["id"][chosen].tolist(), terms, strict=True)))
+            mismatches += queue.add_run(
+                side, fifo, list(zip(indexes, calls["id"][chosen].tolist(), terms, strict=True))
+            )
             rest[chosen] = False
             if counted:
-                last = link.turn(side, lane, indexes[-1], len(chosen))
-                turns[rows[chosen]] = np.arange(last + 1 - len(chosen), last + 1)
+                last = queue.fifo_index(side, fifo, indexes[-1], len(chosen))
+                fifo_indexes[rows[chosen]] = np.arange(last + 1 - len(chosen), last + 1)
     return rest, mismatches

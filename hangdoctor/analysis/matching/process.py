@@ -15,10 +15,10 @@ from hangdoctor.model.stacks import Stack
 
 MOST_KEPT = 64  # of each kind of rare thing
 MOST_SITES = 20_000
-Token = tuple[str, str | None, Stack | None]
+CallKey = tuple[str, str | None, Stack | None]
 
 
-def token(site: Site) -> Token:
+def call_key(site: Site) -> CallKey:
     """What makes two calls the same call of the program, whatever their sizes."""
     return site.signature.op, site.signature.label, site.stack
 
@@ -41,13 +41,13 @@ class ProcessLog:
         self.ended: facts.Ended | None = None
         self.stopped = False
         self.stopped_ns: int | None = None  # when its log was ended, at a stop or a stall
-        self.blind: facts.Blind | None = None
+        self.recording_ended: facts.RecordingEnded | None = None
         self.crash: facts.Raised | None = None
         self.errors: deque[facts.Raised] = deque(maxlen=MOST_KEPT)  # of calls, waits and helper threads
         self.samples: deque[facts.Sampled] = deque(maxlen=3)
         self.vitals: deque[facts.Vitals] = deque(maxlen=3)
         self.models: deque[facts.ModelWrapped] = deque(maxlen=8)
-        self.unfinished: facts.ReductionUnfinished | None = None
+        self.unfinished_reduction: facts.ReductionUnfinished | None = None
         self.unordered: list[facts.Unordered] = []
         self.completions = CompletionReports()
         self.devices: dict[str, str | None] = {}
@@ -60,14 +60,14 @@ class ProcessLog:
         self.newest: dict[int, int] = {}  # by thread: its newest call or mark
         self.last_id = 0  # of anything that it did
         self.lost_before = 0  # some calls below this id are missing
-        self.counts: Counter[Token] = Counter()
-        self.used: set[tuple[object, ...]] = set()  # communicators and connections
+        self.counts: Counter[CallKey] = Counter()
+        self.used_communicators: set[tuple[object, ...]] = set()  # communicators and connections
         self.captures = False
 
     def observes(self, what: str) -> bool:
         return self.started is not None and what in self.started.observes
 
-    def variable(self, name: str) -> int | None:
+    def env_int(self, name: str) -> int | None:
         """The value of an environment variable at its start, if that is a whole number."""
         text = dict(self.started.env).get(name, "") if self.started else ""
         return int(text) if text.isascii() and text.isdigit() else None
@@ -88,7 +88,7 @@ class ProcessLog:
     @property
     def log_is_complete(self) -> bool:
         """Whether its log is known to reach to where it stands, so that a call that is not there was not made."""
-        if self.blind is not None or not self.observes("calls"):
+        if self.recording_ended is not None or not self.observes("calls"):
             return False
         looked_at = bool(self.vitals) and self.vitals[-1].at > self.last_id
         return self.gone or self.stopped or self.exiting is not None or self.sample is not None or looked_at
@@ -100,10 +100,10 @@ class ProcessLog:
             self.waits.clear()
         rows = self.history.extend(track)
         self.history.mark(track.marks)
-        self.completions.readings.clear()
+        self.completions.snapshots.clear()
         if len(self.counts) < MOST_SITES:
             for site, count in zip(track.sites, np.bincount(track.calls["site"]).tolist(), strict=False):
-                self.counts[token(site)] += count
+                self.counts[call_key(site)] += count
         self._follow_threads(track)
         return rows
 
@@ -153,8 +153,8 @@ class ProcessLog:
                 self.ended = self.ended or fact
             case facts.Stopped():
                 self.stopped, self.stopped_ns = True, fact.time_ns
-            case facts.Blind():
-                self.blind = self.blind or fact
+            case facts.RecordingEnded():
+                self.recording_ended = self.recording_ended or fact
             case facts.Raised(ends="process"):
                 self.crash = fact
             case facts.Raised():
@@ -166,7 +166,7 @@ class ProcessLog:
             case facts.ModelWrapped():
                 self.models.append(fact)
             case facts.ReductionUnfinished():
-                self.unfinished = fact
+                self.unfinished_reduction = fact
             case facts.Unordered():
                 self.unordered.append(fact)
             case facts.DeviceUsed():

@@ -32,7 +32,7 @@ class WorldRegistry:
             membership._rules.clear()
             if fact.fingerprint is not None and membership.world is not None:
                 self._sort_by_fingerprint(membership, fact.fingerprint)
-            if membership.ready and membership.group is None and membership.home is None:
+            if membership.ready and membership.group is None and membership.world_membership is None:
                 self._place(membership)
         elif isinstance(fact, facts.GroupClosing):
             membership.closing = fact
@@ -44,8 +44,8 @@ class WorldRegistry:
         if fact.world is None:
             self._forget_failed_tries(process)
             self._claim(membership, fact.rank, fact.size)
-        elif (home := process.memberships.get(fact.world)) and home.world:
-            membership.home, membership.world, membership.rank = home, home.world, home.rank
+        elif (in_world := process.memberships.get(fact.world)) and in_world.world:
+            membership.world_membership, membership.world, membership.rank = in_world, in_world.world, in_world.rank
         else:
             return
         process.memberships[fact.group] = membership
@@ -54,7 +54,7 @@ class WorldRegistry:
         if membership.group is not None:
             return
         membership.name = fact.name
-        if membership.home is not None:
+        if membership.world_membership is not None:
             membership.ranks = fact.ranks if fact.ranks is not None else membership.ranks
         elif membership.world is None:
             self._claim(membership, fact.rank, fact.size)
@@ -65,14 +65,15 @@ class WorldRegistry:
         if world is None or membership.rank not in membership.members:
             return
         key: tuple[object, ...] = ()
-        if membership.home is not None:
+        if membership.world_membership is not None:
             whole = membership.ranks is None or membership.ranks == listed(range(world.size))
             named = (membership.name, None if whole else membership.ranks)
-            membership.home.names[named] += 1  # a hashed name comes back once its group has been destroyed
-            key = (*named, membership.home.names[named])
+            membership.world_membership.names[named] += 1  # a hashed name comes back once its group has been destroyed
+            key = (*named, membership.world_membership.names[named])
         if key not in world.groups:
             role = None if membership.opening.role in ("undefined", "default_pg") else membership.opening.role
-            world.groups[key] = Group(world, membership.name, membership.members, membership.home is None, role)
+            is_default = membership.world_membership is None
+            world.groups[key] = Group(world, membership.name, membership.members, is_default, role)
         membership.group, membership.group_rank = world.groups[key], membership.members.index(membership.rank)
         membership.group.memberships.setdefault(membership.rank, membership)
 
@@ -129,7 +130,7 @@ class WorldRegistry:
     def _forget_failed_tries(self, process: Process) -> None:
         """A process that tries again may meet the peers that still wait from before, so its failure is no world."""
         for number, membership in list(process.memberships.items()):
-            if membership.home is not None or not membership.failed:
+            if membership.world_membership is not None or not membership.failed:
                 continue
             peers = membership.world.memberships if membership.world else []
             if not any(peer.ready and peer.rules("cpu").creation_waits for peer in peers):  # they have met this try
@@ -174,7 +175,7 @@ def _in_python_store(membership: Membership) -> bool:
 
 def _may_be_one_of_several(membership: Membership, size: int) -> bool:
     """Whether the launcher has started more processes than this world takes, and no prefix names its Python store."""
-    more = (membership.process.variable("WORLD_SIZE") or 0) > size
+    more = (membership.process.env_int("WORLD_SIZE") or 0) > size
     return more and _in_python_store(membership) and "/" not in (membership.opening.store or "")
 
 

@@ -11,12 +11,12 @@ from dataclasses import replace
 import numpy as np
 
 from hangdoctor.analysis.knowledge import agreement
-from hangdoctor.analysis.knowledge.backends import Rules
-from hangdoctor.analysis.matching.collectives import Channel
-from hangdoctor.analysis.matching.first_calls import FirstCalls
+from hangdoctor.analysis.knowledge.backends import BackendRules
+from hangdoctor.analysis.matching.collectives import CollectiveSequence
 from hangdoctor.analysis.matching.history import MESSAGE, UNPAIRED, State
 from hangdoctor.analysis.matching.messages import RECEIVES, SENDS, PeerQueue, Route, pair_runs
 from hangdoctor.analysis.matching.process import MOST_KEPT
+from hangdoctor.analysis.matching.recording_prefix import RecordingPrefix
 from hangdoctor.analysis.matching.registry import WorldRegistry
 from hangdoctor.analysis.matching.worlds import Call, Group, Membership, Process
 from hangdoctor.model import facts
@@ -26,7 +26,7 @@ from hangdoctor.model.ops import SEND, Signature
 from hangdoctor.settings import Judging
 
 
-def on_pair_communicator(rules: Rules, batched: bool) -> bool:
+def on_pair_communicator(rules: BackendRules, batched: bool) -> bool:
     return rules.pair_communicators and not batched
 
 
@@ -38,8 +38,8 @@ class Replay:
         self.judging, self.predicting = judging, predicting
         self.registry = WorldRegistry(judging if predicting else Judging())
         self.processes: dict[str, Process] = {}
-        self.channels: list[Channel] = []
-        self.links: dict[tuple[Group, str | None, int, int], PeerQueue] = {}
+        self.sequences: list[CollectiveSequence] = []
+        self.peer_queues: dict[tuple[Group, str | None, int, int], PeerQueue] = {}
         self.any_source: dict[tuple[Process, int], Call] = {}  # receives whose sender is not known yet
         self.dropped: dict[tuple[Process, object], Call] = {}  # the first dropped handle of each place
         self.sources: dict[str, str] = {}
@@ -49,12 +49,12 @@ class Replay:
         self.mismatches = 0  # rises whenever calls may have disagreed
         self.completions = 0  # rises whenever something has completed, or queued calls have paired off
         self.progress = 0  # rises whenever communication may have moved
-        self.first_calls = FirstCalls() if judging.as_nccl and not predicting else None
-        self._channels: dict[tuple[Group, str | None], Channel] = {}
+        self.recording_prefix = RecordingPrefix() if judging.as_nccl and not predicting else None
+        self._sequences: dict[tuple[Group, str | None], CollectiveSequence] = {}
 
     def advance(self, evidence: Evidence) -> None:
-        if self.first_calls is not None:
-            self.first_calls.add(evidence)
+        if self.recording_prefix is not None:
+            self.recording_prefix.add(evidence)
         for fact in evidence.facts:
             self._take_fact(fact)
         for track in evidence.tracks:
@@ -65,22 +65,22 @@ class Replay:
 
     def prediction(self) -> Replay:
         """The first calls, paired by NCCL's rules as if none had run yet."""
-        assert self.first_calls is not None
+        assert self.recording_prefix is not None
         replay = Replay(self.judging, predicting=True)
-        replay.advance(self.first_calls.evidence())
+        replay.advance(self.recording_prefix.evidence())
         return replay
 
-    def channel(self, group: Group, device_type: str | None) -> Channel:
-        if (group, device_type) not in self._channels:
-            self._channels[group, device_type] = Channel(len(self.channels), group, device_type)
-            self.channels.append(self._channels[group, device_type])
-        return self._channels[group, device_type]
+    def sequence(self, group: Group, device_type: str | None) -> CollectiveSequence:
+        if (group, device_type) not in self._sequences:
+            self._sequences[group, device_type] = CollectiveSequence(len(self.sequences), group, device_type)
+            self.sequences.append(self._sequences[group, device_type])
+        return self._sequences[group, device_type]
 
-    def link(self, membership: Membership, signature: Signature, peer: int) -> PeerQueue:
+    def peer_queue(self, membership: Membership, signature: Signature, peer: int) -> PeerQueue:
         assert membership.group is not None
         ends = (membership.rank, peer) if signature.op == SEND else (peer, membership.rank)
         key = (membership.group, signature.sequence, *ends)
-        return self.links.get(key) or self.links.setdefault(key, PeerQueue(membership.group, ends))
+        return self.peer_queues.get(key) or self.peer_queues.setdefault(key, PeerQueue(membership.group, ends))
 
     def _process(self, name: str) -> Process:
         return self.processes.get(name) or self.processes.setdefault(name, Process(name))
@@ -93,7 +93,7 @@ class Replay:
             self.sources.setdefault(fact.file, fact.text)
             return
         process = self._process(fact.process)
-        if isinstance(fact, (facts.Queues, facts.Counters)):
+        if isinstance(fact, (facts.CompletionStatus, facts.Counters)):
             self._moved(process.completions.take(fact))
         elif isinstance(fact, (facts.GroupOpening, facts.GroupOpened, facts.GroupClosed)):
             self.progress += 1
@@ -117,8 +117,8 @@ class Replay:
         history, calls = process.history, track.calls
         memberships = [_membership(process, site.signature) for site in track.sites]
         sites = list(zip(memberships, (site.signature for site in track.sites), strict=True))
-        channels = np.array([self._channel_of(*site) for site in sites], np.int32)
-        history["channel"][rows] = of_call = channels[calls["site"]]
+        sequences = np.array([self._sequence_of(*site) for site in sites], np.int32)
+        history["sequence"][rows] = of_call = sequences[calls["site"]]
         process.captures |= bool((calls["flags"] & CallFlag.CAPTURED.value).any())
         accepted = history["state"][rows] & State.REJECTED.value == 0
         queued = np.array([bool(each and each.rules(signature.device_type).queued) for each, signature in sites], bool)
@@ -128,14 +128,14 @@ class Replay:
         self._pair_collectives(track, memberships, np.where(accepted, of_call, UNPAIRED))
         self._pair_messages(process, track, memberships, np.flatnonzero(accepted & (of_call == MESSAGE)), rows.start)
 
-    def _channel_of(self, membership: Membership | None, signature: Signature) -> int:
+    def _sequence_of(self, membership: Membership | None, signature: Signature) -> int:
         if membership is None or membership.group is None:
             return UNPAIRED
-        return MESSAGE if signature.is_p2p else self.channel(membership.group, signature.sequence).number
+        return MESSAGE if signature.is_p2p else self.sequence(membership.group, signature.sequence).number
 
-    def _pair_collectives(self, track: Track, memberships: list[Membership | None], channels: Table) -> None:
+    def _pair_collectives(self, track: Track, memberships: list[Membership | None], sequences: Table) -> None:
         values = np.zeros((len(memberships), 3), np.int64)
-        by_channel: dict[int, Membership] = {}
+        by_sequence: dict[int, Membership] = {}
         for number, (membership, site) in enumerate(zip(memberships, track.sites, strict=True)):
             signature = site.signature
             if membership is not None and membership.group is not None and not signature.is_p2p:
@@ -143,16 +143,17 @@ class Replay:
                 key = agreement.key(agreement.terms(signature, size))
                 balance = agreement.balance(signature, membership.group_rank, size)
                 values[number] = key, balance, hash((signature.op, signature.reduce_op, site.stack))
-                by_channel[self.channel(membership.group, signature.sequence).number] = membership
-                membership.process.used.add((membership.group, signature.sequence))
-        for number, membership in by_channel.items():
-            calls = track.calls.compress(channels == number)
+                by_sequence[self.sequence(membership.group, signature.sequence).number] = membership
+                membership.process.used_communicators.add((membership.group, signature.sequence))
+        for number, membership in by_sequence.items():
+            calls = track.calls.compress(sequences == number)
             if len(calls):
                 keys, balances, kinds = values[calls["site"]].T
-                channel = self.channels[number]
-                if membership.rules(channel.device_type).queued:  # a host whose calls no peer answers makes no progress
-                    self._moved(not channel.lags(int(calls["index"][0]), apart_from=membership.rank))
-                self.mismatches += channel.add(membership.rank, calls["id"], calls["index"], keys, balances, kinds)
+                sequence = self.sequences[number]
+                # A host whose calls no peer answers makes no progress.
+                if membership.rules(sequence.device_type).queued:
+                    self._moved(not sequence.lags(int(calls["index"][0]), apart_from=membership.rank))
+                self.mismatches += sequence.add(membership.rank, calls["id"], calls["index"], keys, balances, kinds)
 
     def _pair_messages(
         self, process: Process, track: Track, memberships: list[Membership | None], rows: Table, base: int
@@ -166,9 +167,9 @@ class Replay:
             membership = memberships[code // 2]
             assert membership is not None
             routes[code] = self._route(membership, track.sites[code // 2].signature, bool(code % 2))
-        turns = process.history["turn"][base:]
-        if not self.any_source and all(route.link is not None for route in routes.values()):
-            rest, mismatches = pair_runs(routes, codes, calls, turns, rows)
+        fifo_indexes = process.history["fifo_index"][base:]
+        if not self.any_source and all(route.peer_queue is not None for route in routes.values()):
+            rest, mismatches = pair_runs(routes, codes, calls, fifo_indexes, rows)
             self.mismatches += mismatches
             if not rest.any():
                 return
@@ -180,11 +181,11 @@ class Replay:
         ):
             while senders and senders[-1][0] < call:
                 self._resolve(process, *senders.pop()[1:])
-            link, side, lane, terms, counted = routes[code]
-            if link is not None:
-                self.mismatches += link.add(side, lane, (index, call, terms))
+            queue, side, fifo, terms, counted = routes[code]
+            if queue is not None:
+                self.mismatches += queue.add(side, fifo, (index, call, terms))
                 if counted:
-                    turns[row] = link.turn(side, lane, index)
+                    fifo_indexes[row] = queue.fifo_index(side, fifo, index)
             elif track.sites[code // 2].signature.peer is None and (open_call := process.call(call)):
                 self.any_source[process, call] = open_call
         for _, call, sender in reversed(senders):
@@ -193,32 +194,32 @@ class Replay:
     def _route(self, membership: Membership, signature: Signature, batched: bool) -> Route:
         assert membership.group is not None
         rules, peer = membership.rules(signature.device_type), membership.group.global_rank(signature.peer)
-        link = None if peer is None else self.link(membership, signature, peer)
+        queue = None if peer is None else self.peer_queue(membership, signature, peer)
         on_pair = on_pair_communicator(rules, batched)
-        if link is not None:
-            communicator = (membership.group, signature.sequence, *(sorted(link.ends) if on_pair else ()))
-            membership.process.used.update({communicator, (*communicator, link.ends)})
-        side, lane = SENDS if signature.op == SEND else RECEIVES, signature.tag if rules.tags else on_pair
-        self._moved(rules.queued and (link is None or link.would_pair(side)))
+        if queue is not None:
+            communicator = (membership.group, signature.sequence, *(sorted(queue.ends) if on_pair else ()))
+            membership.process.used_communicators.update({communicator, (*communicator, queue.ends)})
+        side, fifo = SENDS if signature.op == SEND else RECEIVES, signature.tag if rules.tags else on_pair
+        self._moved(rules.queued and (queue is None or queue.would_pair(side)))
         terms = hash(agreement.terms(signature, 0)), signature.tag
-        return Route(link, side, lane, terms, self.predicting or not rules.tags)
+        return Route(queue, side, fifo, terms, self.predicting or not rules.tags)
 
     def _resolve(self, process: Process, call_id: int, sender: int) -> None:
         """A receive from any source pairs once its wait has said who sent."""
         if call := self.any_source.pop((process, call_id), None):
             route = self._route(call.membership, replace(call.signature, peer=sender - 1), call.batched)
-            if route.link is not None:
-                self.mismatches += route.link.add(route.side, route.lane, (0, call_id, route.terms))
+            if route.peer_queue is not None:
+                self.mismatches += route.peer_queue.add(route.side, route.fifo, (0, call_id, route.terms))
 
     def _withdraw(self, call: Call | None) -> None:
         """Only for a call that was paired before its rejection was known."""
         if call is None or self.any_source.pop((call.process, call.id), None) is not None:
             return
-        if call.channel >= 0:
-            self.channels[call.channel].withdraw(call.rank, call.index)
+        if call.sequence >= 0:
+            self.sequences[call.sequence].withdraw(call.rank, call.index)
         elif call.peer is not None:
             side = SENDS if call.signature.op == SEND else RECEIVES
-            self.link(call.membership, call.signature, call.peer).withdraw(side, call.id, call.index)
+            self.peer_queue(call.membership, call.signature, call.peer).withdraw(side, call.id, call.index)
 
     def _drop(self, process: Process, call_id: int) -> None:
         row = process.history.row(call_id)
@@ -231,14 +232,15 @@ class Replay:
         yield from (wait.call for wait in (*process.waits.values(), *process.failed_waits))
         yield from (call for fact in process.unordered for call in (fact.call, fact.earlier_call))
         yield from process.polls
-        for link in self.links.values():
+        for queue in self.peer_queues.values():
             for side in (SENDS, RECEIVES):
-                if link.process(side) is process:
-                    yield from (call for call, _ in zip(link.unpaired(side), range(MOST_KEPT), strict=False))
-        for channel in self.channels:
-            if process in channel.group.world.ranks:
-                rows = process.history.on(channel.number)
-                wanted = np.isin(process.history["index"][rows], [*channel.suspects.values(), channel.filled + 1])
+                if queue.process(side) is process:
+                    yield from (call for call, _ in zip(queue.unpaired(side), range(MOST_KEPT), strict=False))
+        for sequence in self.sequences:
+            if process in sequence.group.world.ranks:
+                rows = process.history.on(sequence.number)
+                positions = [*sequence.mismatch_positions.values(), sequence.reached_by_all + 1]
+                wanted = np.isin(process.history["index"][rows], positions)
                 yield from process.history["id"][rows[wanted]].tolist()
 
 

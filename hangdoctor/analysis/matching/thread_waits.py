@@ -23,7 +23,7 @@ class HostWait:
     call: Call
     stack: Stack | None
     timeout_s: float | None = None
-    hidden: bool = False
+    unrecorded: bool = False
     failed: bool = False
 
 
@@ -64,11 +64,11 @@ def _unrecorded(process: Process, thread: int) -> list[HostWait]:
         return []
     calls = process.last_calls(MOST_HIDDEN_CALLS, thread)
     under = [call for call in calls if _is_unwatched(call) and call.stack and _lies_under(call.stack, stack)]
-    return [HostWait(thread, call, stack, hidden=True, failed=crash is not None) for call in _last_step(under)]
+    return [HostWait(thread, call, stack, unrecorded=True, failed=crash is not None) for call in _last_step(under)]
 
 
 def _is_unwatched(call: Call) -> bool:
-    return call.is_handed_on and not call.state & State.WAITING
+    return call.wait_is_unobservable and not call.state & State.WAITING
 
 
 def _lies_under(call: Stack, thread: Stack) -> bool:

@@ -10,7 +10,7 @@ from functools import lru_cache
 import numpy as np
 
 from hangdoctor.analysis.knowledge import backends
-from hangdoctor.analysis.knowledge.backends import Rules
+from hangdoctor.analysis.knowledge.backends import BackendRules
 from hangdoctor.analysis.matching.history import State, is_waited
 from hangdoctor.analysis.matching.process import ProcessLog
 from hangdoctor.model import facts
@@ -49,7 +49,7 @@ class World:
         return [rank for rank in range(self.size) if rank not in self.claims]
 
     @property
-    def is_unsure(self) -> bool:
+    def is_ambiguous(self) -> bool:
         """Whether some of its processes may really belong to another world."""
         if not self.has_lookalike:
             return False
@@ -93,7 +93,7 @@ class Membership:
     process: Process
     opening: facts.GroupOpening
     judging: Judging
-    home: Membership | None = None  # its membership of the world; None if it is that one
+    world_membership: Membership | None = None  # of the default group; None if it is that one
     world: World | None = None
     rank: int = -1
     ranks: tuple[int, ...] | None = None
@@ -104,7 +104,7 @@ class Membership:
     closing: facts.GroupClosing | None = None
     closed: bool = False
     names: Counter[tuple[object, ...]] = field(default_factory=Counter)  # for a world: the groups made in it
-    _rules: dict[str | None, Rules] = field(default_factory=dict)
+    _rules: dict[str | None, BackendRules] = field(default_factory=dict)
 
     @property
     def members(self) -> Sequence[int]:
@@ -127,7 +127,7 @@ class Membership:
         return self.failed or self.closing is not None or self.process.gone or self.process.exiting is not None
 
     @property
-    def bound(self) -> bool:
+    def has_device_id(self) -> bool:
         """Whether the group is tied to one device, so that its communicator is made at once."""
         return self.opening.device_id is not None or bool(self.opened and self.opened.bound)
 
@@ -138,30 +138,31 @@ class Membership:
     @property
     def stays_gloo(self) -> bool:
         asked_for_gloo = backends.by_name(self.opening.backend) is backends.GLOO
-        return self.home is not None and asked_for_gloo and not self.judging.as_all_groups
+        return self.world_membership is not None and asked_for_gloo and not self.judging.as_all_groups
 
-    def rules(self, device_type: str | None) -> Rules:
+    def rules(self, device_type: str | None) -> BackendRules:
         if device_type not in self._rules or self.opened is None:
             self._rules[device_type] = self._choose(device_type)
         return self._rules[device_type]
 
-    def _choose(self, device_type: str | None) -> Rules:
-        home, started = self.home or self, self.process.started
+    def _choose(self, device_type: str | None) -> BackendRules:
+        in_world, started = self.world_membership or self, self.process.started
         listed = list(self.opened.backends if self.opened and self.opened.backends else self._asked_for())
         _, name, cls = next((each for each in listed if each[0] == device_type), listed[-1])
-        bound = self.bound or home.bound
-        rules = backends.recorded(name, cls, started, bound=bound, world=self.home is None)
+        bound = self.has_device_id or in_world.has_device_id
+        rules = backends.recorded(name, cls, started, bound=bound, world=in_world is self)
         if self.judging.as_nccl and rules is backends.GLOO and not self.stays_gloo:
             version = backends.release(self.judging.as_torch or (started and started.torch) or None)
-            rules = backends.profile(version, bound=bound or self.judging.as_device_id, world=self.home is None)
+            rules = backends.profile(version, bound=bound or self.judging.as_device_id, world=in_world is self)
             rules = replace(rules, cpu_tensors=True, shares_gpus=True)
-        return rules if home is self or home.rules("cuda").non_members_split else backends.without_splits(rules)
+        return rules if in_world is self or in_world.rules("cuda").non_members_split else backends.without_splits(rules)
 
     def _asked_for(self) -> Sequence[tuple[str, str, str | None]]:
         """Until it is open, its backend is the one that was asked for, or else the world's."""
-        if self.opening.backend is None and self.home and self.home.opened and self.home.opened.backends:
-            return self.home.opened.backends
-        asked = (self.opening.backend or (self.home and self.home.opening.backend) or "").lower()
+        in_world = self.world_membership
+        if self.opening.backend is None and in_world and in_world.opened and in_world.opened.backends:
+            return in_world.opened.backends
+        asked = (self.opening.backend or (in_world and in_world.opening.backend) or "").lower()
         return [(part.partition(":")[0], part.rpartition(":")[2], None) for part in asked.split(",")]
 
 
@@ -173,9 +174,9 @@ class Process(ProcessLog):
         self.memberships: dict[int, Membership] = {}  # by the process's own number for the group
 
     @property
-    def homes(self) -> list[Membership]:
+    def world_memberships(self) -> list[Membership]:
         """Its memberships of worlds, oldest first."""
-        return [each for each in self.memberships.values() if each.home is None]
+        return [each for each in self.memberships.values() if each.world_membership is None]
 
     @property
     def has_queued_backend(self) -> bool:
@@ -221,8 +222,8 @@ class Call:
     flags: int
     entered_ns: int
     state: int
-    channel: int
-    turn: int
+    sequence: int
+    fifo_index: int
     wait_id: int
     wait_thread: int
 
@@ -244,7 +245,7 @@ class Call:
         return self.membership.group
 
     @property
-    def rules(self) -> Rules:
+    def rules(self) -> BackendRules:
         return self.membership.rules(self.signature.device_type)
 
     @property
@@ -267,12 +268,12 @@ class Call:
         return bool(is_waited(self.state))
 
     @property
-    def is_handed_on(self) -> bool:
+    def wait_is_unobservable(self) -> bool:
         """Whether its handle is with torch's C++ or behind a future, where a wait leaves no mark."""
         return bool(self.flags & CallFlag.INTERNAL or self.state & State.FUTURE_TAKEN)
 
     @property
-    def holds_up(self) -> bool:
+    def is_awaited(self) -> bool:
         """Whether a thread or a stream waits for it. One that was only posted ahead holds nobody up."""
         if self.signature.is_async is False or self.flags & CallFlag.INTERNAL or not self.process.observes("waits"):
             return True

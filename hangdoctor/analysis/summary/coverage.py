@@ -28,7 +28,7 @@ def gaps(replay: Replay, worlds: list[World], job: Job | None, *, explained: boo
     yield from _incomplete(replay)
     rescaled = _rescaled(replay)
     for world in worlds:
-        yield from [_unsure(world)] if world.is_unsure else _of_world(world, explained or world in rescaled)
+        yield from [_unsure(world)] if world.is_ambiguous else _of_world(world, explained or world in rescaled)
     expected, seen = replay.judging.expect_ranks, max((len(world.claims) for world in worlds), default=0)
     if expected is not None and worlds and seen < expected:
         yield Gap(f"{seen} of the {expected} expected ranks were recorded", "check the launcher's number of processes")
@@ -67,8 +67,8 @@ def _incomplete(replay: Replay) -> Iterator[Gap]:
     reasons: dict[str, list[int]] = {}
     for process in replay.processes.values():
         rank = _rank(process)
-        if process.blind is not None:
-            reasons.setdefault(process.blind.reason, []).extend([] if rank is None else [rank])
+        if process.recording_ended is not None:
+            reasons.setdefault(process.recording_ended.reason, []).extend([] if rank is None else [rank])
         elif process.history.total and rank is None:
             reasons.setdefault("its log does not say which world it is in", [])
     for reason, ranks in reasons.items():
@@ -91,7 +91,9 @@ def _of_world(world: World, explained: bool) -> Iterator[Gap]:
     for process, rank in world.ranks.items():
         if library := unseen_library(process):
             yield Gap(f"rank {rank} is inside {library}, whose communication is not recorded", "look at its stack")
-    unended = [rank for process, rank in world.ranks.items() if not process.log_is_complete and not process.blind]
+    unended = [
+        rank for process, rank in world.ranks.items() if not process.log_is_complete and not process.recording_ended
+    ]
     if unended:
         advice = "the job may still be running, or its node was lost; analyze the folder again later"
         yield Gap(f"the log of {named(unended)} does not say how it ended", advice)

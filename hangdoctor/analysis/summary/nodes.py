@@ -27,7 +27,7 @@ def has_restarts_left(replay: Replay) -> bool:
     launch = newest_launch(replay)
     if not launch:
         return False
-    variable = launch[0].process.variable
+    variable = launch[0].process.env_int
     return (variable("TORCHELASTIC_RESTART_COUNT") or 0) < (variable("TORCHELASTIC_MAX_RESTARTS") or 0)
 
 
@@ -47,11 +47,11 @@ def checksums(replay: Replay, world: World) -> tuple[CallChecksum, ...]:
     """One rank stands for each node, since the ranks of a node have been compared call by call."""
     names = {group: name for name, group in world.groups.items() if not group.is_filled}
     found = [
-        CallChecksum(agreement.key((world.size, names[channel.group], channel.device_type)), rank, calls, checksum)
-        for channel in replay.channels
-        if channel.group in names
-        for rank, calls in sorted(channel.reached.items())[:1]
-        if (checksum := channel.checksum(rank)) is not None
+        CallChecksum(agreement.key((world.size, names[sequence.group], sequence.device_type)), rank, calls, checksum)
+        for sequence in replay.sequences
+        if sequence.group in names
+        for rank, calls in sorted(sequence.reached.items())[:1]
+        if (checksum := sequence.checksum(rank)) is not None
     ]
     return tuple(found[:MOST_CHECKSUMS])
 

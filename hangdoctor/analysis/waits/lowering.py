@@ -10,13 +10,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from hangdoctor.analysis.knowledge import rule, stack_patterns, thread_kinds
-from hangdoctor.analysis.knowledge.rule import Rule
+from hangdoctor.analysis.knowledge.rule import WaitRule
 from hangdoctor.analysis.knowledge.thread_kinds import GpuWait
 from hangdoctor.analysis.matching import completion, thread_waits
 from hangdoctor.analysis.matching.replay import Replay, on_pair_communicator
 from hangdoctor.analysis.matching.thread_waits import HostWait
 from hangdoctor.analysis.matching.worlds import Call, Membership, Process
-from hangdoctor.analysis.waits.solver import Step
+from hangdoctor.analysis.waits.solver import WaitStep
 from hangdoctor.analysis.waits.sync_points import SyncPoints, graded
 from hangdoctor.model.evidence import CallFlag
 from hangdoctor.model.facts import ThreadSample
@@ -31,7 +31,7 @@ class Lowered:
 
     sync_points: SyncPoints
     host_waits: dict[Process, list[HostWait]]
-    steps: list[Step]
+    steps: list[WaitStep]
 
 
 def lower(replay: Replay, processes: Sequence[Process]) -> Lowered:
@@ -45,15 +45,15 @@ class _ProcessLowering:
     def __init__(self, process: Process, sync_points: SyncPoints, waits: Sequence[HostWait]) -> None:
         self.process, self.sync_points, self.waits = process, sync_points, waits
         self.predicting = sync_points.replay.predicting
-        self.steps: list[Step] = []
-        self._hosts: dict[int, Step] = {}
-        self._queues: dict[object, Step] = {}
-        self._streams: dict[object, Step] = {}
-        self._ends: dict[int, Step] = {}
+        self.steps: list[WaitStep] = []
+        self._hosts: dict[int, WaitStep] = {}
+        self._queues: dict[object, WaitStep] = {}
+        self._streams: dict[object, WaitStep] = {}
+        self._ends: dict[int, WaitStep] = {}
         self._used: set[object] = set()
         self._splits: dict[Membership, int] = {}
 
-    def lower(self) -> list[Step]:
+    def lower(self) -> list[WaitStep]:
         calls = self._open_calls()
         items: list[tuple[int, Membership | Call | list[Call]]] = []  # creations, waits and batches, with their ids
         items += [(each.opening.at, each) for each in self.process.memberships.values()]
@@ -82,9 +82,9 @@ class _ProcessLowering:
         return completion.open_calls(process) if process.has_queued_backend else []
 
     def _step(
-        self, subject: Call | Membership, *needs: tuple[Step | None, Rule], sync_point: Step | None = None
-    ) -> Step:
-        step = Step(
+        self, subject: Call | Membership, *needs: tuple[WaitStep | None, WaitRule], sync_point: WaitStep | None = None
+    ) -> WaitStep:
+        step = WaitStep(
             self.process, subject, [(need, why) for need, why in needs if need is not None], sync_point=sync_point
         )
         if sync_point is not None:
@@ -93,8 +93,12 @@ class _ProcessLowering:
         return step
 
     def _block(
-        self, thread: int, subject: Call | Membership, *needs: tuple[Step | None, Rule], sync_point: Step | None
-    ) -> Step:
+        self,
+        thread: int,
+        subject: Call | Membership,
+        *needs: tuple[WaitStep | None, WaitRule],
+        sync_point: WaitStep | None,
+    ) -> WaitStep:
         """A step in which a host thread waits, and which all its later steps follow."""
         step = self._step(subject, (self._hosts.get(thread), rule.PROGRAM), *needs, sync_point=sync_point)
         step.thread, self._hosts[thread] = thread, step
@@ -104,10 +108,11 @@ class _ProcessLowering:
         self.sync_points.arrive(key, rank, self._step(subject, (self._hosts.get(thread), rule.PROGRAM)))
 
     def _create(self, membership: Membership) -> None:
-        if membership.home is None or membership.world is None:
+        if membership.world_membership is None or membership.world is None:
             return
         standing = self.predicting or (not membership.ready and _still_there(membership))
-        thread, rules, world_rules = membership.opening.thread, membership.rules("cuda"), membership.home.rules("cuda")
+        thread, rules = membership.opening.thread, membership.rules("cuda")
+        world_rules = membership.world_membership.rules("cuda")
         if membership.opening.how == "split_group":
             self._split(membership, membership, thread, standing, membership.opening.parent)
         elif membership.group is None:
@@ -119,7 +124,9 @@ class _ProcessLowering:
         elif standing and (rules.creation_waits or membership.rules("cpu").creation_waits):
             group, why = membership.group, graded(rule.CREATION, membership.rules("cpu"))
             self._arrive(group, membership.rank, thread, membership)
-            sync_point = self.sync_points.common(group, group.world, group.members, group.memberships.__contains__, why)
+            sync_point = self.sync_points.require_cached(
+                group, group.world, group.members, group.memberships.__contains__, why
+            )
             step = self._block(thread, membership, sync_point=sync_point)
             step.failed, step.timeout_s = membership.failed, membership.opening.timeout_s
 
@@ -131,20 +138,22 @@ class _ProcessLowering:
         standing: bool,
         parent: Sequence[int] | None = None,
     ) -> None:
-        home, world = membership.home, membership.world
-        assert home is not None and world is not None
+        in_world, world = membership.world_membership, membership.world
+        assert in_world is not None and world is not None
         if parent is not None and len(parent) < world.size:
             return  # the queue of a subgroup's splits is not modelled
-        self._splits[home] = count = self._splits.get(home, 0) + 1
+        self._splits[in_world] = count = self._splits.get(in_world, 0) + 1
         key = (world, "split", count)
         self._arrive(key, membership.rank, thread, subject)
         if standing:
-            why = graded(rule.SPLIT, home.rules("cuda"))
+            why = graded(rule.SPLIT, in_world.rules("cuda"))
 
             def has(rank: int) -> bool | None:
                 return False if world.process(rank) else None
 
-            self._block(thread, subject, sync_point=self.sync_points.common(key, world, range(world.size), has, why))
+            self._block(
+                thread, subject, sync_point=self.sync_points.require_cached(key, world, range(world.size), has, why)
+            )
 
     def _issue(self, batch: list[Call]) -> None:
         """On a backend that queues, a call starts after its host, its communicator and its stream have got to it."""
@@ -180,12 +189,12 @@ class _ProcessLowering:
         if signature.is_async is False or (signature.is_async is None and not self.process.observes("waits")):
             self._wait(first, thread, rule.STREAM if signature.is_async is False else rule.WAITED_STREAM)
 
-    def _run(self, call: Call, start: Step) -> Step:
+    def _run(self, call: Call, start: WaitStep) -> WaitStep:
         """Unless the call is known to be pending, it waits only where no buffer could have let it finish."""
         if self.predicting or completion.is_pending(call) or not self.process.observes("waits"):
-            return self._step(call, (start, rule.PROGRAM), sync_point=self.sync_points.of(call))
+            return self._step(call, (start, rule.PROGRAM), sync_point=self.sync_points.for_call(call))
         step = self._step(call, (start, rule.PROGRAM))
-        if sync_point := self.sync_points.of(call, least=True):
+        if sync_point := self.sync_points.for_call(call, least=True):
             step.sync_point = sync_point
             step.needs.append((sync_point, rule.UNCONFIRMED))
         return step
@@ -214,29 +223,29 @@ class _ProcessLowering:
         new = [(c, key, [c.peer]) for key, c in connections.items() if key not in self._used and c.peer is not None]
         self._meet(new, rule.CONNECTION)
 
-    def _meet(self, places: Sequence[tuple[Call, tuple[object, ...], Sequence[int]]], why: Rule) -> None:
+    def _meet(self, places: Sequence[tuple[Call, tuple[object, ...], Sequence[int]]], why: WaitRule) -> None:
         for call, key, _ in places:
             self._used.add(key)
             self._arrive(key, call.rank, call.thread, call)
         for call, key, ranks in places:
             self._block(call.thread, call, sync_point=self._first_use(call, key, ranks, graded(why, call.rules)))
 
-    def _first_use(self, call: Call, key: tuple[object, ...], ranks: Sequence[int], why: Rule) -> Step:
+    def _first_use(self, call: Call, key: tuple[object, ...], ranks: Sequence[int], why: WaitRule) -> WaitStep:
         world = call.group.world
 
         def has(rank: int) -> bool | None:
             process = world.process(rank)
-            if process is not None and key in process.used:
+            if process is not None and key in process.used_communicators:
                 return True
             return None if process is None or process.lost_before else False
 
-        return self.sync_points.common(key, world, ranks, has, why)
+        return self.sync_points.require_cached(key, world, ranks, has, why)
 
-    def _wait(self, call: Call, thread: int, why: Rule) -> None:
+    def _wait(self, call: Call, thread: int, why: WaitRule) -> None:
         rules = call.rules
         if not rules.queued:
             if self.predicting:
-                self._block(thread, call, sync_point=self.sync_points.of(call))
+                self._block(thread, call, sync_point=self.sync_points.for_call(call))
             return
         end, stream = self._ends.get(call.id), (call.signature.device, call.signature.stream)
         self._streams[stream] = self._step(call, (self._streams.get(stream), rule.PROGRAM), (end, graded(why, rules)))
@@ -255,14 +264,14 @@ class _ProcessLowering:
             why = graded(rule.HOST_WAIT if blocks else replace(rule.HOST_WAIT, inferred=True), call.rules)
             step = self._step(call, (self._ends[call.id], why))
         else:
-            step = self._step(call, sync_point=self.sync_points.of(call))
-        step.thread, step.stack, step.hidden = wait.thread, wait.stack, wait.hidden
+            step = self._step(call, sync_point=self.sync_points.for_call(call))
+        step.thread, step.stack, step.unrecorded = wait.thread, wait.stack, wait.unrecorded
         step.failed, step.timeout_s = wait.failed, wait.timeout_s
 
     def _await_callback(self, call: Call) -> None:
         step = self._step(call)
         step.callback = True
-        end = self._ends.get(call.id) if call.rules.queued else self.sync_points.of(call)
+        end = self._ends.get(call.id) if call.rules.queued else self.sync_points.for_call(call)
         step.needs += [] if end is None else [(end, rule.PROGRAM)]
 
     def _wait_for_gpu(self, thread: ThreadSample, calls: list[Call]) -> None:

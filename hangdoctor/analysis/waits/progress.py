@@ -24,12 +24,12 @@ class Progress:
 def measure_progress(replay: Replay) -> Progress:
     live = [process for process in replay.processes.values() if not process.gone]
     pending = [(key, certain) for process in live for key, certain in _pending(replay, process)]
-    homes = (home for process in live for home in process.homes)
+    in_worlds = (in_world for process in live for in_world in process.world_memberships)
     graphs = any(process.captures for process in live) and not any(certain for _, certain in pending)
     return Progress(
         progress=replay.progress,
-        has_world=any(not home.closed and not home.failed for home in homes),
-        sees_progress=not graphs and not any(process.blind for process in live),
+        has_world=any(not in_world.closed and not in_world.failed for in_world in in_worlds),
+        sees_progress=not graphs and not any(process.recording_ended for process in live),
         pending=tuple(key for key, _ in pending),
         collectives=tuple(key for key, certain in pending if certain),
     )
@@ -37,7 +37,7 @@ def measure_progress(replay: Replay) -> Progress:
 
 def _pending(replay: Replay, process: Process) -> Iterator[tuple[Hashable, bool]]:
     """A key for each thing that it may wait in, and whether that is a collective which certainly holds it up."""
-    if process.blind is not None:
+    if process.recording_ended is not None:
         return
     for thread, newest in process.newest.items():
         wait = process.waits.get(thread)
@@ -45,14 +45,14 @@ def _pending(replay: Replay, process: Process) -> Iterator[tuple[Hashable, bool]
         call = calls[0] if calls else None
         if call is None:
             continue
-        channel = replay.channels[call.channel] if call.channel >= 0 else None
-        unanswered = channel is not None and channel.lags(call.index)
+        sequence = replay.sequences[call.sequence] if call.sequence >= 0 else None
+        unanswered = sequence is not None and sequence.lags(call.index)
         if wait is not None or not call.returned:
-            yield (process.name, newest), channel is not None
+            yield (process.name, newest), sequence is not None
         elif call.rules.queued:
-            if not completion.is_done(call) and (unanswered or channel is None or channel.suspects):
-                yield (process.name, newest), unanswered and completion.is_pending(call) and call.holds_up
-        elif call.id == process.history["id"][-1] and call.is_handed_on and not call.state & State.WAITED:
+            if not completion.is_done(call) and (unanswered or sequence is None or sequence.mismatch_positions):
+                yield (process.name, newest), unanswered and completion.is_pending(call) and call.is_awaited
+        elif call.id == process.history["id"][-1] and call.wait_is_unobservable and not call.state & State.WAITED:
             yield (process.name, newest), unanswered and bool(call.flags & CallFlag.INTERNAL)
     for call in completion.oldest_pending(process):
         yield (process.name, "pending", call.id), False

@@ -14,12 +14,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from hangdoctor.analysis.knowledge import thread_kinds
-from hangdoctor.analysis.knowledge.rule import Strength
+from hangdoctor.analysis.knowledge.rule import BlockingCondition
 from hangdoctor.analysis.matching import thread_waits
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.matching.worlds import Call, Process
 from hangdoctor.analysis.waits import lowering, timeouts, wakeups
-from hangdoctor.analysis.waits.solver import Absent, Step, unfinished
+from hangdoctor.analysis.waits.solver import Absent, WaitStep, unfinished
 from hangdoctor.analysis.waits.wait_graph import WaitGraph
 from hangdoctor.model.facts import ThreadSample
 
@@ -29,7 +29,7 @@ ROUNDS = 3
 @dataclass(frozen=True, slots=True)
 class Proof:
     identity: frozenset[tuple[str, int]]  # equal for as long as nobody in it has moved
-    whole: bool  # every live rank is in it
+    covers_all_ranks: bool  # every live rank is in it
     own_timeout_s: float | None  # the shortest timeout in it that the job has set, and that a library may catch
     needs_dumps: bool
 
@@ -54,28 +54,28 @@ def find_proof(replay: Replay, wait_graph: WaitGraph | None = None) -> Proof | N
     own_timeouts_s = filter(None, (timeouts.own_of_step(step) for step in stuck if step.process))
     return Proof(
         identity=frozenset((process.name, process.last_id) for process in inside),
-        whole=all(each in inside or not any(each in world.ranks for world in worlds) for each in live),
+        covers_all_ranks=all(each in inside or not any(each in world.ranks for world in worlds) for each in live),
         own_timeout_s=min(own_timeouts_s, default=None),
         needs_dumps=any(isinstance(step.subject, Call) and step.subject.rules.queued for step in waits),
     )
 
 
 def _wait_graph(replay: Replay) -> WaitGraph:
-    unsure = {process for world in replay.registry.worlds if world.is_unsure for process in world.ranks}
+    unsure = {process for world in replay.registry.worlds if world.is_ambiguous for process in world.ranks}
     live = [each for each in replay.processes.values() if not each.gone and each not in unsure]
     return WaitGraph(lowering.lower(replay, live))
 
 
-def _deadlocked(wait_graph: WaitGraph, cannot_act: Callable[[Process, list[Step]], bool]) -> set[Step]:
+def _deadlocked(wait_graph: WaitGraph, cannot_act: Callable[[Process, list[WaitStep]], bool]) -> set[WaitStep]:
     """Frees, round by round, every process with a thread that may get on, and returns the steps that remain."""
-    standing: dict[Process, list[Step]] = {process: [] for process in wait_graph.processes}
+    standing: dict[Process, list[WaitStep]] = {process: [] for process in wait_graph.processes}
     for step in wait_graph.steps:
         if step.process is not None and step.thread is not None:
             standing[step.process].append(step)
     held = {
         process
         for process, steps in standing.items()
-        if not process.gone and process.blind is None and not any(step.failed for step in steps)
+        if not process.gone and process.recording_ended is None and not any(step.failed for step in steps)
         if cannot_act(process, steps)
     }
     callbacks = [step for step in wait_graph.steps if step.callback]
@@ -91,7 +91,7 @@ def _deadlocked(wait_graph: WaitGraph, cannot_act: Callable[[Process, list[Step]
         return not absent.certain or not (absent.left or absent.process in held)
 
     while True:
-        stuck = unfinished(wait_graph.steps, may_come, Strength.ALWAYS, trust_inferred=False)
+        stuck = unfinished(wait_graph.steps, may_come, BlockingCondition.ALWAYS, trust_inferred=False)
         freed = {process for process in held if not _all_threads_stuck(standing[process], stuck)}
         freed |= {step.process for step in callbacks if step.process in held and step not in stuck}
         freed |= _exposed_to_errors(caught, held)
@@ -100,12 +100,12 @@ def _deadlocked(wait_graph: WaitGraph, cannot_act: Callable[[Process, list[Step]
         held -= freed
 
 
-def _is_caught_collective(step: Step, sources: Mapping[str, str]) -> bool:
+def _is_caught_collective(step: WaitStep, sources: Mapping[str, str]) -> bool:
     call = step.subject
-    return isinstance(call, Call) and call.channel >= 0 and not call.rules.queued and wakeups.is_caught(step, sources)
+    return isinstance(call, Call) and call.sequence >= 0 and not call.rules.queued and wakeups.is_caught(step, sources)
 
 
-def _exposed_to_errors(caught: list[Step], held: set[Process]) -> set[Process]:
+def _exposed_to_errors(caught: list[WaitStep], held: set[Process]) -> set[Process]:
     """On Gloo any member that is free can make a collective fail, by its own timeout or by leaving the group."""
     calls = [step.subject for step in caught if isinstance(step.subject, Call) and step.process in held]
     groups = {call.group for call in calls}
@@ -114,35 +114,36 @@ def _exposed_to_errors(caught: list[Step], held: set[Process]) -> set[Process]:
 
 
 def _shares_a_world(process: Process, held: set[Process]) -> bool:
-    worlds = [home.world for home in process.homes if home.world and not home.closed]
+    worlds = [in_world.world for in_world in process.world_memberships if in_world.world and not in_world.closed]
     return any(other in world.ranks for world in worlds for other in held)
 
 
-def _all_threads_stuck(steps: list[Step], stuck: set[Step]) -> bool:
+def _all_threads_stuck(steps: list[WaitStep], stuck: set[WaitStep]) -> bool:
     return {step.thread for step in steps} == {step.thread for step in steps if step in stuck}
 
 
 def _answered(process: Process, rounds: list[int]) -> bool:
     samples = list(process.samples)
     fresh = all(sample.inside and sample.at > process.last_id for sample in samples)
-    return fresh and len(rounds) >= ROUNDS and [sample.round for sample in samples] == rounds and not process.blind
+    in_every_round = len(rounds) >= ROUNDS and [sample.round for sample in samples] == rounds
+    return fresh and in_every_round and not process.recording_ended
 
 
-def _on_devices(stuck: set[Step]) -> set[Process]:
+def _on_devices(stuck: set[WaitStep]) -> set[Process]:
     return {step.process for step in stuck if step.process and step.sync_point in stuck and _is_on_device(step)}
 
 
-def _stands_still(process: Process, wait_graph: WaitGraph, stuck: set[Step], rounds: list[int]) -> bool:
+def _stands_still(process: Process, wait_graph: WaitGraph, stuck: set[WaitStep], rounds: list[int]) -> bool:
     """For a process whose GPU is stuck whatever its host does: whether the host has come to a halt behind it."""
     own = [step for step in wait_graph.steps if step.process is process]
     calls = [step.subject for step in own if step in stuck and isinstance(step.subject, Call)]
-    held_up = any(step.on_gpu for step in own if step in stuck) or any(call.holds_up for call in calls)
+    held_up = any(step.on_gpu for step in own if step in stuck) or any(call.is_awaited for call in calls)
     if process.sample is None or not held_up:
         return False
     behind = [each.thread for each in process.sample.threads if thread_waits.may_wait_for_gpu(process, each)]
     callers = {call.thread for call in calls} | {each.thread for each in process.sample.threads if _is_main(each)}
     waiting = [step for step in own if step.thread is not None]
-    guessed = [Step(process, thread=thread, on_gpu=True) for thread in behind if thread in callers - {None}]
+    guessed = [WaitStep(process, thread=thread, on_gpu=True) for thread in behind if thread in callers - {None}]
     return _cannot_act(process, [*waiting, *guessed], rounds, wait_graph.replay.sources)
 
 
@@ -150,7 +151,7 @@ def _is_main(thread: ThreadSample) -> bool:
     return thread.name == "MainThread"
 
 
-def _cannot_act(process: Process, steps: list[Step], rounds: list[int], sources: Mapping[str, str]) -> bool:
+def _cannot_act(process: Process, steps: list[WaitStep], rounds: list[int], sources: Mapping[str, str]) -> bool:
     """Whether each of its threads stands in one of those steps, or sleeps until another of its threads wakes it."""
     if not steps or not _answered(process, rounds) or thread_waits.in_debugger(process):
         return False
@@ -162,11 +163,11 @@ def _cannot_act(process: Process, steps: list[Step], rounds: list[int], sources:
     waiting = {step.thread for step in steps}
     # Where a thread can be released without any new call, the backend must be seen to have nothing in hand.
     steps = [step for step in steps if not _is_queued(step)]  # a thread that waits for a GPU spins
-    needs_idle_backend = any(step.hidden or _is_rooted(step) for step in steps)
+    needs_idle_backend = any(step.unrecorded or _is_rooted(step) for step in steps)
     for thread in own[-1]:
         if thread.thread in waiting:
-            hidden = any(step.hidden and step.thread == thread.thread for step in steps)
-            if hidden and not thread_waits.stays_asleep(process, thread):
+            unrecorded = any(step.unrecorded and step.thread == thread.thread for step in steps)
+            if unrecorded and not thread_waits.stays_asleep(process, thread):
                 return False
         elif not thread_kinds.is_passive(thread) or not thread_waits.stays_asleep(process, thread):
             return False
@@ -175,14 +176,14 @@ def _cannot_act(process: Process, steps: list[Step], rounds: list[int], sources:
     return not needs_idle_backend or thread_waits.natives_are_idle(process)
 
 
-def _is_rooted(step: Step) -> bool:
+def _is_rooted(step: WaitStep) -> bool:
     call = step.subject
     return isinstance(call, Call) and not call.rules.queued and call.signature.root is not None
 
 
-def _is_on_device(step: Step) -> bool:
+def _is_on_device(step: WaitStep) -> bool:
     return _is_queued(step) and step.thread is None
 
 
-def _is_queued(step: Step) -> bool:
+def _is_queued(step: WaitStep) -> bool:
     return isinstance(step.subject, Call) and step.subject.rules.queued

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from hangdoctor.analysis.knowledge.rule import Rule, Strength
+from hangdoctor.analysis.knowledge.rule import BlockingCondition, WaitRule
 from hangdoctor.analysis.matching.worlds import Call, Membership, Process
 from hangdoctor.model.stacks import Stack
 
@@ -22,17 +22,17 @@ class Absent:
 
 
 @dataclass(eq=False, slots=True)
-class Step:
+class WaitStep:
     """Something that must happen, such as a call's start or its completion, and what has to happen before it."""
 
     process: Process | None = None  # None for a sync point of several ranks
     subject: Call | Membership | None = None
-    needs: list[tuple[Step | Absent, Rule]] = field(default_factory=list)
+    needs: list[tuple[WaitStep | Absent, WaitRule]] = field(default_factory=list)
     any_of: bool = False  # one of its needs is enough
-    sync_point: Step | None = None  # what it needs of other ranks
+    sync_point: WaitStep | None = None  # what it needs of other ranks
     thread: int | None = None  # set where a host thread stands in it
     stack: Stack | None = None
-    hidden: bool = False  # the wait itself was not recorded
+    unrecorded: bool = False  # the wait shows only in its thread's stack
     on_gpu: bool = False  # its thread waits for the GPU, and may spin as it does
     callback: bool = False  # a future's callback runs once it is taken
     failed: bool = False
@@ -45,20 +45,24 @@ class Step:
 
 
 def unfinished(
-    steps: Iterable[Step], may_come: Callable[[Absent], bool], strength: Strength, *, trust_inferred: bool = True
-) -> set[Step]:
+    steps: Iterable[WaitStep],
+    may_come: Callable[[Absent], bool],
+    condition: BlockingCondition,
+    *,
+    trust_inferred: bool = True,
+) -> set[WaitStep]:
     """The steps that can never be taken. Linear in the steps and their needs."""
-    open_needs: dict[Step, int] = {}
-    waiters: dict[Step, list[Step]] = defaultdict(list)
+    open_needs: dict[WaitStep, int] = {}
+    waiters: dict[WaitStep, list[WaitStep]] = defaultdict(list)
     for step in steps:
         holding = [
             need
             for need, rule in step.needs
-            if binds(rule, strength, trust_inferred) and not (isinstance(need, Absent) and may_come(need))
+            if binds(rule, condition, trust_inferred) and not (isinstance(need, Absent) and may_come(need))
         ]
         open_needs[step] = int(len(holding) == len(step.needs) > 0) if step.any_of else len(holding)
         for need in holding:
-            if isinstance(need, Step):
+            if isinstance(need, WaitStep):
                 waiters[need].append(step)
     ready = [step for step, count in open_needs.items() if not count]
     while ready:
@@ -69,5 +73,5 @@ def unfinished(
     return {step for step, count in open_needs.items() if count > 0}
 
 
-def binds(rule: Rule, strength: Strength, trust_inferred: bool = True) -> bool:
-    return rule.strength <= strength and (trust_inferred or not rule.inferred)
+def binds(rule: WaitRule, condition: BlockingCondition, trust_inferred: bool = True) -> bool:
+    return rule.condition <= condition and (trust_inferred or not rule.inferred)

@@ -10,20 +10,20 @@ from dataclasses import replace
 from functools import cached_property
 
 from hangdoctor.analysis.knowledge import rule
-from hangdoctor.analysis.knowledge.backends import Rules
-from hangdoctor.analysis.knowledge.rule import Rule
+from hangdoctor.analysis.knowledge.backends import BackendRules
+from hangdoctor.analysis.knowledge.rule import WaitRule
 from hangdoctor.analysis.matching import completion, signatures
-from hangdoctor.analysis.matching.collectives import Channel
+from hangdoctor.analysis.matching.collectives import CollectiveSequence
 from hangdoctor.analysis.matching.messages import RECEIVES, SENDS, PeerQueue
 from hangdoctor.analysis.matching.replay import Replay, on_pair_communicator
 from hangdoctor.analysis.matching.worlds import Call, Group, Process, World
-from hangdoctor.analysis.waits.solver import Absent, Step
+from hangdoctor.analysis.waits.solver import Absent, WaitStep
 from hangdoctor.model.ops import RECV, SEND, numel
 
 Has = Callable[[int], bool | None]  # whether a rank has been there; None if that cannot be told
 
 
-def graded(what: Rule, rules: Rules) -> Rule:
+def graded(what: WaitRule, rules: BackendRules) -> WaitRule:
     """The rule, marked as inferred if all of that backend's rules are."""
     return replace(what, inferred=True) if rules.inferred and not what.inferred else what
 
@@ -33,24 +33,24 @@ class SyncPoints:
 
     def __init__(self, replay: Replay) -> None:
         self.replay = replay
-        self._arrivals: dict[object, dict[int, Step]] = defaultdict(dict)
-        self._steps: dict[object, Step] = {}
+        self._arrivals: dict[object, dict[int, WaitStep]] = defaultdict(dict)
+        self._steps: dict[object, WaitStep] = {}
         self._open: list[Callable[[], None]] = []
 
-    def arrive(self, key: object, rank: int, step: Step) -> None:
+    def arrive(self, key: object, rank: int, step: WaitStep) -> None:
         self._arrivals[key].setdefault(rank, step)
 
-    def need(
+    def require(
         self,
         key: object,
         world: World,
         ranks: Iterable[int],
         has: Has,
-        why: Callable[[int], Rule],
+        why: Callable[[int], WaitRule],
         call: Call | None = None,
-    ) -> Step:
+    ) -> WaitStep:
         """A step that is taken once those ranks have arrived at the key, for that call if it is one."""
-        sync_point = Step()
+        sync_point = WaitStep()
 
         def fill() -> None:
             for rank in ranks:
@@ -64,32 +64,32 @@ class SyncPoints:
         self._steps[sync_point] = sync_point
         return sync_point
 
-    def shared(self, name: object, make: Callable[[], Step]) -> Step:
+    def cached(self, name: object, make: Callable[[], WaitStep]) -> WaitStep:
         """One step for all who need the same, which keeps the graph linear in the ranks."""
         if name not in self._steps:
             self._steps[name] = make()
         return self._steps[name]
 
-    def common(self, key: object, world: World, ranks: Sequence[int], has: Has, why: Rule) -> Step:
-        """As `need`, where all who wait at the key for those ranks need the same."""
-        return self.shared((key, tuple(ranks[:2])), lambda: self.need(key, world, ranks, has, lambda _: why))
+    def require_cached(self, key: object, world: World, ranks: Sequence[int], has: Has, why: WaitRule) -> WaitStep:
+        """As `require`, where all who wait at the key for those ranks need the same."""
+        return self.cached((key, tuple(ranks[:2])), lambda: self.require(key, world, ranks, has, lambda _: why))
 
-    def close(self) -> list[Step]:
+    def close(self) -> list[WaitStep]:
         for fill in self._open:
             fill()
         return list(dict.fromkeys(self._steps.values()))
 
     def key(self, call: Call) -> object:
-        if call.channel >= 0:
-            return call.channel, call.index
+        if call.sequence >= 0:
+            return call.sequence, call.index
         on_pair = on_pair_communicator(call.rules, call.batched)
-        lane = call.signature.tag if call.rules.tags else on_pair
-        return (self._link(call), lane, call.turn) if call.turn else (call.process, call.id)
+        fifo = call.signature.tag if call.rules.tags else on_pair
+        return (self._peer_queue(call), fifo, call.fifo_index) if call.fifo_index else (call.process, call.id)
 
-    def of(self, call: Call, *, least: bool = False) -> Step | None:
+    def for_call(self, call: Call, *, least: bool = False) -> WaitStep | None:
         """What a call needs of other ranks in order to complete. With `least`, only what it needs in every case."""
-        if call.channel >= 0:
-            return self._collective(call, self.replay.channels[call.channel], least)
+        if call.sequence >= 0:
+            return self._collective(call, self.replay.sequences[call.sequence], least)
         if least and call.signature.op == SEND:
             return None
         if not call.signature.is_p2p or call.group.memberships[call.rank] is not call.membership:
@@ -98,7 +98,7 @@ class SyncPoints:
             return self._any_source(call)
         return None if call.peer is None else self._message(call, call.peer)
 
-    def _collective(self, call: Call, channel: Channel, least: bool) -> Step | None:
+    def _collective(self, call: Call, sequence: CollectiveSequence, least: bool) -> WaitStep | None:
         signature, rules, group = call.signature, call.rules, call.group
         position = call.index
         empty = signature.inputs is not None and not numel(signature.inputs) and not numel(signature.outputs)
@@ -111,20 +111,20 @@ class SyncPoints:
 
         others = rule.BUFFERED_COLLECTIVE if rules.queued else rule.ANY_MEMBER
 
-        def why(rank: int) -> Rule:
+        def why(rank: int) -> WaitRule:
             if sources is None:
                 return graded(rule.COLLECTIVE, rules)
             return graded(rule.ROOT if rank in sources else others, rules)
 
-        def make() -> Step:
+        def make() -> WaitStep:
             # A rank that is seen to wait may be held up by any member, whatever the least that it needs.
             only_sources = sources is not None and (least or (self.replay.predicting and not rules.queued))
             ranks = sorted(sources or ()) if only_sources else group.members
-            sync_point = self.need(
-                self.key(call), group.world, ranks, lambda r: reached(channel, r, position), why, call
+            sync_point = self.require(
+                self.key(call), group.world, ranks, lambda r: reached(sequence, r, position), why, call
             )
-            if not least and channel.suspects and position >= min(channel.suspects.values()):
-                calls = channel.calls(position)
+            if not least and sequence.mismatch_positions and position >= min(sequence.mismatch_positions.values()):
+                calls = sequence.calls(position)
                 term = signatures.differing_term(calls)
                 if term and not rules.queued and term in ("op", "root") and signatures.never_completes(calls):
                     sync_point.needs.append((Absent(None), rule.MISMATCH))
@@ -134,21 +134,21 @@ class SyncPoints:
                     sync_point.needs.append((Absent(None), rule.UNDEFINED))
             return sync_point
 
-        return self.shared((self.key(call), sources, least), make)
+        return self.cached((self.key(call), sources, least), make)
 
-    def _message(self, call: Call, peer: int) -> Step:
-        sends, rules, link = call.signature.op == SEND, call.rules, self._link(call)
+    def _message(self, call: Call, peer: int) -> WaitStep:
+        sends, rules, queue = call.signature.op == SEND, call.rules, self._peer_queue(call)
         why = graded((rule.BUFFERED_SEND if rules.queued else rule.SEND) if sends else rule.RECEIVE, rules)
 
         def has(_: int) -> bool | None:
             if (call.process, call.id) not in self.unpaired or (sends and self._listening(call)):
                 return True
-            return False if _knows_link(link, RECEIVES if sends else SENDS, call) else None
+            return False if _knows_peer_queue(queue, RECEIVES if sends else SENDS, call) else None
 
         ranks = [peer] if peer != call.rank else []
-        return self.need(self.key(call), call.group.world, ranks, has, lambda _: why, call)
+        return self.require(self.key(call), call.group.world, ranks, has, lambda _: why, call)
 
-    def _any_source(self, call: Call) -> Step:
+    def _any_source(self, call: Call) -> WaitStep:
         others = [rank for rank in call.group.members if rank != call.rank]
         coming = any(
             sent.group is call.group and sent.peer == call.rank and sent.signature.tag == call.signature.tag
@@ -160,7 +160,9 @@ class SyncPoints:
             process = call.group.world.process(rank)
             return None if process is None or process.lost_before or call.process.lost_before else False
 
-        sync_point = self.need(self.key(call), call.group.world, [] if coming else others, has, lambda _: rule.RECEIVE)
+        sync_point = self.require(
+            self.key(call), call.group.world, [] if coming else others, has, lambda _: rule.RECEIVE
+        )
         sync_point.any_of = True
         return sync_point
 
@@ -170,18 +172,18 @@ class SyncPoints:
             for other in self.replay.any_source.values()
         )
 
-    def _link(self, call: Call) -> PeerQueue:
+    def _peer_queue(self, call: Call) -> PeerQueue:
         assert call.peer is not None
-        return self.replay.link(call.membership, call.signature, call.peer)
+        return self.replay.peer_queue(call.membership, call.signature, call.peer)
 
     @cached_property
     def unpaired(self) -> dict[tuple[Process, int], Call]:
         return {
             (process, call_id): call
-            for link in list(self.replay.links.values())
+            for queue in list(self.replay.peer_queues.values())
             for side in (SENDS, RECEIVES)
-            if (process := link.process(side))
-            for call_id, _ in zip(link.unpaired(side), range(4096), strict=False)
+            if (process := queue.process(side))
+            for call_id, _ in zip(queue.unpaired(side), range(4096), strict=False)
             if (call := process.call(call_id))
         }
 
@@ -198,36 +200,36 @@ def _has_left(group: Group, rank: int) -> bool:
         return False
     if (exiting := membership.process.exiting) is not None:
         return membership.process.gone and not exiting.code  # until then an `atexit` handler may make the call
-    closing = (each for each in (membership, membership.home) if each and each.closing)
+    closing = (each for each in (membership, membership.world_membership) if each and each.closing)
     return any(not each.closed and not each.closed_in_error for each in closing)
 
 
-def reached(channel: Channel, rank: int, position: int) -> bool | None:
+def reached(sequence: CollectiveSequence, rank: int, position: int) -> bool | None:
     """Whether the rank has made its call at that position. None where a lost part of its log may hold it."""
-    if channel.reached.get(rank, 0) >= position:
+    if sequence.reached.get(rank, 0) >= position:
         return True
-    process = channel.group.world.process(rank)
+    process = sequence.group.world.process(rank)
     if process is None:
         return None
-    if not process.lost_before or channel.reached_at.get(rank, 0) >= process.lost_before:
+    if not process.lost_before or sequence.reached_at.get(rank, 0) >= process.lost_before:
         return False
-    count = _own_count(process, channel.group, channel.device_type, None, None)
+    count = _own_count(process, sequence.group, sequence.device_type, None, None)
     return None if count is None else count >= position
 
 
-def _knows_link(link: PeerQueue, side: int, call: Call) -> bool:
-    """Whether that side of the link can have no message that we have not seen."""
-    process = link.process(side)
+def _knows_peer_queue(queue: PeerQueue, side: int, call: Call) -> bool:
+    """Whether that side of the queue can have no message that we have not seen."""
+    process = queue.process(side)
     if process is None or not process.observes("p2p"):
         return False
-    if not process.lost_before or link.reached_at[side] >= process.lost_before:
+    if not process.lost_before or queue.reached_at[side] >= process.lost_before:
         return True
     op, peer = SEND if side == SENDS else RECV, call.membership.group_rank
-    return _own_count(process, link.group, call.signature.sequence, op, peer) == link.reached[side]
+    return _own_count(process, queue.group, call.signature.sequence, op, peer) == queue.reached[side]
 
 
 def _own_count(process: Process, group: Group, device_type: str | None, op: str | None, peer: int | None) -> int | None:
-    """After a loss in its log, only the counts in its last sample tell how far it is on a channel unused since."""
+    """After a loss in its log, only the counts in its last sample tell how far it is on a sequence unused since."""
     sample, membership = process.sample, group.memberships.get(group.world.ranks[process])
     if sample is None or sample.positions is None or membership is None or membership.closing:
         return None

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from hangdoctor.analysis.matching.history import State
 from hangdoctor.analysis.matching.process import OpenWait
 from hangdoctor.analysis.matching.worlds import Call, Membership
-from hangdoctor.analysis.waits.solver import Step
+from hangdoctor.analysis.waits.solver import WaitStep
 
 RECENT_CALLS = 64
 _TIMED_OUT = re.compile("Timed out waiting|Application timeout caused")
@@ -36,7 +36,7 @@ def own_of_call(call: Call, of_wait_s: float | None = None) -> float | None:
     return seconds if of_wait_s or on_the_call or (seconds and seconds < call.rules.default_timeout_s) else None
 
 
-def own_of_step(step: Step) -> float | None:
+def own_of_step(step: WaitStep) -> float | None:
     subject = step.subject
     if subject is None or (step.thread is None and step.sync_point is None and not step.callback):
         return None

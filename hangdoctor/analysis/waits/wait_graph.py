@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from hangdoctor.analysis.knowledge import thread_kinds
-from hangdoctor.analysis.knowledge.rule import Rule, Strength
+from hangdoctor.analysis.knowledge.rule import BlockingCondition, WaitRule
 from hangdoctor.analysis.matching import thread_waits
 from hangdoctor.analysis.matching.worlds import Call, Membership, Process, World
 from hangdoctor.analysis.waits.lowering import Lowered
-from hangdoctor.analysis.waits.solver import Absent, Step, binds, unfinished
+from hangdoctor.analysis.waits.solver import Absent, WaitStep, binds, unfinished
 from hangdoctor.model.grouping import group_by
 from hangdoctor.model.stacks import Stack
 
@@ -22,7 +22,7 @@ class MissingRanks:
     """The ranks that have not come to a sync point. All who wait at that point share one of these."""
 
     on: tuple[Absent, ...]  # whether or not their hosts have made the call
-    rule: Rule
+    rule: WaitRule
     mismatched: bool  # the calls there differ, so nobody's arrival would help
     any_of: bool  # one of them would be enough
 
@@ -42,7 +42,7 @@ class Wait:
     process: Process
     subject: Call | Membership
     missing: MissingRanks
-    step: Step
+    step: WaitStep
 
     @property
     def call(self) -> Call | None:
@@ -67,14 +67,14 @@ class Wait:
 
 
 class WaitGraph:
-    def __init__(self, lowered: Lowered, strength: Strength = Strength.UNBUFFERED) -> None:
-        self.lowered, self.strength = lowered, strength
+    def __init__(self, lowered: Lowered, condition: BlockingCondition = BlockingCondition.UNBUFFERED) -> None:
+        self.lowered, self.condition = lowered, condition
         self.sync_points, self.host_waits, self.steps = lowered.sync_points, lowered.host_waits, lowered.steps
         self.processes, self.replay = list(lowered.host_waits), lowered.sync_points.replay
 
     @cached_property
-    def stuck(self) -> set[Step]:
-        return unfinished(self.steps, self._may_come, self.strength)
+    def stuck(self) -> set[WaitStep]:
+        return unfinished(self.steps, self._may_come, self.condition)
 
     def _may_come(self, absent: Absent) -> bool:
         """A prediction rests only on calls that are known never to be made."""
@@ -84,13 +84,14 @@ class WaitGraph:
     @cached_property
     def waits(self) -> list[Wait]:
         stuck, missing, waits = self.stuck, {}, []
-        needed = {need for step in stuck for need, _ in step.needs if isinstance(need, Step)}
+        needed = {need for step in stuck for need, _ in step.needs if isinstance(need, WaitStep)}
         for step in self.steps:
             if step.sync_point not in stuck or step.process is None or step.subject is None:
                 continue
             if any(need is not step.sync_point and self._holds(need, why) for need, why in step.needs):
                 continue
-            if step.thread is not None or step in needed or not isinstance(step.subject, Call) or step.subject.holds_up:
+            only_posted = isinstance(step.subject, Call) and not step.subject.is_awaited
+            if step.thread is not None or step in needed or not only_posted:
                 assert step.sync_point is not None
                 if step.sync_point not in missing:
                     missing[step.sync_point] = self._missing(step.sync_point)
@@ -116,7 +117,7 @@ class WaitGraph:
         return {process: waits for process, waits in grouped.items() if not _main_is_elsewhere(process, waits)}
 
     @cached_property
-    def outside(self) -> dict[Absent, list[Wait]]:
+    def blocking_ranks(self) -> dict[Absent, list[Wait]]:
         """The ranks that are waited for and do not wait, with one wait of each sync point that lacks them."""
         found: dict[Absent, list[Wait]] = defaultdict(list)
         for wait in {wait.missing: wait for waits in self.by_process.values() for wait in reversed(waits)}.values():
@@ -146,18 +147,18 @@ class WaitGraph:
                 cycles.append([wait for each in inside for wait in self.by_process[each] if wait.missing in component])
         return cycles
 
-    def _holds(self, need: Step | Absent, why: Rule) -> bool:
+    def _holds(self, need: WaitStep | Absent, why: WaitRule) -> bool:
         holding = not self._may_come(need) if isinstance(need, Absent) else need in self.stuck
-        return holding and binds(why, self.strength)
+        return holding and binds(why, self.condition)
 
-    def _missing(self, sync_point: Step) -> MissingRanks:
+    def _missing(self, sync_point: WaitStep) -> MissingRanks:
         holding = [(need, why) for need, why in sync_point.needs if self._holds(need, why)]
         on = [need if isinstance(need, Absent) else _on_its_way(need) for need, _ in holding]
         ranks = tuple(absent for absent in on if absent.rank is not None)
         return MissingRanks(ranks, holding[0][1], len(ranks) < len(on), sync_point.any_of)
 
 
-def _on_its_way(arrival: Step) -> Absent:
+def _on_its_way(arrival: WaitStep) -> Absent:
     assert arrival.subject is not None
     return Absent(arrival.subject.rank, arrival.process)
 

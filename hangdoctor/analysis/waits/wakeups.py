@@ -13,7 +13,7 @@ from hangdoctor.analysis.matching import thread_waits
 from hangdoctor.analysis.matching.worlds import Call, Process
 from hangdoctor.analysis.user_code import handlers
 from hangdoctor.analysis.waits import timeouts
-from hangdoctor.analysis.waits.solver import Step
+from hangdoctor.analysis.waits.solver import WaitStep
 from hangdoctor.model.facts import Sampled
 from hangdoctor.model.stacks import Stack
 
@@ -24,12 +24,12 @@ class Wakeup:
     stack: Stack | None = None  # of the wait or the call that it concerns
 
 
-def find(process: Process, waits: Sequence[Step], sources: Mapping[str, str]) -> Wakeup | None:
+def find(process: Process, waits: Sequence[WaitStep], sources: Mapping[str, str]) -> Wakeup | None:
     """`waits` are the steps in which its threads stand."""
     return next(_all(process, waits, sources), None)
 
 
-def _all(process: Process, waits: Sequence[Step], sources: Mapping[str, str]) -> Iterator[Wakeup]:
+def _all(process: Process, waits: Sequence[WaitStep], sources: Mapping[str, str]) -> Iterator[Wakeup]:
     for step in waits:
         seconds = timeouts.own_of_step(step) if _raises_at_timeout(step) else None
         if seconds and is_caught(step, sources):
@@ -52,18 +52,18 @@ def _all(process: Process, waits: Sequence[Step], sources: Mapping[str, str]) ->
             yield Wakeup(f"thread `{thread.name}`, which is still working off a queue")
 
 
-def is_caught(wait: Step, sources: Mapping[str, str]) -> bool:
+def is_caught(wait: WaitStep, sources: Mapping[str, str]) -> bool:
     """Whether its thread would go on if the wait failed."""
     return handlers.catches_failed_call(sources, wait.place)
 
 
-def _is_on_a_helper(process: Process, wait: Step) -> bool:
+def _is_on_a_helper(process: Process, wait: WaitStep) -> bool:
     """A thread without a name is autograd's, which hands its errors on to the one that called `backward`."""
     sampled = process.sample.threads if process.sample else ()
     return any(thread.thread == wait.thread and thread.name not in (None, "MainThread") for thread in sampled)
 
 
-def _raises_at_timeout(step: Step) -> bool:
+def _raises_at_timeout(step: WaitStep) -> bool:
     """Elsewhere on a backend that queues, a watchdog ends the process instead."""
     call = step.subject
     return not isinstance(call, Call) or call.rules.wait_blocks_host or not call.returned or step.timeout_s is not None

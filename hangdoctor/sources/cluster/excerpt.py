@@ -63,7 +63,7 @@ def older_disagreements(excerpts: Sequence[NodeExcerpt]) -> tuple[Gap, ...]:
     """Compares the calls that are too old for the excerpts. Their checksums tell that they differ, but not where."""
     first: dict[tuple[int, int], CallChecksum] = {}
     for each in (each for excerpt in excerpts for each in excerpt.checksums):
-        other = first.setdefault((each.channel, each.calls), each)
+        other = first.setdefault((each.sequence, each.calls), each)
         if other.checksum != each.checksum:
             message = f"ranks {other.rank} and {each.rank} differ somewhere in {each.calls} collectives of one group"
             return (Gap(message, "nodes exchange only their newest calls; pass all their run folders to `analyze`"),)

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from hangdoctor.model import facts
-from hangdoctor.model.dumped import Dumped, DumpedCall, DumpedGroup
+from hangdoctor.model.dump_summary import DumpedCall, DumpedGroup, DumpSummary
 from hangdoctor.model.evidence import CALL, MARK, Evidence, Mark, Site, Track
 from hangdoctor.model.ops import COLLECTIVES, Signature
 from hangdoctor.sources import names
@@ -132,7 +132,7 @@ def _counts(dump: Dump, mixed: set[str], hooked: bool) -> dict[str, int]:
     return {name: last + 1 if hooked else max(last, 0) for name, last in dump.counted.items() if name not in mixed}
 
 
-def _summary(dump: Dump, store: str, members: GroupRanks, counts: dict[str, int]) -> Dumped:
+def _summary(dump: Dump, store: str, members: GroupRanks, counts: dict[str, int]) -> DumpSummary:
     rows = dump.rows
     oldest = np.flatnonzero(~rows["finished"] & ~rows["unknown"])[:_PENDING]
     wanted = np.union1d(oldest, np.arange(max(0, len(rows) - _RECENT), len(rows)))
@@ -152,7 +152,7 @@ def _summary(dump: Dump, store: str, members: GroupRanks, counts: dict[str, int]
         role = None if dump.roles.get(name) in ("", "undefined", "default_pg") else dump.roles.get(name)
         ranks = dump.members.get(name) or members[name]
         groups.append(DumpedGroup(name, role, ranks, reached, finished_up_to, counts.get(name)))
-    return Dumped(
+    return DumpSummary(
         process="",
         file=dump.file,
         rank=dump.rank,

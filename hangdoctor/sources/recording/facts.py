@@ -40,11 +40,11 @@ TYPES: dict[str, type[facts.Fact]] = {
     "model": facts.ModelWrapped,
     "unfinished": facts.ReductionUnfinished,
     "unordered": facts.Unordered,
-    "queues": facts.Queues,
+    "queues": facts.CompletionStatus,
     "counters": facts.Counters,
     "sample": facts.Sampled,
     "vitals": facts.Vitals,
-    "blind": facts.Blind,
+    "blind": facts.RecordingEnded,
 }
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from hangdoctor.model.evidence import CALL, MARK, Mark, Site, Table, Track
-from hangdoctor.model.facts import Blind, Ended, Fact, Sampled, Stopped, Vitals
+from hangdoctor.model.facts import Ended, Fact, RecordingEnded, Sampled, Stopped, Vitals
 from hangdoctor.model.ops import Signature
 from hangdoctor.model.stacks import Stack
 from hangdoctor.probe import wire
@@ -93,14 +93,14 @@ class LogReader:
         return self._before_cut(facts), tracks
 
     def damage(self) -> list[Fact]:
-        """Call this last. It gives a `Blind` fact if the log ends before the process's calls did."""
+        """Call this last. It gives a `RecordingEnded` fact if the log ends before the process's calls did."""
         if self._head.damaged or not self._head.offset:
             reason = "the head of its log is missing or damaged"
         elif self._last_event < self._expected_last or (self._segment is not None and self._segment.damaged):
             reason = "its log is cut short or damaged"
         else:
             return []
-        return [Blind(process=self.process, at=self._last_event + 1, reason=reason)]
+        return [RecordingEnded(process=self.process, at=self._last_event + 1, reason=reason)]
 
     def _before_cut(self, facts: list[Fact]) -> list[Fact]:
         cut = self._cut
@@ -136,7 +136,7 @@ class LogReader:
                     self._cut, self._expected_last = int(raw["at"]), int(raw.get("upto", 0))
                 fact = self._decoder.fact(raw)
             except MALFORMED:
-                fact = Blind(process=self.process, reason="its log holds a record that makes no sense")
+                fact = RecordingEnded(process=self.process, reason="its log holds a record that makes no sense")
             if fact is not None:
                 facts.append(fact)
         return facts

@@ -1,6 +1,6 @@
 """The text of `py-spy dump` and of faulthandler, and the watchdog's stack of a failed collective.
 
-Another tool's stack dump goes here, with a phrase of its first line in `OPENINGS`. JSON is read in `documents.py`.
+Another tool's stack dump goes here, with a phrase of its first line in `OPENINGS`. JSON is read in `json_documents.py`.
 """
 
 from __future__ import annotations

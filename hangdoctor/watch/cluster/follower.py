@@ -6,10 +6,10 @@ from hangdoctor.model.cluster import Action, Decision, Member, Request
 from hangdoctor.model.diagnosis import Ending
 from hangdoctor.watch.cluster.node import Node
 from hangdoctor.watch.cluster.peers import Peers
-from hangdoctor.watch.watcher import Alone, Watcher
+from hangdoctor.watch.watcher import SingleNodeRole, Watcher
 
 
-class Follower(Alone):
+class Follower(SingleNodeRole):
     def __init__(self, watcher: Watcher, node: Node, peers: Peers) -> None:
         self.watcher, self.node, self.peers = watcher, node, peers
         self._news = ""  # the last that the leader has given

@@ -18,7 +18,7 @@ from hangdoctor.model.ranks import named
 from hangdoctor.sources.cluster import codec, excerpt, nodes
 from hangdoctor.watch.cluster.node import Node
 from hangdoctor.watch.cluster.peers import Peer, Peers
-from hangdoctor.watch.watcher import STRAGGLERS_S, SUSPECT_AFTER_S, Alone, Watcher
+from hangdoctor.watch.watcher import STRAGGLERS_S, SUSPECT_AFTER_S, SingleNodeRole, Watcher
 
 FIRST_ROUND = 1 << 24  # above any that a node counts by itself
 ANSWER_S = 15.0
@@ -26,7 +26,7 @@ HANDLE_S = 4.0  # for the followers to handle a decision
 FIRST_QUIET_S, LONGEST_QUIET_S = 1.0, 20.0
 
 
-class Leader(Alone):
+class Leader(SingleNodeRole):
     def __init__(self, watcher: Watcher, node: Node, peers: Peers) -> None:
         self.watcher, self.node, self.peers = watcher, node, peers
         self.patience_s = ANSWER_S  # for the answers to a round

@@ -63,7 +63,7 @@ class Node:
         self._sources = replay.sources
         self.phase = Phase.FINISHED if self.cuts else nodes.phase(self.processes)
         self._checksums = nodes.checksums(replay, world) if self.phase is Phase.FINISHED else ()
-        local = memberships[0].process.variable("LOCAL_WORLD_SIZE")
+        local = memberships[0].process.env_int("LOCAL_WORLD_SIZE")
         self.spans_nodes = len(world.claims) < world.size and local != world.size
         self._incomplete_since_s = (self._incomplete_since_s or time.monotonic()) if self.spans_nodes else 0
         ranks, started = tuple(sorted(world.claims)), memberships[0].process.started
@@ -115,7 +115,7 @@ class Node:
             packed = self.excerpt(asked=asked)
             self.peers.update(values={"excerpt": packed}, excerpt_serial=self._serial, **changes)
 
-    def offer(self) -> None:
+    def publish_on_exit(self) -> None:
         """Once ranks end, the store may go at any moment, so what they have left is published unasked."""
         state = self.phase, self.job, [(p.name, p.gone, p.exiting is None, p.crash is None) for p in self.processes]
         if self.phase is not Phase.RUNNING and state != self._offered and self.peers and self.processes:
@@ -147,7 +147,7 @@ class Node:
         if self.peers and not self._tried.isdisjoint(process.name for process in self.processes):
             # A store that was not up at the first try is up once the world has started.
             return self._tried_too_early and membership.ready and self.peers.client is None and not self.peers.complete
-        if self.run_id is not None or membership.process.variable("LOCAL_WORLD_SIZE") is not None:
+        if self.run_id is not None or membership.process.env_int("LOCAL_WORLD_SIZE") is not None:
             return True
         return time.monotonic() - self._incomplete_since_s > (STARTED_S if membership.ready else STARTING_S)
 

@@ -53,7 +53,7 @@ class Peers:
     - A sign-in thread runs once for each `connect`, since the store may block. It sets `_store`, `key` and
       `_joined_s`, and replaces the exchange thread's state with an empty one if the store is another job's.
 
-    Any of them may call `alert` and drop the client, which only assign attributes.
+    Any of them may call `poll_faster` and drop the client, which only assign attributes.
     """
 
     def __init__(self, member: Member, runs: Path, run_id: str | None) -> None:
@@ -87,17 +87,17 @@ class Peers:
             earlier, self.status = self.status, replace(self.status, **changes)
             if earlier != self.status and not calm:
                 self._beat_s = -BEAT_S
-                self.alert()
+                self.poll_faster()
                 self._wake.set()
 
-    def alert(self) -> None:
+    def poll_faster(self) -> None:
         """Read the other nodes often for a while."""
         self._alert_s = time.monotonic()
 
     def wait_until(self, condition: Callable[[], bool], limit_s: float) -> None:
         deadline = time.monotonic() + limit_s
         while not condition() and time.monotonic() < deadline:
-            self.alert()
+            self.poll_faster()
             time.sleep(ALERT_S / 2)
 
     def may_act_on(self, decision: Decision) -> bool:
@@ -171,7 +171,7 @@ class Peers:
         self._joined_s = time.monotonic()
         if client is self.client:
             self._store = client
-        self.alert()
+        self.poll_faster()
         self._wake.set()
 
     def _drop(self, client: object) -> None:
@@ -261,7 +261,7 @@ class Peers:
         if status.heartbeat > earlier.heartbeat:
             peer.heard_s, peer.live = now_s, True
         if replace(status, heartbeat=0, progress=earlier.progress) != replace(earlier, heartbeat=0):
-            self.alert()
+            self.poll_faster()
         if peer.live and self.leader is None and status.excerpt_serial != (peer.excerpt.serial if peer.excerpt else 0):
             peer.excerpt = codec.unpack(NodeExcerpt, self._get([f"{name}.excerpt"])[0]) or peer.excerpt
         if peer.live and status.request.decision > (self._decision[1].number if self._decision else 0):

@@ -1,7 +1,7 @@
 """The watcher of a job that we have launched, which may span nodes. It picks its role anew whenever it needs one.
 
-What differs between the roles is in `Alone`, `Leader` and `Follower`. What is here happens on every node: it tells the
-others of its progress, keeps a stall from being wiped out by the job's end, and carries out a stop.
+What differs between the roles is in `SingleNodeRole`, `Leader` and `Follower`. What is here happens on every node:
+it publishes its progress, keeps a stall from being wiped out by the job's end, and carries out a stop.
 """
 
 from __future__ import annotations
@@ -27,8 +27,8 @@ from hangdoctor.watch.cluster.node import Node
 from hangdoctor.watch.cluster.peers import ALERT_S, Peers
 from hangdoctor.watch.confirmation import Confirmation
 from hangdoctor.watch.outcome import Listener
-from hangdoctor.watch.stall import Cuts, StallKeeper
-from hangdoctor.watch.watcher import Alone, Watcher
+from hangdoctor.watch.stall import Cuts, StallCheckpoint
+from hangdoctor.watch.watcher import SingleNodeRole, Watcher
 
 LOST_AT_THE_END_S = 5.0
 VERDICT_S = 10.0  # `run` waits this long for the verdict on the whole job, and `check` much longer
@@ -40,7 +40,7 @@ class JobWatcher(Watcher):
     def __init__(self, run: Run, settings: Settings, collector: Collector, listener: Listener) -> None:
         super().__init__(run, settings, collector, listener)
         self.node = Node(run, settings.run_id, collector, listener)
-        self.keeper = StallKeeper(collector, self._clock)
+        self.checkpoint = StallCheckpoint(collector, self._clock)
         self.restarts = False  # only the ranks are to be stopped, for their launcher will start them again
         collector.holds_exits = True
         self._leader: Leader | None = None
@@ -48,7 +48,7 @@ class JobWatcher(Watcher):
         self._quiet = Ages(self._clock)
 
     @property
-    def role(self) -> Alone:
+    def role(self) -> SingleNodeRole:
         """It changes as nodes show up, leave and are lost."""
         peers = self.node.peers
         if peers and (peers.new_decision or peers.leader):
@@ -76,16 +76,16 @@ class JobWatcher(Watcher):
         super().poll(last=last)
         self._share_progress()
         self._keep_stall(cuts)
-        self.node.offer()
+        self.node.publish_on_exit()
         if self.node.phase is Phase.RUNNING and self.node.stop is None:
             self.node.verdict = self.node.reporter = None
             if self._leader:
                 self._leader.stalled_view = None
 
-    def freeze(self, ended: Ending) -> Diagnosis:
-        diagnosis, peers, stop = super().freeze(ended), self.node.peers, self.node.stop
+    def final_diagnosis(self, ended: Ending) -> Diagnosis:
+        diagnosis, peers, stop = super().final_diagnosis(ended), self.node.peers, self.node.stop
         self.node.job, self.node.cuts = Job(ended), []
-        self.keeper.forget()
+        self.checkpoint.forget()
         self.restarts = ended is Ending.DEADLOCK and not self.settings.gate and nodes.has_restarts_left(self.replay)
         self.node.print_digest()
         if stop and peers:
@@ -110,7 +110,7 @@ class JobWatcher(Watcher):
         """After a freeze: forget the ranks that were stopped."""
         self.replay, self._leader = Replay(self.settings.judging), None
         self.node.job, self.node.stop, self.node.reporter = Job(), None, None
-        self.keeper.notes.clear()
+        self.checkpoint.notes.clear()
         self.timeouts.restart()
         self._end_stall()
 
@@ -118,7 +118,7 @@ class JobWatcher(Watcher):
         """A signal may be about to end the job, and us with it."""
         self.node.job = job
         self._keep_stall([])
-        self.node.offer()
+        self.node.publish_on_exit()
         self.node.print_digest()
 
     def conclude(self, job: Job) -> Diagnosis:
@@ -133,15 +133,15 @@ class JobWatcher(Watcher):
         self.poll(last=True)
         if self.confirmation and job.exit_code == 0 and self.confirmation.has_moved(self.replay):
             self._call_off("the deadlock has dissolved, and the job has ended")
-        self.keeper.cut(self.replay)
-        diagnosis = postmortem.of_recording(self.keeper.rewound(self.node.run, self.replay), job)
+        self.checkpoint.cut(self.replay)
+        diagnosis = postmortem.of_recording(self.checkpoint.truncated_replay(self.node.run, self.replay), job)
         if self.node.stop:
             diagnosis = self.node.stop.diagnosis
         elif verdict:
             diagnosis = nodes.combined(verdict, diagnosis, self.replay)
-        if (diagnosis.findings or job.exit_code) and not self.keeper.is_signalled:
+        if (diagnosis.findings or job.exit_code) and not self.checkpoint.is_signalled:
             self.node.print_digest()
-        return replace(diagnosis, notes=(*diagnosis.notes, *self.keeper.notes[-1:]))
+        return replace(diagnosis, notes=(*diagnosis.notes, *self.checkpoint.notes[-1:]))
 
     def give_up(self) -> None:
         """Neither the other nodes nor this one's ranks must wait for a watcher that has failed."""
@@ -173,12 +173,12 @@ class JobWatcher(Watcher):
 
     def _keep_stall(self, cuts: Cuts) -> None:
         stalled, proven = self.role.stall_state()
-        self.keeper.follow(self.replay, stalled=stalled)
+        self.checkpoint.follow(self.replay, stalled=stalled)
         if stalled and self.node.job.ended in (None, Ending.SIGNAL):
-            self.keeper.remember(self.replay, cuts, self.stalled_s, proven=proven, whole=not self.node.spans_nodes)
-        if self.keeper.cuts and not self.node.cuts and self._leader:
+            self.checkpoint.remember(self.replay, cuts, self.stalled_s, proven=proven, whole=not self.node.spans_nodes)
+        if self.checkpoint.cuts and not self.node.cuts and self._leader:
             self._leader.remember_stall()
-        self.node.cuts = self.keeper.cuts
+        self.node.cuts = self.checkpoint.cuts
         self.node.observe(self.replay)
 
     def _await_verdict(self, peers: Peers) -> None:
@@ -190,9 +190,9 @@ class JobWatcher(Watcher):
             waited_s = time.monotonic() - began_s
             if waited_s > patience_s or (peers.seeking and waited_s > 5):
                 break
-            peers.alert()
+            peers.poll_faster()
             if ended := self.tick():
-                diagnosis = self.freeze(ended)
+                diagnosis = self.final_diagnosis(ended)
                 self.prepare_to_signal()
                 node.stop = Decision(number=0, action=Action.STOP, round=0, diagnosis=diagnosis)
             time.sleep(ALERT_S)
@@ -202,7 +202,7 @@ class JobWatcher(Watcher):
             node.verdict = self.role.diagnose(node.job)
 
     def _confirmed(self, waiting: Confirmation) -> bool:
-        return not self.keeper.awaits_watchdog and super()._confirmed(waiting)
+        return not self.checkpoint.awaits_watchdog and super()._confirmed(waiting)
 
     def _report_stall(self, diagnosis: Diagnosis) -> None:
         self.poll()  # keeps the stall first, since the answer to a report may be a signal
@@ -213,7 +213,7 @@ class JobWatcher(Watcher):
             role.decide(Action.REPORT, diagnosis)
 
     def _announce(self, news: str) -> None:
-        if self.keeper.is_signalled:
+        if self.checkpoint.is_signalled:
             return
         super()._announce(news)
         if isinstance(role := self.role, Leader):

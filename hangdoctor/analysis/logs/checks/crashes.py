@@ -65,15 +65,15 @@ def _may_be_cut(error: PrintedException) -> bool:
 def _own_errors(context: LogContext) -> list[PrintedException]:
     """The exception that ended each process, if it came before any sign that the process was waiting for another."""
     first_symptom: dict[Hashable, int] = {}
-    endings = [*context.of(WorkerSignalled), *context.known(MessageKind.INTERRUPTED, MessageKind.CANCELLED)]
+    endings = [*context.events_of(WorkerSignalled), *context.messages(MessageKind.INTERRUPTED, MessageKind.CANCELLED)]
     for event in context.symptoms:
         for key in (event.file, (event.file, event.rank)):
             first_symptom[key] = min(first_symptom.get(key, event.at), event.at)
     ending = first_in_each_file(endings)
-    failed = {event.rank for event in context.of(WorkerEnded) if event.first or event.code == 1} - {None}
-    last_lines = {(read.file, read.line) for read in context.of(TextRead)}
+    failed = {event.rank for event in context.events_of(WorkerEnded) if event.first or event.code == 1} - {None}
+    last_lines = {(read.file, read.line) for read in context.events_of(TextRead)}
     own: dict[Hashable, PrintedException] = {}
-    for error in context.of(PrintedException):
+    for error in context.events_of(PrintedException):
         process = error.rank if error.rank is not None else (error.file, error.process, error.type, error.message)
         cut = (error.file, error.line) in last_lines and _may_be_cut(error)
         if cut or _origin(error) not in (Origin.OWN, Origin.OWN_CONNECTION):
@@ -97,9 +97,9 @@ def _is_fatal(context: LogContext, error: PrintedException) -> bool:
         return True
     if error.outermost is False or error.type.endswith("CalledProcessError") and error.rank is None:
         return False
-    troubled = bool(context.symptoms or context.of(WorkerEnded))
+    troubled = bool(context.symptoms or context.events_of(WorkerEnded))
     if error.rank is not None:
-        return troubled or not context.known(MessageKind.EXITING) or bool(error.outermost)
+        return troubled or not context.messages(MessageKind.EXITING) or bool(error.outermost)
     # Once torch prefixes uncaught exceptions with the rank, one without a prefix was caught, or is a helper's.
     prefixed = any(event.rank is not None for event in context.symptoms[:64] if event.file == error.file)
     return troubled and not prefixed and (bool(error.outermost) or "out of memory" in error.message)
@@ -107,21 +107,21 @@ def _is_fatal(context: LogContext, error: PrintedException) -> bool:
 
 def _attributed(context: LogContext, errors: list[PrintedException]) -> list[PrintedException]:
     """An exception without a rank is that of the only worker that exited with 1, if nobody else raised."""
-    exits = {event.rank for event in context.of(WorkerEnded) if event.code == 1 and event.launcher == "torchrun"}
-    others = [error for error in context.of(PrintedException) if error.known]
+    exits = {event.rank for event in context.events_of(WorkerEnded) if event.code == 1 and event.launcher == "torchrun"}
+    others = [error for error in context.events_of(PrintedException) if error.known]
     if len(errors) == len(exits) == 1 and errors[0].rank is None and not others:
         return [replace(errors[0], rank=exits.pop())]
     return errors
 
 
 def _deaths(context: LogContext) -> list[WorkerEnded]:
-    signalled = {(event.file, event.process, event.pid) for event in context.of(WorkerSignalled)}
-    from_outside = context.known(MessageKind.CANCELLED, MessageKind.INTERRUPTED)
-    cancelled = from_outside and not context.known(MessageKind.HOST_OUT_OF_MEMORY)
-    symptom_at = first_in_each_file(context.of(TimedOut))
+    signalled = {(event.file, event.process, event.pid) for event in context.events_of(WorkerSignalled)}
+    from_outside = context.messages(MessageKind.CANCELLED, MessageKind.INTERRUPTED)
+    cancelled = from_outside and not context.messages(MessageKind.HOST_OUT_OF_MEMORY)
+    symptom_at = first_in_each_file(context.events_of(TimedOut))
     deaths = [
         event
-        for event in context.of(WorkerEnded)
+        for event in context.events_of(WorkerEnded)
         if event.signal in _OWN_SIGNALS
         and (event.file, event.process, event.pid) not in signalled
         and event.rank not in context.victims
@@ -153,7 +153,7 @@ def _raised(context: LogContext, errors: list[PrintedException]) -> Finding:
 def _killed(context: LogContext, deaths: list[WorkerEnded]) -> Finding:
     first = deaths[0]
     ranks = {event.rank for event in deaths if event.rank is not None and event.signal == first.signal}
-    memory: list[LogEvent] = [*context.known(MessageKind.HOST_OUT_OF_MEMORY)]
+    memory: list[LogEvent] = [*context.messages(MessageKind.HOST_OUT_OF_MEMORY)]
     worker = "a worker" if first.local_rank is None else f"local rank {first.local_rank}"
     return context.finding(
         Kind.RANK_CRASHED,
@@ -169,5 +169,5 @@ def _killed(context: LogContext, deaths: list[WorkerEnded]) -> Finding:
 
 
 def _misleading_root(context: LogContext, ranks: set[int]) -> str:
-    roots = {event.rank for event in context.of(WorkerEnded) if event.first and event.rank is not None} - ranks
+    roots = {event.rank for event in context.events_of(WorkerEnded) if event.first and event.rank is not None} - ranks
     return "the launcher's `Root Cause` is only the first process that it saw die" if roots and ranks else ""

@@ -13,13 +13,13 @@ from hangdoctor.model.ranks import named
 
 
 def find(context: LogContext) -> Iterator[Finding]:
-    if unfinished := context.known(MessageKind.DDP_UNUSED, MessageKind.DDP_UNFINISHED):
+    if unfinished := context.messages(MessageKind.DDP_UNUSED, MessageKind.DDP_UNFINISHED):
         yield _unused(context, unfinished)
-    elif context.of(TimedOut):
+    elif context.events_of(TimedOut):
         return  # what DDP compares after a timeout is a buffer that was never filled
-    elif counts := [each for each in context.known(MessageKind.DDP_COUNT) if int(each.values[3]) > 0]:
+    elif counts := [each for each in context.messages(MessageKind.DDP_COUNT) if int(each.values[3]) > 0]:
         yield _counts(context, counts)
-    elif shapes := context.known(MessageKind.DDP_SHAPE):
+    elif shapes := context.messages(MessageKind.DDP_SHAPE):
         yield _shapes(context, shapes)
 
 

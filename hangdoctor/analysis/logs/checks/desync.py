@@ -13,15 +13,15 @@ from hangdoctor.model.ops import COLLECTIVES
 
 
 def find(context: LogContext) -> Iterator[Finding]:
-    reports = context.known(MessageKind.DESYNC_JOINED)
+    reports = context.messages(MessageKind.DESYNC_JOINED)
     sides = dict.fromkeys(
-        (numbers(event.values[0]), event.values[1]) for event in context.known(MessageKind.DESYNC_STARTED)
+        (numbers(event.values[0]), event.values[1]) for event in context.messages(MessageKind.DESYNC_STARTED)
     )
     if not reports or not sides or not all(op in COLLECTIVES for _, op in sides):
         return
     joined = sorted(numbers(reports[0].values[0]))
     whole = joined == list(range(context.size or len(joined))) == sorted(rank for ranks, _ in sides for rank in ranks)
-    if not whole or any(wait.event.rank not in (None, wait.event.group_rank) for wait in context.waits):
+    if not whole or any(wait.event.rank not in (None, wait.event.group_rank) for wait in context.timed_out_calls):
         return
     labels = [Label(ranks, op, op) for ranks, op in sides]
     where = f"at collective {reports[0].values[1]} of the desync report"

@@ -12,7 +12,7 @@ from hangdoctor.model.ranks import named
 
 
 def find(context: LogContext) -> Iterator[Finding]:
-    messages = context.known(MessageKind.DUPLICATE_GPU)
+    messages = context.messages(MessageKind.DUPLICATE_GPU)
     if not messages:
         return
     pairs = [(each, int(each.values[0]), int(each.values[1])) for each in messages if each.values[0]]

@@ -13,14 +13,15 @@ from hangdoctor.model.ranks import doing, named
 
 
 def find(context: LogContext) -> Iterator[Finding]:
-    if context.waits or context.known(MessageKind.CANCELLED, MessageKind.INTERRUPTED, MessageKind.HEARTBEAT_LOST):
+    other_causes = context.messages(MessageKind.CANCELLED, MessageKind.INTERRUPTED, MessageKind.HEARTBEAT_LOST)
+    if context.timed_out_calls or other_causes:
         return
-    exits = context.known(MessageKind.EXITING)
+    exits = context.messages(MessageKind.EXITING)
     left = set(ranks_in(exits))
     # At the end of a healthy job, too, a rank's monitor can find the store gone just before its own exit.
-    lost = context.known(MessageKind.PEER_LOST) or [
+    lost = context.messages(MessageKind.PEER_LOST) or [
         event
-        for event in context.known(MessageKind.STORE_LOST)
+        for event in context.messages(MessageKind.STORE_LOST)
         if event.stack or "Error" in event.text or (exits and event.rank not in left)
     ]
     if not lost:

@@ -12,7 +12,7 @@ from hangdoctor.model.log_events import Fingerprint
 
 
 def find(context: LogContext) -> Iterator[Finding]:
-    prints = context.of(Fingerprint)
+    prints = context.events_of(Fingerprint)
     if not prints:
         return
     is_world = all(event.rank in (None, event.group_rank) for event in prints if event.own)

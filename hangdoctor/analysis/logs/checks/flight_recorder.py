@@ -12,7 +12,7 @@ from hangdoctor.analysis.logs.mismatch import disagreement
 from hangdoctor.analysis.logs.pending import PARTIAL, PendingCall, PendingCalls, labels
 from hangdoctor.analysis.logs.rank_state import states
 from hangdoctor.model.diagnosis import Citation, Edge, Finding, Gap, Kind, Label
-from hangdoctor.model.dumped import Dumped
+from hangdoctor.model.dump_summary import DumpSummary
 from hangdoctor.model.grouping import group_by
 from hangdoctor.model.ops import COLLECTIVES, RECV, SEND, numel
 from hangdoctor.model.ranks import doing, named
@@ -22,14 +22,14 @@ _MOST_EDGES = 16
 
 
 def find(context: LogContext) -> Iterator[Finding]:
-    pending = PendingCalls(context.of(Dumped))
+    pending = PendingCalls(context.events_of(DumpSummary))
     if pending.heads and not pending.skewed and not any(state.moving for state in states(context)):
         if finding := _mismatch(context, pending) or _never_reached(context, pending) or _all_waiting(context, pending):
             yield finding
 
 
 def gaps(context: LogContext) -> Iterator[Gap]:
-    pending = PendingCalls(context.of(Dumped))
+    pending = PendingCalls(context.events_of(DumpSummary))
     if not pending.dumps:
         return
     if pending.skewed:

@@ -69,7 +69,7 @@ def _mismatch(context: LogContext, members: list[Communicator], calls: list[Call
 
 def _behind(context: LogContext, comms: list[tuple[list[Communicator], list[Calls]]]) -> Iterator[Finding]:
     """Ranks that never enqueue a call in which others time out, and that are ahead of nobody anywhere."""
-    ahead = {comm.rank for comm in context.of(Communicator) if comm.messages.total} | set(context.victims)
+    ahead = {comm.rank for comm in context.events_of(Communicator) if comm.messages.total} | set(context.victims)
     lags = []
     for members, calls in comms:
         last = [max(some, default=-1) for some in calls]

@@ -64,7 +64,7 @@ def _sizes(context: LogContext, members: list[Communicator]) -> Finding | None:
 
 def _stuck(context: LogContext, members: list[Communicator]) -> Finding | None:
     """A small send finishes without its receive, so this takes a timeout in one, and a log without fused calls."""
-    waits = {wait.event.rank: wait.op for wait in context.waits if wait.op in (SEND, RECV)}
+    waits = {wait.event.rank: wait.op for wait in context.timed_out_calls if wait.op in (SEND, RECV)}
     if not waits or any(len(set(comm.messages.op_counts)) < len(comm.messages.op_counts) for comm in members):
         return None
     heads = _blocked(members)

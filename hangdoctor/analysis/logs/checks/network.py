@@ -15,9 +15,9 @@ _MEANINGS = {"InfiniBand status 12": " (retries exceeded)", "InfiniBand status 5
 
 def find_failure(context: LogContext) -> Iterator[Finding]:
     # Once a rank has timed out and aborted, its peers' connections to it fail as well.
-    aborted = first_in_each_file(context.of(TimedOut))
+    aborted = first_in_each_file(context.events_of(TimedOut))
     messages = [
-        event for event in context.known(MessageKind.LINK_FAILED) if event.at < aborted.get(event.file, event.at + 1)
+        event for event in context.messages(MessageKind.LINK_FAILED) if event.at < aborted.get(event.file, event.at + 1)
     ]
     if not messages:
         return
@@ -36,7 +36,7 @@ def find_failure(context: LogContext) -> Iterator[Finding]:
 
 
 def find_size_mismatch(context: LogContext) -> Iterator[Finding]:
-    if messages := context.known(MessageKind.SIZE_MISMATCH):
+    if messages := context.messages(MessageKind.SIZE_MISMATCH):
         came, expected = messages[0].values
         yield context.finding(
             Kind.ARGUMENT_MISMATCH,

@@ -15,7 +15,7 @@ Lag = tuple[RasCommunicator, str, int, int, list[RasRank]]  # op, fewest and mos
 
 
 def find(context: LogContext) -> Iterator[Finding]:
-    reports = context.of(RasReport)
+    reports = context.events_of(RasReport)
     if not reports:
         return
     last = reports[-1]
@@ -32,7 +32,7 @@ def find(context: LogContext) -> Iterator[Finding]:
 
 
 def gaps(context: LogContext) -> Iterator[Gap]:
-    reports = context.of(RasReport)
+    reports = context.events_of(RasReport)
     again = "ask again after a minute (`ncclras -v > second.txt`) and pass both answers"
     for comm, op, fewest, most, behind in _lags(reports[-1])[:2] if reports else ():
         ranks = _globally(reports[-1], ((comm, rank) for rank in behind))
@@ -110,7 +110,7 @@ def _stalled(context: LogContext, report: RasReport, lags: list[Lag]) -> Finding
     message = f"ranks stay at {fewest} and {most} `{op}` launches in two RAS answers"
     kind = Kind.OP_MISMATCH if crossed else Kind.MISSING_CALL
     return context.finding(
-        kind, message, f"{SAME_CALLS}; `ncclras -f json` lists every rank", on=context.of(RasReport)[-2:]
+        kind, message, f"{SAME_CALLS}; `ncclras -f json` lists every rank", on=context.events_of(RasReport)[-2:]
     )
 
 
@@ -125,7 +125,7 @@ def _finding(
     places = [Place(rank.group_rank, rank.host, rank.pid, rank.gpu) for rank in ranks if rank.group_rank is not None]
     culprits = [place.rank for place in places]
     who = doing(culprits, *verb) if culprits else f"{_processes(ranks)} {verb[len(ranks) > 1]}"
-    on = context.of(RasReport)[-2:]
+    on = context.events_of(RasReport)[-2:]
     return context.finding(
         kind, who + rest, help, on=on, culprits=culprits, places=tuple(places), calls=context.wait_labels()
     )

@@ -20,7 +20,7 @@ _START_FAILED = re.compile(r"Timeout|[Tt]imed out|already in use|Connection refu
 
 
 def find(context: LogContext) -> Iterator[Finding]:
-    if context.waits:
+    if context.timed_out_calls:
         return  # the world had come together
     for check in (_port, _address, _barrier, _count, _communicator, _other):
         if finding := check(context):
@@ -42,17 +42,17 @@ def _unended(context: LogContext, messages: list[KnownMessage]) -> list[KnownMes
     if not messages or max(Counter((event.rank, event.values) for event in messages).values()) < _ENDLESS:
         return []
     last = messages[-1]
-    ends = [*context.of(TextRead), *context.known(MessageKind.CANCELLED, MessageKind.INTERRUPTED)]
+    ends = [*context.events_of(TextRead), *context.messages(MessageKind.CANCELLED, MessageKind.INTERRUPTED)]
     passed = any(
         event.file == last.file and (event.line or 0) > (last.line or 0)
-        for event in context.known(MessageKind.STORE_BARRIER_PASSED)
+        for event in context.messages(MessageKind.STORE_BARRIER_PASSED)
     )
     at_end = any(end.file == last.file and 0 <= (end.line or 0) - (last.line or 0) <= _LAST_LINES for end in ends)
     return [last] if at_end and not passed else []
 
 
 def _port(context: LogContext) -> Finding | None:
-    fatal = [each for each in context.known(MessageKind.PORT_TAKEN) if "Error" in each.text or each.stack]
+    fatal = [each for each in context.messages(MessageKind.PORT_TAKEN) if "Error" in each.text or each.stack]
     if not fatal:
         return None
     help = "choose a free MASTER_PORT, or end the earlier job that still holds this one"
@@ -60,9 +60,9 @@ def _port(context: LogContext) -> Finding | None:
 
 
 def _address(context: LogContext) -> Finding | None:
-    unresolved = context.known(MessageKind.NAME_UNRESOLVED)
-    retried = unresolved or context.known(MessageKind.CONNECT_RETRIED)
-    failed = context.known(MessageKind.CONNECT_FAILED) or _unended(context, retried)
+    unresolved = context.messages(MessageKind.NAME_UNRESOLVED)
+    retried = unresolved or context.messages(MessageKind.CONNECT_RETRIED)
+    failed = context.messages(MessageKind.CONNECT_FAILED) or _unended(context, retried)
     raised = any(each.stack or "Error" in each.text for each in failed)
     if not failed or (not raised and _went_on(context, failed[-1])):
         return None
@@ -75,13 +75,13 @@ def _address(context: LogContext) -> Finding | None:
 
 
 def _went_on(context: LogContext, message: KnownMessage) -> bool:
-    reads = context.of(TextRead)
+    reads = context.events_of(TextRead)
     return any(read.file == message.file and (read.line or 0) > (message.line or 0) + 100 for read in reads)
 
 
 def _barrier(context: LogContext) -> Finding | None:
-    waiting = context.known(MessageKind.STORE_BARRIER_WAITING)
-    failed = context.known(MessageKind.STORE_BARRIER_FAILED) or _unended(context, waiting)
+    waiting = context.messages(MessageKind.STORE_BARRIER_WAITING)
+    failed = context.messages(MessageKind.STORE_BARRIER_FAILED) or _unended(context, waiting)
     if not failed:
         return None
     _, key, size, arrived = failed[0].values
@@ -95,7 +95,7 @@ def _barrier(context: LogContext) -> Finding | None:
 
 
 def _count(context: LogContext) -> Finding | None:
-    if not (messages := context.known(MessageKind.JOINED_TOO_FEW)):
+    if not (messages := context.messages(MessageKind.JOINED_TOO_FEW)):
         return None
     joined, expected = messages[0].values
     by_launcher = any(each.stack and each.stack.passes("static_tcp_rendezvous.py") for each in messages)
@@ -108,11 +108,11 @@ def _count(context: LogContext) -> Finding | None:
 
 
 def _communicator(context: LogContext) -> Finding | None:
-    if not (messages := context.known(MessageKind.ID_AWAITED)):
+    if not (messages := context.messages(MessageKind.ID_AWAITED)):
         return None
     waiting = set(ranks_in(messages))
-    ended = context.known(MessageKind.STORE_LOST, MessageKind.PEER_LOST)
-    timed_out = context.known(MessageKind.STORE_KEY_AWAITED)
+    ended = context.messages(MessageKind.STORE_LOST, MessageKind.PEER_LOST)
+    timed_out = context.messages(MessageKind.STORE_KEY_AWAITED)
     if ended and not timed_out:
         return None
     in_world = messages[0].values[1] == "0" and any(event.values[0].startswith("/default_pg/0/") for event in timed_out)
@@ -123,18 +123,18 @@ def _communicator(context: LogContext) -> Finding | None:
 
 
 def _other(context: LogContext) -> Finding | None:
-    if messages := context.known(MessageKind.MESH_FAILED):
+    if messages := context.messages(MessageKind.MESH_FAILED):
         help = "set GLOO_SOCKET_IFNAME to an interface that all nodes reach, and check that no rank died at start-up"
         return _finding(context, "the ranks of a Gloo group cannot connect to each other", help, messages)
-    if messages := context.known(MessageKind.STORE_KEY_AWAITED):
+    if messages := context.messages(MessageKind.STORE_KEY_AWAITED):
         creating = any(call_in(each.stack) == "new_group" for each in messages)
         message = f"nobody sets the store key `{messages[0].values[0]}` that a rank waits for"
         if creating:
             return _finding(context, message + " in `new_group`", SAME_GROUPS, messages, Kind.GROUP_CREATION_MISMATCH)
         return _finding(context, message, _START_ALL, messages)
-    if messages := context.known(MessageKind.RENDEZVOUS_FAILED):
+    if messages := context.messages(MessageKind.RENDEZVOUS_FAILED):
         return _finding(context, "too few nodes join the launcher's rendezvous", _START_ALL, messages)
-    for error in context.of(PrintedException):  # old releases say no more than `Socket Timeout`
+    for error in context.events_of(PrintedException):  # old releases say no more than `Socket Timeout`
         starting = call_in(error.stack) == "init_process_group" or (error.stack and error.stack.passes("rendezvous.py"))
         if starting and error.outermost is not False and _START_FAILED.search(error.message):
             return _finding(context, f"the job's start fails: {error.message[:120]}", _START_ALL, [error])

@@ -15,14 +15,16 @@ _LINES_AFTER = 5  # with fewer, the log may have been cut between two ranks' lin
 
 def find(context: LogContext) -> Iterator[Finding]:
     seen_from_start = {
-        (comm.host, comm.pid) for comm in context.of(Communicator) if comm.group_rank is not None and not comm.parent
+        (comm.host, comm.pid)
+        for comm in context.events_of(Communicator)
+        if comm.group_rank is not None and not comm.parent
     }
-    splits = [event for event in context.of(Splits) if (event.host, event.pid) in seen_from_start]
+    splits = [event for event in context.events_of(Splits) if (event.host, event.pid) in seen_from_start]
     counts = group_by(splits, lambda event: event.as_member + event.without_color)
-    if len(counts) < 2 or context.known(MessageKind.FOLDED):
+    if len(counts) < 2 or context.messages(MessageKind.FOLDED):
         return
     most, fewest = counts[max(counts)], counts[min(counts)]
-    lengths = {read.file: read.line or 0 for read in context.of(TextRead)}
+    lengths = {read.file: read.line or 0 for read in context.events_of(TextRead)}
     went_on = any(
         not event.last_word and lengths.get(event.file, 0) - (event.line or 0) >= _LINES_AFTER for event in fewest
     )

@@ -13,13 +13,13 @@ from hangdoctor.model.ranks import named
 
 
 def find(context: LogContext) -> Iterator[Finding]:
-    if raced := context.known(MessageKind.THREADS_RACED):
+    if raced := context.messages(MessageKind.THREADS_RACED):
         ranks = set(ranks_in(raced))
         message = f"threads of {named(ranks)} race to launch NCCL on one GPU"
         yield context.finding(Kind.THREAD_UNSAFE, message, advice.for_threads(), on=raced, proven=True, culprits=ranks)
         return
     failed: dict[Hashable, dict[str, PrintedException]] = {}
-    for error in context.of(PrintedException):
+    for error in context.events_of(PrintedException):
         # A timeout or a lost peer ends every thread that waits, without a race.
         if error.thread_name and not error.known and call_in(error.stack) and error.rank not in context.victims:
             failed.setdefault((error.file, error.process, error.rank), {})[error.thread_name] = error

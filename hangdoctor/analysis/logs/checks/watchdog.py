@@ -50,7 +50,7 @@ def _is_sized(op: str | None) -> bool:
 
 def find_all_timed_out(context: LogContext) -> Iterator[Finding]:
     """Every rank times out, and either their calls fit together, or all of them send or all of them receive."""
-    waits = context.waits
+    waits = context.timed_out_calls
     everyone = context.size is not None and len({wait.event.rank for wait in waits} - {None}) == context.size > 1
     if everyone and {wait.op for wait in waits} in ({SEND}, {RECV}):
         message = f"all {context.size} ranks wait in `{waits[0].op}`, so nobody makes the matching call"
@@ -75,6 +75,6 @@ def find_all_timed_out(context: LogContext) -> Iterator[Finding]:
         calls=context.wait_labels(first.waits),
         details=[
             "the log shows no dtype or root, so a mismatch in those is not ruled out",
-            context.known(MessageKind.DDP_COUNT) and "DDP's `inconsistent 0 params` only follows from the timeout",
+            context.messages(MessageKind.DDP_COUNT) and "DDP's `inconsistent 0 params` only follows from the timeout",
         ],
     )

@@ -21,7 +21,7 @@ _libraries: List[Any] = []  # a kernel lives as long as its library
 
 
 def install(recorder: Recorder) -> None:
-    calls = KernelCalls(recorder)
+    calls = DispatcherCalls(recorder)
     for namespace in ("c10d", "_c10d_functional"):
         library = torch_compat.torch().library.Library(namespace, "IMPL")
         _libraries.append(library)
@@ -45,7 +45,7 @@ def install(recorder: Recorder) -> None:
         torch_compat.hide_from_dynamo(helper)  # torch 2.4 cannot skip a function's callees along with it
 
 
-class KernelCalls(CallRecorder):
+class DispatcherCalls(CallRecorder):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
         self.unbox = torch_compat.native().ProcessGroup.unbox
@@ -146,8 +146,8 @@ class KernelCalls(CallRecorder):
             self.recorder.fact("device", True, device=name, uuid=torch_compat.device_uuid(device))
         device_type = name.partition(":")[0]
         fields.setdefault("timeout_s", group.changed_timeouts.get(device_type))
-        if group.channels.get(device_type, device_type) != device_type:
-            fields["counts_as"] = group.channels[device_type]
+        if group.sequences.get(device_type, device_type) != device_type:
+            fields["counts_as"] = group.sequences[device_type]
         return self.define(spool, group, {key: value for key, value in fields.items() if value is not None})
 
     def _remember_storages(self, operator: Operator, args: Tuple[Any, ...], call: int) -> None:

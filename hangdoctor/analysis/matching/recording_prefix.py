@@ -15,7 +15,7 @@ from hangdoctor.model.evidence import Evidence, Track
 PREDICTED_CALLS = 30_000  # per rank
 
 
-class FirstCalls:
+class RecordingPrefix:
     def __init__(self) -> None:
         self._facts: list[facts.Fact] = []
         self._tracks: list[Track] = []
@@ -40,7 +40,7 @@ class FirstCalls:
 
     def evidence(self) -> Evidence:
         """A process that was cut is marked, so that none of its later calls is taken to be missing."""
-        cut = [facts.Blind(process=name, reason="only its first calls are replayed") for name in self._cuts]
+        cut = [facts.RecordingEnded(process=name, reason="only its first calls are replayed") for name in self._cuts]
         return Evidence((*filter(self._is_before_the_cut, self._facts), *cut), tuple(self._tracks))
 
     def _is_before_the_cut(self, fact: facts.Fact) -> bool:

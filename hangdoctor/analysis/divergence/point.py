@@ -13,8 +13,8 @@ from hangdoctor.analysis.knowledge import agreement, frameworks, purposes
 from hangdoctor.analysis.knowledge.advice import EVEN_BATCHES, SAME_CALLS
 from hangdoctor.analysis.knowledge.purposes import Purpose
 from hangdoctor.analysis.matching import signatures
-from hangdoctor.analysis.matching.collectives import Channel
-from hangdoctor.analysis.matching.process import token
+from hangdoctor.analysis.matching.collectives import CollectiveSequence
+from hangdoctor.analysis.matching.process import call_key
 from hangdoctor.analysis.matching.worlds import Call, Process
 from hangdoctor.analysis.user_code.branches import Branch, find_branch
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Label
@@ -43,7 +43,7 @@ PURPOSE_HELP = {
 
 @dataclass(frozen=True, slots=True, eq=False)
 class RankPosition:
-    """Where one rank is at the fork: in a call, or gone."""
+    """Where one rank is at the divergence: in a call, or gone."""
 
     process: Process
     rank: int
@@ -60,38 +60,39 @@ Side = list[RankPosition]
 
 
 def explain(
-    context: CheckContext, channel: Channel, position: int, others: Sequence[RankPosition], certainty: Certainty
+    context: CheckContext, sequence: CollectiveSequence, position: int, others: list[RankPosition], certainty: Certainty
 ) -> Finding:
     """The finding for a position at which calls disagree, or to which `others` never came."""
-    shift = find_shift(channel, position)
+    shift = find_shift(sequence, position)
     if shift is not None and shift.position < position:
-        positions = [RankPosition.of(call) for call in channel.calls(shift.position)]
-        fork = Fork(context, channel, shift.position, _sides(positions, channel, by_site=True), shift)
+        positions = [RankPosition.of(call) for call in sequence.calls(shift.position)]
+        point = DivergencePoint(context, sequence, shift.position, _sides(positions, sequence, by_site=True), shift)
         late = f"from here on the calls pair off by {shift.calls}, unnoticed until call {position}"
-        return fork.finding(certainty, late)
-    positions = [*(RankPosition.of(call) for call in channel.calls(position)), *others]
-    return Fork(context, channel, position, _sides(positions, channel, by_site=False), shift).finding(certainty)
+        return point.finding(certainty, late)
+    positions = [*(RankPosition.of(call) for call in sequence.calls(position)), *others]
+    sides = _sides(positions, sequence, by_site=False)
+    return DivergencePoint(context, sequence, position, sides, shift).finding(certainty)
 
 
-def _sides(positions: Sequence[RankPosition], channel: Channel, *, by_site: bool) -> list[Side]:
+def _sides(positions: Sequence[RankPosition], sequence: CollectiveSequence, *, by_site: bool) -> list[Side]:
     """Largest first."""
 
     def side_of(position: RankPosition) -> Hashable:
-        if position.call is None or position.call.channel != channel.number:
+        if position.call is None or position.call.sequence != sequence.number:
             return None
-        return token(position.call.site) if by_site else signatures.terms_of(position.call)
+        return call_key(position.call.site) if by_site else signatures.terms_of(position.call)
 
     return sorted(group_by(positions, side_of).values(), key=lambda side: (-len(side), side[0].rank))
 
 
-class Fork:
+class DivergencePoint:
     """The sides at one position of a group. Of the two largest, `maker` is the one that made an extra call, if any."""
 
     def __init__(
-        self, context: CheckContext, channel: Channel, position: int, sides: list[Side], shift: Shift | None
+        self, context: CheckContext, sequence: CollectiveSequence, position: int, sides: list[Side], shift: Shift | None
     ) -> None:
-        self.context, self.channel, self.position, self.sides = context, channel, position, sides
-        self.where = f"call {position} of {describe.group_text(channel.group)}"
+        self.context, self.sequence, self.position, self.sides = context, sequence, position, sides
+        self.where = f"call {position} of {describe.group_text(sequence.group)}"
         self.pair = pair = (sides[0], sides[min(1, len(sides) - 1)])
         self.all_here = all(self._is_here(side) for side in sides)
         known = [n for n, side in enumerate(pair) if shift and side[0].rank in shift.extra]
@@ -107,7 +108,7 @@ class Fork:
         self.maker = maker if maker is not None or self.one_place else self._maker_by_history()
 
     def _is_here(self, side: Side) -> bool:
-        return side[0].call is not None and side[0].call.channel == self.channel.number
+        return side[0].call is not None and side[0].call.sequence == self.sequence.number
 
     def _calls_elsewhere(self) -> list[Call]:
         return [each.call for side in self.sides if not self._is_here(side) for each in side if each.call]
@@ -124,7 +125,7 @@ class Fork:
             return None
         if self._same_op() and first.signature.label == second.signature.label:
             return None
-        known = [token(first.site) in second.process.counts, token(second.site) in first.process.counts]
+        known = [call_key(first.site) in second.process.counts, call_key(second.site) in first.process.counts]
         return known.index(False) if known[0] != known[1] else None
 
     def _same_op(self) -> bool:
@@ -143,7 +144,7 @@ class Fork:
         return self.context.finding(
             kind,
             certainty,
-            self.channel.group.world,
+            self.sequence.group.world,
             message,
             advice,
             culprits=culprits,
@@ -162,7 +163,7 @@ class Fork:
             return []
         # The extra call is no fault if most of the job makes it, or if an exception kept the others from it.
         skippers_at_fault = made_by_most or kind == "except"
-        if minority := agreement.minority(ranks, len(self.channel.group.members)):
+        if minority := agreement.minority(ranks, len(self.sequence.group.members)):
             most_have_left = self.pair[0][0].call is None and kind != "if"  # as when their data ran out first
             return [] if self.maker == 1 and (skippers_at_fault or most_have_left) else minority
         if self.maker is None or len(ranks) != 2:
@@ -176,10 +177,10 @@ class Fork:
         call = None if self.maker is None else self.pair[self.maker][0].call
         if call is None:
             return False
-        mark, world = token(call.site), self.channel.group.world
+        mark, world = call_key(call.site), self.sequence.group.world
         count = training_steps.made(call.process, mark, call.id + 1)
         makers = [rank for process, rank in world.ranks.items() if count and process.counts[mark] >= count]
-        return len(makers) > world.size / 2 and any(rank not in self.channel.group.members for rank in makers)
+        return len(makers) > world.size / 2 and any(rank not in self.sequence.group.members for rank in makers)
 
     def _different_calls(self) -> tuple[Kind, str, str]:
         parts = [f"{doing((s.rank for s in side), 'calls')} {_title(side)}" for side in self.sides[:3][::-1]]
@@ -228,7 +229,7 @@ class Fork:
 
     def _labels(self) -> list[Label]:
         found, seen = [], set()
-        several = any(s.call and s.call.group is not self.channel.group for side in self.sides for s in side)
+        several = any(s.call and s.call.group is not self.sequence.group for side in self.sides for s in side)
         for each in (each for side in sorted(self.sides, key=len) for each in side):
             if each.call is None:
                 found.append(Label((each.rank,), "has finished", stack=each.stack))

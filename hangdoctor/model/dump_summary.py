@@ -33,7 +33,7 @@ class DumpedGroup:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Dumped(LogEvent):
+class DumpSummary(LogEvent):
     """One rank's Flight Recorder dump: its oldest unfinished calls and its last ones, oldest first."""
 
     job: str
