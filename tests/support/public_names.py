@@ -49,7 +49,7 @@ def of_value(name: str, value: Any) -> Names:
     elif callable(value):
         yield from of_function(name, value)
     if dataclasses.is_dataclass(value):
-        yield f"fields of {name}", [field.name for field in dataclasses.fields(value)]
+        yield f"fields of {name}", [field.name for field in dataclasses.fields(value) if field.name[0] != "_"]
         if properties := [key for key, each in vars(value).items() if isinstance(each, property) and key[0] != "_"]:
             yield f"properties of {name}", properties
         for hint in typing.get_type_hints(value).values():
