@@ -7,7 +7,7 @@ import inspect
 from types import BuiltinFunctionType
 from typing import Any, Callable
 
-from . import torch_compat
+from . import frames, torch_compat
 
 
 def replace(owner: Any, name: str, make: Callable[[Any], Callable[..., Any]]) -> None:
@@ -30,11 +30,15 @@ def replace(owner: Any, name: str, make: Callable[[Any], Callable[..., Any]]) ->
 
 
 def before(owner: Any, name: str, action: Callable[..., Any]) -> None:
-    """Call `action` before each call of a method, with the same arguments."""
+    """Call `action` before each call of a method, with the same arguments. Its failure never reaches the job."""
 
     def make(original: Any) -> Callable[..., Any]:
         def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-            action(self, *args, **kwargs)
+            try:
+                action(self, *args, **kwargs)
+            except Exception as error:
+                if frames.came_from_signal_handler(error):
+                    raise
             return original(self, *args, **kwargs)
 
         return method
@@ -43,12 +47,16 @@ def before(owner: Any, name: str, action: Callable[..., Any]) -> None:
 
 
 def after(owner: Any, name: str, action: Callable[..., Any]) -> None:
-    """Call `action` after each call of a method that has returned, with the same arguments."""
+    """As `before`, but after each call that has returned."""
 
     def make(original: Any) -> Callable[..., Any]:
         def method(self: Any, *args: Any, **kwargs: Any) -> Any:
             result = original(self, *args, **kwargs)
-            action(self, *args, **kwargs)
+            try:
+                action(self, *args, **kwargs)
+            except Exception as error:
+                if frames.came_from_signal_handler(error):
+                    raise
             return result
 
         return method

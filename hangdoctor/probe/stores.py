@@ -23,11 +23,11 @@ def watch_prefixes() -> None:
 
 
 def _note_prefix(outer: Any, *args: Any, **kwargs: Any) -> None:
-    with contextlib.suppress(Exception):  # it is then known by the store beneath it
-        prefix, inner = [*args, *(kwargs[name] for name in ("prefix", "store") if name in kwargs)]
-        key = id(outer)
-        reference = weakref.ref(outer, lambda _, table=_prefixed: table.pop(key, None))  # type: ignore[misc]
-        _prefixed[key] = "%s/%s" % (identity(inner), prefix), is_python(inner), reference
+    """If this fails, the store is known by the one beneath it."""
+    prefix, inner = [*args, *(kwargs[name] for name in ("prefix", "store") if name in kwargs)]
+    key = id(outer)
+    reference = weakref.ref(outer, lambda _, table=_prefixed: table.pop(key, None))  # type: ignore[misc]
+    _prefixed[key] = "%s/%s" % (identity(inner), prefix), is_python(inner), reference
 
 
 def identity(store: Any) -> str:
