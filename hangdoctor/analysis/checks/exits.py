@@ -35,7 +35,7 @@ def find(context: CheckContext) -> Iterator[Finding]:
 
 def has_left(context: CheckContext, process: Process, world: World) -> bool:
     """Whether it left the world by choice, without an error, and was recorded to the end."""
-    membership = _home(process, world)
+    membership = _membership_of(process, world)
     if process.recording_ended or process.crash or context.ended_by_signal(process) or not process.observes("calls"):
         return False
     if membership.closing is not None:
@@ -44,21 +44,23 @@ def has_left(context: CheckContext, process: Process, world: World) -> bool:
     return (ended_well or (process.exiting is not None and not process.exiting.code)) and not process.failed_waits
 
 
-def _home(process: Process, world: World) -> Membership:
+def _membership_of(process: Process, world: World) -> Membership:
     return next(in_world for in_world in process.world_memberships if in_world.world is world)
 
 
 def last_place(process: Process, world: World) -> Stack | None:
-    closing = _home(process, world).closing
+    closing = _membership_of(process, world).closing
     return closing.stack if closing else process.exiting.stack if process.exiting else None
 
 
 def _exited_early(process: Process, world: World) -> bool:
     """Whether it called `exit` on the way, rather than coming to the end of its script."""
     if process.exiting is None:
-        return process.gone and _home(process, world).closing is None
+        return process.gone and _membership_of(process, world).closing is None
     frames = process.exiting.stack.user if process.exiting.stack else ()
-    return bool(frames) and (len(frames) > 1 or frames[0].function != "<module>" or not _home(process, world).closing)
+    return bool(frames) and (
+        len(frames) > 1 or frames[0].function != "<module>" or not _membership_of(process, world).closing
+    )
 
 
 def _left_behind(

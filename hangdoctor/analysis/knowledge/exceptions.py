@@ -40,7 +40,10 @@ _LOST_CONTACT = re.compile(r"EOFError|Connection|[Tt]imed out|already in use")
 def origin(
     type: str, message: str, stack: Stack | None, *, cause: str | None = None, code: str | None = None
 ) -> Origin:
-    """`cause` is the first exception of its chain, and `code` the line that raised it."""
+    """`cause` is the first exception of its chain, and `code` the line that raised it.
+
+    `type` is the bare name of the class in a recording, and may have its module before it in a log.
+    """
     whole = f"{type} {message} {cause or ''}"
     if "peer GPU" in message:  # the memory of a rank that has died is gone from NVLink
         return Origin.COMMUNICATION

@@ -180,7 +180,7 @@ def _may_be_one_of_several(membership: Membership, size: int) -> bool:
 
 
 def _is_held_by_another(world: World, membership: Membership, rank: int) -> bool:
-    return any(not other.left and other.process is not membership.process for other in world.claims.get(rank, ()))
+    return any(not other.is_over and other.process is not membership.process for other in world.claims.get(rank, ()))
 
 
 def _is_same_attempt(world: World, membership: Membership, attempt: int) -> bool:
@@ -188,7 +188,7 @@ def _is_same_attempt(world: World, membership: Membership, attempt: int) -> bool
     host = membership.process.host
     if attempt in (world.id.attempt, world.attempts.get(host)):
         return True
-    return host not in world.attempts and not any(claims[0].left for claims in world.claims.values())
+    return host not in world.attempts and not any(claims[0].is_over for claims in world.claims.values())
 
 
 def _aliases(membership: Membership) -> list[str]:
@@ -209,7 +209,7 @@ def _has_room(world: World, membership: Membership, rank: int, size: int) -> boo
         return False  # another store of that name explains it as well as a mistake does
     if rank in world.claims:
         full = len(world.claims) >= world.size and all(other.ready for other in world.memberships)
-        return not full and not world.claims[rank][0].left
-    if not all(memberships[0].left for memberships in world.claims.values()):
+        return not full and not world.claims[rank][0].is_over
+    if not all(memberships[0].is_over for memberships in world.claims.values()):
         return size == world.size or len(world.claims) < world.size
     return size == world.size and all(other.ready for other in world.memberships)

@@ -123,7 +123,7 @@ class Membership:
         return self.opened is not None and not self.ready
 
     @property
-    def left(self) -> bool:
+    def is_over(self) -> bool:
         return self.failed or self.closing is not None or self.process.gone or self.process.exiting is not None
 
     @property

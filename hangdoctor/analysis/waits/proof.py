@@ -88,7 +88,7 @@ def _deadlocked(wait_graph: WaitGraph, cannot_act: Callable[[Process, list[WaitS
         # A mismatch never completes, but it ends in an error once a member of it has died.
         if absent.rank is None:
             return anyone_gone
-        return not absent.certain or not (absent.left or absent.process in held)
+        return not absent.certain or not (absent.never_comes or absent.process in held)
 
     while True:
         stuck = unfinished(wait_graph.steps, may_come, BlockingCondition.ALWAYS, trust_inferred=False)

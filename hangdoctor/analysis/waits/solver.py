@@ -18,7 +18,7 @@ class Absent:
     rank: int | None  # None where no call of any rank would help
     process: Process | None = None  # None where the rank was not recorded
     certain: bool = True  # false where its log may have lost the call
-    left: bool = False  # it is destroying the group or has ended well, which a backend that queues does not notice
+    never_comes: bool = False  # it is destroying the group or has ended well, and a backend that queues waits on
 
 
 @dataclass(eq=False, slots=True)

@@ -57,8 +57,9 @@ class SyncPoints:
                 if rank in self._arrivals[key]:
                     sync_point.needs.append((self._arrivals[key][rank], why(rank)))
                 elif not (been := has(rank)):
-                    left = call is not None and call.rules.queued and _has_left(call.group, rank)
-                    sync_point.needs.append((Absent(rank, world.process(rank), been is not None, left), why(rank)))
+                    never_comes = call is not None and call.rules.queued and _will_never_call(call.group, rank)
+                    absent = Absent(rank, world.process(rank), been is not None, never_comes)
+                    sync_point.needs.append((absent, why(rank)))
 
         self._open.append(fill)
         self._steps[sync_point] = sync_point
@@ -193,7 +194,7 @@ def _hangs_on_every_member(calls: list[Call]) -> bool:
     return everyone and all(map(completion.is_pending, calls)) and signatures.differ_on_the_wire(calls)
 
 
-def _has_left(group: Group, rank: int) -> bool:
+def _will_never_call(group: Group, rank: int) -> bool:
     """A rank that has destroyed the group and goes on with other work does not count: it may be saving the model."""
     membership = group.memberships.get(rank)
     if membership is None or membership.process.crash is not None or membership.process.failed_waits:

@@ -149,7 +149,7 @@ class _TextReader:
                 for match in pattern.matches(message):
                     pattern.read(message, match)
                     known = True
-        if not known and "WorkNCCL(Seq" in message.squeezed and "aughtcollective" in message.squeezed:
+        if not known and watchdog.looks_like_timeout(message):
             self._damaged(message.lines[0], "timeout")
         if raised:
             tracebacks.add_exception(message, *raised, known=known)

@@ -1,6 +1,7 @@
 """Python's and rich's tracebacks, followed for each line prefix. One that is interleaved with another gets no stack.
 
-A fatal error that has no traceback goes into `_FATAL` and `CUES`. What an exception's text means goes into `c10d.py`.
+A fatal error that has no traceback goes into `_FATAL` and `CUES`. Whose fault an exception is goes into
+`analysis/knowledge/exceptions.py`. One whose text matches a pattern of `c10d.py` counts as a symptom.
 """
 
 from __future__ import annotations

@@ -72,7 +72,13 @@ def _fingerprint(message: LogMessage, match: re.Match[str]) -> None:
         )
 
 
+def looks_like_timeout(message: LogMessage) -> bool:
+    """Looser than its pattern, so that a timeout which is too damaged to read becomes a gap."""
+    return "WorkNCCL(Seq" in message.squeezed and "aughtcollective" in message.squeezed
+
+
 PATTERNS = (
+    # Watchdog caught collective operation timeout: WorkNCCL(SeqNum=7, OpType=ALLREDUCE, ..., Timeout(ms)=600000)
     pattern(
         "collective operation timeout: WorkNCCL(",
         r"aught collective operation timeout: WorkNCCL\( (?:SeqNum=(?P<seq>#),)? OpType=(?P<op>[A-Z_]{1,40}),"
