@@ -22,6 +22,8 @@ from hangdoctor.supervisor import exit_status
 
 PERIOD_S = 0.25  # the fastest loop of calls needs about twice as long to fill a spool's ring buffer
 BUSY_PERIOD_S = 0.1
+STARTING_PERIOD_S = 0.02  # only a rank that was seen alive has an exit status, and one may die in its first step
+STARTING_S = 3  # for this long after one rank has appeared, more are expected
 DYING_S = 0.5
 
 
@@ -51,6 +53,7 @@ class Collector:
         self.copied = 0  # rises whenever records have been copied
         self.holds_exits = False  # a rank of a job on several nodes waits at its exit for `release_exits`
         self._ranks: dict[str, Rank] = {}
+        self._adopted_at = 0.0
         self._lock = threading.RLock()
         self._closing = threading.Event()
         self._selector = selectors.DefaultSelector()
@@ -129,13 +132,15 @@ class Collector:
                 before = {rank: rank.copier.ring.cursor for rank in self._ranks.values()}
                 self._collect()
                 busy = any(rank.copier.ring.cursor - cursor > spool.SLOTS // 32 for rank, cursor in before.items())
+                starting = not self._ranks or time.monotonic() - self._adopted_at < STARTING_S
             # A death wakes us at once: the order of deaths shows who failed first, and only a zombie has a status.
-            self._selector.select(BUSY_PERIOD_S if busy else PERIOD_S)
+            self._selector.select(STARTING_PERIOD_S if starting else BUSY_PERIOD_S if busy else PERIOD_S)
 
     def _collect(self) -> None:
         for path in copier.spools_in(self.folder):
             if path not in self._ranks and (taken := Copier.take(path)):
                 self._ranks[path] = self._adopt(taken)
+                self._adopted_at = time.monotonic()
         ended = [(rank, ending) for rank in self._ranks.values() if (ending := self._ending(rank))]
         for rank, ending in ended:
             rank.copier.copy(writer_gone=True)
