@@ -126,6 +126,9 @@ class WorldRegistry:
         if not world.claims:
             for worlds in (self.worlds, *self._by_store.values(), *self._hosted.values()):
                 worlds[:] = [each for each in worlds if each is not world]
+            for each in self.worlds:  # as if it had never been counted
+                if each.id.attempt == world.id.attempt and each.id.index > world.id.index:
+                    each.id = WorldId(each.id.attempt, each.id.index - 1)
 
     def _forget_failed_tries(self, process: Process) -> None:
         """A process that tries again may meet the peers that still wait from before, so its failure is no world."""
@@ -133,7 +136,7 @@ class WorldRegistry:
             if membership.world_membership is not None or not membership.failed:
                 continue
             peers = membership.world.memberships if membership.world else []
-            if not any(peer.ready and peer.rules("cpu").creation_waits for peer in peers):  # they have met this try
+            if not any(_has_met(peer, membership) for peer in peers):
                 self._withdraw(membership)
                 del process.memberships[number]
 
@@ -179,6 +182,11 @@ def _may_be_one_of_several(membership: Membership, size: int) -> bool:
     return more and _in_python_store(membership) and "/" not in (membership.opening.store or "")
 
 
+def _has_met(peer: Membership, failed: Membership) -> bool:
+    """torch names each try anew, and ranks meet in the store only under the same name."""
+    return peer.ready and peer.rules("cpu").creation_waits and peer.name == failed.name
+
+
 def _is_held_by_another(world: World, membership: Membership, rank: int) -> bool:
     return any(not other.is_over and other.process is not membership.process for other in world.claims.get(rank, ()))
 
@@ -212,4 +220,9 @@ def _has_room(world: World, membership: Membership, rank: int, size: int) -> boo
         return not full and not world.claims[rank][0].is_over
     if not all(memberships[0].is_over for memberships in world.claims.values()):
         return size == world.size or len(world.claims) < world.size
-    return size == world.size and all(other.ready for other in world.memberships)
+    return size == world.size and all(other.ready or _may_try_again(other) for other in world.memberships)
+
+
+def _may_try_again(membership: Membership) -> bool:
+    process = membership.process
+    return membership.failed and not (process.gone or process.exiting or process.crash)
