@@ -133,7 +133,8 @@ finally:
     assert "by `exec`" in result.first["message"]
 
 
-def test_ranks_that_torchrun_ends_in_order_to_rescale_are_not_blamed(tmp_path):
+@pytest.mark.parametrize("pause_s", [0, 8], ids=["at once", "during a stall"])
+def test_ranks_that_torchrun_ends_in_order_to_rescale_are_not_blamed(tmp_path, pause_s):
     body = """
         if rank == 1:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)  # so that rank 0 falls first, and this one trips over it
@@ -146,12 +147,12 @@ def test_ranks_that_torchrun_ends_in_order_to_rescale_are_not_blamed(tmp_path):
     script, port = jobs.script(tmp_path, body), nodes.free_port()
     agent = f"{sys.executable} -m torch.distributed.run --nnodes=1:2 --nproc-per-node=2 --rdzv-backend=c10d"
     agent += f" --rdzv-endpoint=127.0.0.1:{port} --local-addr=127.0.0.1 --rdzv-conf=last_call_timeout=1,is_host="
-    second = f"until [ -e running ]; do sleep 0.1; done; {agent}0 {script}"
+    second = f"until [ -e running ]; do sleep 0.1; done; sleep {pause_s}; {agent}0 {script}"
     env = jobs.environment(TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")  # or torch itself gives the two agents two stores
     result = jobs.check(tmp_path, ["sh", "-c", f"({second}) & {agent}1 {script} && wait"], env=env)
 
     assert (result.code, result.report["ranks"]) == (0, {"seen": 4, "expected": 4}), result.err
-    assert "when nodes change" in result.report["notes"][0]["message"]
+    assert ["when nodes change" in note["message"] for note in result.report["notes"]] == [True]
 
 
 def test_a_rank_that_multiprocessing_forked_shows_no_line_of_its_parent(tmp_path):

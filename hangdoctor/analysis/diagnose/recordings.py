@@ -14,7 +14,7 @@ from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.matching.worlds import Process, World
 from hangdoctor.analysis.summary import coverage, overview
 from hangdoctor.analysis.summary.accepted import AcceptanceFilter
-from hangdoctor.model.diagnosis import Diagnosis, Finding, Job, Note, Verdict
+from hangdoctor.model.diagnosis import Certainty, Diagnosis, Finding, Job, Note, Verdict
 
 
 def diagnose(replay: Replay, job: Job | None = None) -> Diagnosis:
@@ -81,6 +81,8 @@ def _waits_for_a_pending_call(process: Process) -> bool:
 
 def _findings(context: CheckContext, acceptances: AcceptanceFilter) -> list[Finding]:
     findings = acceptances.sift(order.first_findings(order.CAUSES, context), causes=True)
+    if findings and context.was_rescaled:  # a rank that was awaited just then may only have been slow
+        findings = [finding for finding in findings if finding.certainty is not Certainty.LIKELY]
     if findings and findings[0].kind in order.HIDE_LATENT:
         return findings
     places = {label.stack for finding in findings for label in finding.calls[:1]}

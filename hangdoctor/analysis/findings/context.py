@@ -86,6 +86,12 @@ class CheckContext:
     def rescaled(self) -> set[Process]:
         return rescaling.ended_by_launcher(self.replay.processes.values())
 
+    @property
+    def was_rescaled(self) -> bool:
+        """Whether no rank failed. torchrun counts a failure only on its own node, so every rank has to be seen."""
+        whole = all(len(world.claims) == world.size for world in self.worlds)
+        return whole and self.rescaled.issuperset(self.processes)
+
     def ended_by_signal(self, process: Process) -> bool:
         """Whether it ended after the job had been asked from outside to end, which is no fault of its own."""
         ends = [fact.time_ns for fact in (process.crash, process.exiting, process.ended) if fact is not None]

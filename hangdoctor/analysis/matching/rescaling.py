@@ -19,5 +19,5 @@ def ended_by_launcher(processes: Iterable[Process]) -> set[Process]:
     ended = set()
     for holders in slots.values():
         _, newest_pid, _ = max(holders, key=lambda holder: holder[0])
-        ended |= {process for _, pid, process in holders if pid != newest_pid and process.gone}
+        ended |= {process for _, pid, process in holders if pid != newest_pid and (process.gone or process.stopped)}
     return ended

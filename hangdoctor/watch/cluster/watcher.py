@@ -15,7 +15,7 @@ from hangdoctor.analysis.diagnose import postmortem
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.summary import nodes
 from hangdoctor.model.cluster import Action, Decision, NodeProgress, Phase
-from hangdoctor.model.diagnosis import Diagnosis, Ending, Job
+from hangdoctor.model.diagnosis import Diagnosis, Ending, Job, Verdict
 from hangdoctor.rundir import Run
 from hangdoctor.settings import Settings
 from hangdoctor.supervisor import launch, ras
@@ -141,7 +141,8 @@ class JobWatcher(Watcher):
             diagnosis = nodes.combined(verdict, diagnosis, self.replay)
         if (diagnosis.findings or job.exit_code) and not self.checkpoint.is_signalled:
             self.node.print_digest()
-        return replace(diagnosis, notes=(*diagnosis.notes, *self.checkpoint.notes[-1:]))
+        of_stall = [] if diagnosis.verdict is Verdict.CLEAN else self.checkpoint.notes[-1:]
+        return replace(diagnosis, notes=(*diagnosis.notes, *of_stall))
 
     def give_up(self) -> None:
         """Neither the other nodes nor this one's ranks must wait for a watcher that has failed."""
