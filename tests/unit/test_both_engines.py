@@ -138,6 +138,7 @@ def attached_kernel(state, wait):
     ("state", "wait", "text"),
     [
         ("S", "futex_wait_queue", "waiting on a lock"),
+        ("S", "futex_do_wait", "waiting on a lock"),
         ("S", "hrtimer_nanosleep", "asleep"),
         ("S", "do_wait", "waiting for a child process"),
         ("S", "n_tty_read", "waiting for input"),

@@ -166,7 +166,21 @@ def test_a_mismatch_stops_no_job_where_it_may_pass_or_something_still_moves():
     for history in (mismatch(), one_unknown, same_bytes):
         proof, diagnosis = live(history)
         assert (proof, kinds(diagnosis)) == (None, ["argument-mismatch"])
-    assert live(mismatch().queues(world=0), kernel_wait="hrtimer_nanosleep")[0] is None
+
+
+@pytest.mark.parametrize(
+    ("kernel_wait", "proven"),
+    [
+        *((wait, True) for wait in ("", "futex_wait_queue", "futex_do_wait", "poll_schedule_timeout.constprop.0")),
+        *((wait, False) for wait in ("hrtimer_nanosleep", "__do_sys_pause", "do_wait", "locks_lock_inode_wait")),
+        *((wait, False) for wait in ("anon_pipe_read", "ep_poll", "do_epoll_wait", "unix_stream_read_generic")),
+        *((wait, False) for wait in ("sk_wait_data", "wait_woken", "inet_csk_accept", "__skb_wait_for_more_packets")),
+    ],
+)
+def test_a_mismatch_stops_a_job_only_where_its_hosts_may_wait_for_their_gpus(kernel_wait, proven):
+    history = on_nccl([all_reduce(size=8)], [all_reduce()]).queues(world=0)
+
+    assert (live(history, kernel_wait=kernel_wait)[0] is not None) is proven
 
 
 @pytest.mark.parametrize("method, proven", [("item", True), (None, False)])

@@ -14,7 +14,11 @@ from hangdoctor.model.stacks import PYTHON, TORCH, Stack
 
 MOST_HIDDEN_CALLS = 512
 BUSY_SHARE = 0.1
-_OTHER_KERNEL_WAITS = re.compile("sleep|pipe|sk_wait|select|unix|tty|do_wait|ep_poll")
+# Kernel functions in which no thread waits for a GPU. One that does spins, or sleeps in `poll` or on a futex, whose
+# function newer kernels name `futex_do_wait`.
+_OTHER_KERNEL_WAITS = re.compile(
+    "sleep|pause|pipe|skb?_wait|wait_woken|accept|select|unix|tty|^do_wait|ep_poll|epoll|locks_"
+)
 
 
 @dataclass(frozen=True, slots=True)
