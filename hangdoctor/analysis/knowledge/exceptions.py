@@ -18,6 +18,7 @@ class Origin(Enum):
     UNCLEAR = auto()  # ranks that are out of step raise this too, which only a record of their calls can rule out
 
 
+_OF_A_CHILD = ("ChildFailedError", "ProcessExitedException", "CalledProcessError")
 _SIGNAL_TYPES = re.compile(r"KeyboardInterrupt|SystemExit|SignalException")
 _COMMUNICATION_TYPES = re.compile(r"Dist(Backend|Network|Store)Error|BrokenPipeError")
 _COMMUNICATION = re.compile(
@@ -66,6 +67,16 @@ def origin(
         return Origin.OWN_CONNECTION if in_own_code else Origin.UNCLEAR
     in_object_call = (stack_patterns.call_in(stack) or "").endswith(("_object", "_object_list"))
     return Origin.UNCLEAR if in_object_call else Origin.OWN
+
+
+def is_of_a_child(type: str) -> bool:
+    """Whether it says no more than that a child process has failed."""
+    return type.endswith(_OF_A_CHILD)
+
+
+def is_passed_on(type: str) -> bool:
+    """Whether a launcher raises it for a worker's end, or for a signal that it got."""
+    return is_of_a_child(type) or type.endswith("SignalException")
 
 
 def is_of_its_gpu(message: str) -> bool:

@@ -87,13 +87,13 @@ def caught(context: LogContext) -> list[PrintedException]:
     """A worker's own exceptions that are not known to have ended it, as when it prints one and then exits."""
     errors = context.events_of(PrintedException)[-256:]
     own = [error for error in errors if origin(error) in (Origin.OWN, Origin.OWN_CONNECTION) and _is_of_a_worker(error)]
-    return [error for error in own if not error.type.endswith("CalledProcessError") and not _is_cut(context, error)]
+    return [error for error in own if not exceptions.is_of_a_child(error.type) and not _is_cut(context, error)]
 
 
 def of_launchers(context: LogContext) -> list[PrintedException]:
     """Those that ended a launcher for a reason of its own, such as a wrong option."""
     uncaught = (error for error in context.events_of(PrintedException) if error.outermost and not error.ignored)
-    own = (error for error in uncaught if origin(error) is Origin.OWN and not error.type.endswith("CalledProcessError"))
+    own = (error for error in uncaught if origin(error) is Origin.OWN and not exceptions.is_of_a_child(error.type))
     return [error for error in own if error.stack and any(map(error.stack.passes, _LAUNCHERS))]
 
 
@@ -111,7 +111,7 @@ def _is_fatal(context: LogContext, error: PrintedException) -> bool:
         return False
     if error.spawn_index is not None or error.type in _FATAL_TYPES:
         return True
-    if error.outermost is False or error.type.endswith("CalledProcessError") and error.rank is None:
+    if error.outermost is False or exceptions.is_of_a_child(error.type) and error.rank is None:
         return False
     troubled = bool(context.symptoms or context.events_of(WorkerEnded))
     if error.rank is not None:
@@ -132,12 +132,18 @@ def _attributed(context: LogContext, errors: list[PrintedException]) -> list[Pri
     unplaced = any(
         error.known and error.rank is None and error.outermost for error in context.events_of(PrintedException)
     )
-    if len(exits) == count and not unplaced:
+    if len(exits) == count and not unplaced and (count == 1 or _are_of_several(context, first)):
         return [replace(first, rank=rank) for rank in sorted(exits, key=lambda rank: rank or 0)]
     absent = _awaited(context)
     if len(absent) == count:
         return [replace(first, rank=rank, outermost=None) for rank in sorted(absent)]  # which makes it only likely
     return errors
+
+
+def _are_of_several(context: LogContext, error: PrintedException) -> bool:
+    """Whether its copies are each another process's. One can print it twice, as with wandb, but alike and in turn."""
+    alike = _alike(context, error)
+    return len(alike) > 2 or alike[0].message != alike[-1].message or any(each.mixed_stack for each in alike)
 
 
 def _awaited(context: LogContext) -> set[int]:
@@ -157,6 +163,10 @@ def gist(error: PrintedException) -> tuple[str, str]:
 
 def copies(context: LogContext, error: PrintedException) -> int:
     """How often it ended a process. Without prefixes that is all that tells several ranks from one."""
+    return len(_alike(context, error))
+
+
+def _alike(context: LogContext, error: PrintedException) -> list[PrintedException]:
     unranked = (each for each in context.events_of(PrintedException) if each.rank is None and not each.quoted)
     alike = [each for each in unranked if gist(each) == gist(error)]
-    return sum(each.outermost is not False for each in alike) or len(alike)
+    return [each for each in alike if each.outermost is not False] or alike

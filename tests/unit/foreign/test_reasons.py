@@ -194,8 +194,8 @@ REASONS = {
         ["KeyError"],
     ),
     "as many tracebacks as workers that exit with 1": (
-        [traceback(None, "KeyError: 'x'") * 2, timeout(0)[0][8:], torchrun({1: 1, 2: 1, 0: -6})],
-        ("rank-crashed", [1, 2]),
+        [traceback(None, "KeyError: 'x'") * 3, timeout(0)[0][8:], torchrun({1: 1, 2: 1, 3: 1, 0: -6})],
+        ("rank-crashed", [1, 2, 3]),
         ["KeyError"],
     ),
     "a DataLoader worker's exception": (
@@ -315,3 +315,10 @@ def test_torch_from_a_checkout_is_not_the_users_code():
     lines = [line.replace(SITE, "/src/pytorch") for line in traceback(0, "KeyError: 1", "all_reduce")]
     own = [line.replace("/work/fit.py", "/work/torch/fit.py") for line in lines]
     assert [frame.file for frame in analyze(own).findings[0].calls[0].stack.user] == ["/work/torch/fit.py"] * 2
+
+
+def test_a_traceback_that_is_printed_twice_is_not_one_of_each_failed_rank():
+    ends = torchrun({1: 1, 2: 1, 0: -15, 3: -15, 4: -15, 5: -15})
+    twice = analyze(START, [traceback(None, "KeyError: 7")] * 2, ends)
+    different = analyze(START, [traceback(None, f"KeyError: {key}") for key in (7, 8)], ends)
+    assert (found(twice), found(different)) == ([("rank-crashed", [])], [("rank-crashed", [1, 2])])
