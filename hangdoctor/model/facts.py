@@ -11,6 +11,8 @@ from hangdoctor.model.ops import Shape
 from hangdoctor.model.stacks import Stack
 from hangdoctor.model.traces import TracePoint
 
+NATIVE_THREAD = "native thread"  # as the probe names one that Python did not start, such as autograd's
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Fact:

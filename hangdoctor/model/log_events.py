@@ -5,10 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
+from itertools import accumulate
 
 from hangdoctor.model.diagnosis import Citation
 from hangdoctor.model.facts import Fact
 from hangdoctor.model.stacks import Stack
+
+DAY_S = 24 * 3600
+CLOCKS_APART_S = 60  # by which two hosts' clocks may differ, or that of `dmesg -T` may drift
+_DAYS_BEFORE = tuple(accumulate((0, 0, 31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30)))
+
+
+def clock_of(month: int, day: int, time_of_day_s: int) -> int:
+    """As `LogEvent.clock_s` counts: in a year of 365 days, whose first is day 1."""
+    return (_DAYS_BEFORE[month] + day) * DAY_S + time_of_day_s
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

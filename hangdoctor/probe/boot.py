@@ -86,4 +86,4 @@ def _install(recorder: Recorder, tracing: str) -> None:
     trace = Trace(recorder)
     training.install(trace)
     tracer.install(trace, tracing)
-    recorder.observes += ["calls", "p2p", "waits", "handles", "stores", "threads", "training"]
+    recorder.observes += ["calls", "p2p", "waits", "handles", "stores", "threads"]

@@ -63,6 +63,18 @@ def attempt_in(path: str) -> int | None:
     return int(found[1]) if (found := _ATTEMPT.search(path)) else None
 
 
+# As shells and srun print them.
+SIGNALS_IN_WORDS = {
+    "Illegal instruction": 4,
+    "Aborted": 6,
+    "Bus error": 7,
+    "Floating point exception": 8,
+    "Killed": 9,
+    "Segmentation fault": 11,
+    "Terminated": 15,
+}
+
+
 def signal_name(number: int) -> str:
     """By Linux's numbers, whichever system reads the log."""
     return f"SIG{_SIGNALS.get(number, number)}"

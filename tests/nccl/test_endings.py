@@ -14,7 +14,9 @@ class Slow(torch.utils.data.Dataset):
     def __len__(self):
         return 1
     def __getitem__(self, index):
-        time.sleep(999)
+        parent = os.getppid()
+        while os.getppid() == parent:  # it must not outlive its rank
+            time.sleep(0.5)
 for step in range(10):
     x = torch.ones(8, device=device)
     if rank == 1 and step == 3:
@@ -39,7 +41,7 @@ def test_a_stuck_rank_is_named_with_its_dataloader_worker(gpusim, tmp_path):
     result = ended(gpusim, tmp_path, "next(iter(torch.utils.data.DataLoader(Slow(), num_workers=1)))", 10)
 
     assert (result.first["kind"], result.first["culprits"]) == ("rank-stuck", [1]), result.err
-    assert "time.sleep(999)" in result.lines()
+    assert "time.sleep(0.5)" in result.lines()
 
 
 def test_a_dead_gpu_stays_transport(gpusim, tmp_path):

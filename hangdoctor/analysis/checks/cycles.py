@@ -94,8 +94,7 @@ def _was_skipped(context: CheckContext, call: Call, other: RankPosition, by_few:
     sequence, with_traces = context.replay.sequences[call.sequence], with_traces and not other.call.signature.is_p2p
     if traced := Comparison(context.sources, sequence, (RankPosition.of(call), other), with_traces=with_traces).traced:
         return traced.maker == 0
-    before = call.process.calls_before(call.id, 1, call.thread)
-    branch = find_branch(context.sources, (call.stack, other.stack), before[0].stack if before else None)
+    branch = find_branch(context.sources, (call.stack, other.stack), RankPosition.of(call).previous_stack())
     if branch is not None and branch.kind != "arms" and not (other.call.signature.is_p2p and branch.maker == 1):
         return branch.maker == 0
     if branch is not None and branch.kind == "arms" and not other.call.signature.is_p2p:

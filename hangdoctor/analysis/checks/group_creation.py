@@ -42,19 +42,18 @@ def _waits_for_non_members(context: CheckContext, wait: Wait) -> bool:
     if not wait.process.log_is_complete or (group and group.is_default):
         return False
     strangers = [each.process for each in wait.missing.on if is_split or (group and each.rank not in group.memberships)]
-    known = (process for process in strangers if process and process.log_is_complete)
-    return any(
-        each in context.wait_graph.by_process or has_left(context, each, wait.world) or _makes_another(wait, each)
-        for each in known
-    )
+    known = [process for process in strangers if process and process.log_is_complete]
+    if any(each in context.wait_graph.by_process or has_left(context, each, wait.world) for each in known):
+        return True
+    creations = _creations(wait.world) if known else {}
+    return any(_makes_another(wait, each, creations) for each in known)
 
 
-def _makes_another(wait: Wait, stranger: Process) -> bool:
+def _makes_another(wait: Wait, stranger: Process, creations: dict[int, list[Membership]]) -> bool:
     """Whether it is still making a group of other members in the place of this one.
 
     Both groups use the same keys of the store, so Gloo may connect it to the wrong peer, and then it never returns.
     """
-    creations = _creations(wait.world)
     own, theirs = (creations.get(wait.world.ranks.get(each, -1), []) for each in (wait.process, stranger))
     if not own or len(own) != len(theirs) or own[-1] is not wait.membership or theirs[-1].ready:
         return False

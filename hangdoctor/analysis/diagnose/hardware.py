@@ -40,7 +40,13 @@ def weigh(
     if not events:
         return recorded, logged, [], []
     placed = [
-        jobs.of_logs(world, context, _of(world, logged) or _of(world, from_logs.unfolded), from_logs.names.get(world))
+        jobs.of_logs(
+            world,
+            context,
+            from_logs.endings[world],
+            _of(world, logged) or _of(world, from_logs.unfolded),
+            from_logs.names.get(world),
+        )
         for world, context in from_logs.contexts.items()
     ]
     if replay is None or not (recorded.findings or recorded.verdict is Verdict.CLEAN or not placed):

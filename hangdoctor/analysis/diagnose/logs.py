@@ -11,10 +11,11 @@ from hangdoctor.analysis.logs.attempts import Attempt, attempts, tells_of_a_faul
 from hangdoctor.analysis.logs.context import LogContext
 from hangdoctor.analysis.logs.identity import identified
 from hangdoctor.analysis.logs.later_runs import FailedRun
+from hangdoctor.analysis.logs.observations import LogEnding
 from hangdoctor.analysis.logs.rank_state import thread_stacks
 from hangdoctor.model.diagnosis import Finding, Gap, Note, Observation, ThreadStack, WorldId
 from hangdoctor.model.dump_summary import DumpSummary
-from hangdoctor.model.log_events import LogEvent, TextRead
+from hangdoctor.model.log_events import LogEvent
 
 _MOST_NAMED = 4
 _MOST_JUDGED = 64
@@ -31,6 +32,7 @@ class LogFindings:
     ranks_expected: int | None = None
     worlds: dict[str, WorldId] = field(default_factory=dict)  # by `Dumped.job`
     contexts: dict[WorldId, LogContext] = field(default_factory=dict)
+    endings: dict[WorldId, LogEnding | None] = field(default_factory=dict)
     names: dict[WorldId, str] = field(default_factory=dict)  # where there are several
     unexplained: list[WorldId] = field(default_factory=list)
     unfolded: list[Finding] = field(default_factory=list)  # also of the runs that only repeat an earlier one
@@ -42,8 +44,7 @@ def analyze_logs(events: Sequence[LogEvent], expect_ranks: int | None = None) ->
     if len(found) > _MOST_JUDGED:
         from_logs.notes.append(Note(f"only the last {_MOST_JUDGED} of {len(found)} jobs or attempts were judged"))
         del found[:-_MOST_JUDGED]
-    names = {id(attempt): _name(attempt, found) for attempt in found}
-    failed = [run for attempt in found if (run := _judge(attempt, names[id(attempt)], expect_ranks, from_logs))]
+    failed = [run for attempt in found if (run := _judge(attempt, _name(attempt, found), expect_ranks, from_logs))]
     from_logs.unfolded = [finding for run in failed for finding in run.findings]
     for run in later_runs.folded(failed):
         (from_logs.stated if run.is_stated else from_logs.inferred).extend(run.findings)
@@ -52,20 +53,20 @@ def analyze_logs(events: Sequence[LogEvent], expect_ranks: int | None = None) ->
 
 def _judge(attempt: Attempt, name: str | None, expect_ranks: int | None, from_logs: LogFindings) -> FailedRun | None:
     context, world = LogContext(identified(attempt.events), expect_ranks), WorldId(attempt.attempt, attempt.job)
-    from_logs.contexts[world] = context
+    from_logs.contexts[world], from_logs.endings[world] = context, observations.ending(context)
     from_logs.worlds |= {dump.job: world for dump in context.events_of(DumpSummary)}
     stated = order.first_findings(order.STATED, context)
     findings = stated or order.first_findings(order.INFERRED, context)
     from_logs.stacks = thread_stacks(context) or from_logs.stacks
     named = {rank for finding in findings for rank in (*finding.culprits, *finding.waiting)}
-    prefixed = {rank for read in context.events_of(TextRead) for rank in read.prefixed_ranks}
-    from_logs.ranks_seen = max(from_logs.ranks_seen, len(context.ranks | named | prefixed))
+    from_logs.ranks_seen = max(from_logs.ranks_seen, len(context.ranks | named | context.prefixed_ranks))
     from_logs.ranks_expected = max(from_logs.ranks_expected or 0, context.size or 0) or None
     if name:
         from_logs.names[world] = name
     if not findings:
         lead = f"{name}: " if name else ""
-        from_logs.gaps += [replace(gap, message=lead + gap.message) for gap in next_steps.gaps(context)]
+        gaps = next_steps.gaps(context, from_logs.endings[world])
+        from_logs.gaps += [replace(gap, message=lead + gap.message) for gap in gaps]
         from_logs.unexplained.append(world)
         return None
     own = (f"this is {name}",) if name else ()
@@ -78,17 +79,19 @@ def observed(from_logs: LogFindings, findings: Sequence[Finding]) -> tuple[list[
     known, explained = [], {finding.world for finding in findings}
     if findings and (context := from_logs.contexts.get(findings[0].world)):
         known += observations.of_finding(context, findings[0])
-    steps: list[Gap] = []
     latest_first = [world for world in reversed(from_logs.unexplained) if world not in explained]
-    ends = {world: observations.ending(from_logs.contexts[world]) for world in latest_first}
-    for world, end in sorted(ends.items(), key=lambda pair: not (pair[1] and pair[1].is_failure))[:_MOST_NAMED]:
-        context, name = from_logs.contexts[world], from_logs.names.get(world)
+    ends = [(world, from_logs.endings[world]) for world in latest_first]
+    ends.sort(key=lambda pair: not (pair[1] and pair[1].is_failure))
+    if not ends:
+        return known, next_steps.last_step(LogContext(()), None)
+    leading, leading_end = ends[0]
+    for world, end in ends[:_MOST_NAMED]:
         if end:
-            first, *last_output = observations.of_ending(context, end)
+            first, *last_output = observations.of_ending(from_logs.contexts[world], end)
+            name = from_logs.names.get(world)
             known += [replace(first, message=f"{name}: {first.message}") if name else first]
-            known += [] if steps or findings else last_output
-        steps.append(next_steps.last_step(context, end))
-    return known, steps[0] if steps else next_steps.last_step(LogContext(()), None)
+            known += last_output if world == leading and not findings else []
+    return known, next_steps.last_step(from_logs.contexts[leading], leading_end)
 
 
 def _name(attempt: Attempt, found: Sequence[Attempt]) -> str | None:

@@ -81,8 +81,8 @@ def _lies_between(sources: Mapping[str, str], previous: Place | None, middle: Pl
 
 
 def _previous_place(position: RankPosition) -> Place | None:
-    earlier = position.process.calls_before(position.at, 1, position.call.thread if position.call else None)
-    return earlier[0].stack.user if earlier and earlier[0].stack else None
+    stack = position.previous_stack()
+    return stack.user if stack else None
 
 
 def _ran_no_branch(window: Window) -> bool:

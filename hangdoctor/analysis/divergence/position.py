@@ -27,6 +27,11 @@ class RankPosition:
     def of(call: Call) -> RankPosition:
         return RankPosition(call.process, call.rank, call, call.stack, call.id)
 
+    def previous_stack(self) -> Stack | None:
+        """Of the call before, in the same thread if it is in one."""
+        earlier = self.process.calls_before(self.at, 1, self.call.thread if self.call else None)
+        return earlier[0].stack if earlier else None
+
     def is_on(self, sequence: CollectiveSequence) -> bool:
         return self.call is not None and self.call.sequence == sequence.number
 

@@ -26,8 +26,7 @@ def find(
     first, second = (each.stack for each in pair)
     if first is None or second is None or first == second:
         return Cause(maker=maker)
-    earlier = pair[0].process.calls_before(pair[0].at, 1, pair[0].call.thread if pair[0].call else None)
-    branch = find_branch(sources, (first, second), earlier[0].stack if earlier else None, maker)
+    branch = find_branch(sources, (first, second), pair[0].previous_stack(), maker)
     if branch is None or _is_cleared(sources, branch, cleared):
         return Cause(maker=maker)
     maker = maker if branch.kind == "arms" else branch.maker

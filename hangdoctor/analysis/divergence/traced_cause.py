@@ -15,6 +15,7 @@ from hangdoctor.analysis.divergence.execution import Execution, TreeNode
 from hangdoctor.analysis.divergence.window import Window, Windows
 from hangdoctor.analysis.user_code import conditions
 from hangdoctor.analysis.user_code.outline import JUMPS, Statement, statement_at
+from hangdoctor.model.facts import NATIVE_THREAD
 from hangdoctor.model.traces import OF_CODE, TracePoint
 
 
@@ -260,4 +261,4 @@ def _began_in_step(first: Difference) -> bool:
 def _has_several_threads(window: Window) -> bool:
     process, last = window.position.process, window.position.call
     threads = {*process.history["thread"][window.rows].tolist(), *([last.thread] if last else [])}
-    return sum(process.thread_names.get(thread) != "native thread" for thread in threads) > 1
+    return sum(process.thread_names.get(thread) != NATIVE_THREAD for thread in threads) > 1

@@ -11,10 +11,10 @@ from hangdoctor.analysis.findings import describe
 from hangdoctor.analysis.matching.worlds import Call, Membership, listed
 from hangdoctor.analysis.waits.wait_graph import Wait
 from hangdoctor.model.diagnosis import MOST_CALLS, Excerpt, GroupRef, Label
+from hangdoctor.model.facts import NATIVE_THREAD
 from hangdoctor.model.stacks import Frame, Stack
 
 CALLS_BEFORE = 1
-_NAMELESS = "native thread"  # as the probe records one that Python did not start, such as autograd's
 
 
 def of_call(call: Call, *, with_group: bool = False, with_thread: bool = False, stack: Stack | None = None) -> Label:
@@ -26,7 +26,7 @@ def of_call(call: Call, *, with_group: bool = False, with_thread: bool = False, 
         group=call.group.ref,
         index=call.index,
         stack=stack or call.stack,
-        thread=thread if with_thread or (call.thread and thread != _NAMELESS) else None,
+        thread=thread if with_thread or (call.thread and thread != NATIVE_THREAD) else None,
     )
 
 

@@ -80,7 +80,7 @@ def for_signal(signal: str | None) -> str:
 
 
 def for_exception(type: str, message: str) -> str:
-    """For a rank that died of its own exception."""
+    """For a rank that died of its own exception. `type` is empty for an error that was only logged."""
     if type.endswith("BdbQuit"):
         return "remove the forgotten breakpoint, or run the job on a terminal"
     if any(words in message for words in _FAILED_GPU_WORDS):
@@ -94,7 +94,7 @@ def for_exception(type: str, message: str) -> str:
             "free that GPU of the other processes, which `nvidia-smi` lists: another job, what is left of an earlier "
             "one, or ranks of this one that use the wrong device"
         )
-    general = "fix this exception; the other ranks' errors only follow from it"
+    general = f"fix this {'exception' if type else 'error'}; the other ranks' errors only follow from it"
     return next((help for words, help in _BY_MESSAGE if re.search(words, f"{type}: {message}")), general)
 
 

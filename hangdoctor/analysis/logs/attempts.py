@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from hangdoctor.model.dump_summary import DumpSummary
 from hangdoctor.model.grouping import group_by
 from hangdoctor.model.log_events import (
+    CLOCKS_APART_S,
     KnownMessage,
     LogEvent,
     MessageKind,
@@ -27,7 +28,6 @@ from hangdoctor.model.output_events import Completed, ErrorLogged, JobOutput, La
 
 FAR_APART_S = 6 * 3600
 _ENDS = MessageKind.CANCELLED, MessageKind.INTERRUPTED, MessageKind.SHELL_SAW_SIGNAL
-_CLOCKS_APART_S = 60
 _OF_THE_FILE = {"job", "attempt"}  # claims that its name makes
 _MOST_TRIED = 64  # jobs that a piece is compared with
 
@@ -55,10 +55,10 @@ class Attempt:
         if other.launched is None and other.has_trained and other.trained_s is None:
             return self.clock_s is not None and other.clock_s is None and not other.claims.keys() - _OF_THE_FILE
         if other.launched is None:
-            return ended_s is not None and other.trained_s is not None and other.trained_s > ended_s + _CLOCKS_APART_S
+            return ended_s is not None and other.trained_s is not None and other.trained_s > ended_s + CLOCKS_APART_S
         started_s = other.launched.clock_s
         if ended_s is None and self.launched and self.launched.clock_s is not None:
-            ended_s = self.launched.clock_s + _CLOCKS_APART_S
+            ended_s = self.launched.clock_s + CLOCKS_APART_S
         return started_s is None or ended_s is None or started_s >= ended_s
 
     def absorb(self, other: Attempt) -> None:

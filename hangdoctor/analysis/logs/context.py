@@ -86,6 +86,11 @@ class LogContext:
         return self._printed_ranks | self.victims
 
     @cached_property
+    def prefixed_ranks(self) -> frozenset[int]:
+        """Those before any line that was read, also an ordinary one."""
+        return frozenset(rank for read in self.events_of(TextRead) for rank in read.prefixed_ranks)
+
+    @cached_property
     def last_lines(self) -> dict[str, int]:
         """By file."""
         return {read.file: read.line or 0 for read in self.events_of(TextRead)}
@@ -161,7 +166,7 @@ class LogContext:
         """Fills in what every finding takes from the logs: places, who waits, and the lines that it rests on."""
         culprits = tuple(sorted(set(fields.pop("culprits", ()))))
         waiting = set(fields.pop("waiting", self.victims)) - set(culprits)
-        cited = dict.fromkeys(event.citation if isinstance(event, LogEvent) else event for event in on)
+        citations = dict.fromkeys(event.citation if isinstance(event, LogEvent) else event for event in on)
         fields.setdefault("places", self._places(culprits))
         return Finding(
             kind=kind,
@@ -172,7 +177,7 @@ class LogContext:
             waiting=tuple(sorted(waiting)),
             calls=tuple(fields.pop("calls", ()))[:MOST_CALLS],
             details=tuple(detail for detail in fields.pop("details", ()) if detail),
-            citations=tuple(cited)[:MOST_CITATIONS],
+            citations=tuple(citations)[:MOST_CITATIONS],
             **fields,
         )
 
@@ -247,6 +252,10 @@ def numbers(text: str) -> tuple[int, ...]:
 def first_in_each_file(events: Iterable[LogEvent]) -> dict[str, int]:
     """By file, the `at` of the earliest of those events."""
     return {event.file: event.at for event in sorted(events, key=lambda event: -event.at)}
+
+
+def cited(event: LogEvent) -> str:
+    return f"({event.file}:{event.line})" if event.line else f"({event.file})"
 
 
 def group_name(name: str, role: str | None) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from hangdoctor.analysis.logs import counters
 from hangdoctor.analysis.logs.context import LogContext
 from hangdoctor.model.grouping import group_by
-from hangdoctor.model.log_events import MessageKind, TextRead, TimedOut, WorkerEnded
+from hangdoctor.model.log_events import MessageKind, TimedOut, WorkerEnded
 
 TIME_TO_REPORT_S = 3
 _FEWEST_NEIGHBOURS = 3
@@ -59,7 +59,7 @@ def may_be_filtered(context: LogContext, silent: set[int]) -> bool:
     It shows in the prefixes of `--tee`, or in that only the others answer the signal to dump.
     """
     answered = counters.answers(context).keys()
-    heard = {rank for read in context.events_of(TextRead) for rank in read.prefixed_ranks}.union(answered)
+    heard = context.prefixed_ranks.union(answered)
     by_tee = any(wait.event.local_rank is not None for wait in context.timed_out_calls)
     return len(silent) >= len(context.victims.union(answered)) and not silent & heard and (by_tee or bool(answered))
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import islice
 
+from hangdoctor.analysis.knowledge import exceptions
 from hangdoctor.analysis.knowledge.advice import CAPTURE, FIND_LINE
 from hangdoctor.analysis.logs import reasons, timeout_gaps
 from hangdoctor.analysis.logs.checks import flight_recorder, own_report, ras
-from hangdoctor.analysis.logs.context import LogContext
-from hangdoctor.analysis.logs.observations import LogEnding, ending
+from hangdoctor.analysis.logs.context import LogContext, cited
+from hangdoctor.analysis.logs.observations import LogEnding
 from hangdoctor.analysis.logs.pauses import LastActivity
 from hangdoctor.analysis.logs.rank_state import RankState, states, who, worker_gaps
 from hangdoctor.analysis.logs.timeline import lines_between, went_on
@@ -17,7 +18,6 @@ from hangdoctor.model.diagnosis import Gap
 from hangdoctor.model.grouping import group_by
 from hangdoctor.model.log_events import (
     Communicator,
-    LogEvent,
     MessageKind,
     PrintedException,
     StacksDumped,
@@ -30,7 +30,6 @@ _PTRACE = (
     'allow ptrace: run `sudo env "PATH=$PATH" hangdoctor attach PID`, set `sysctl kernel.yama.ptrace_scope=0`, '
     "or give the container SYS_PTRACE (`--cap-add SYS_PTRACE`)"
 )
-_OF_LAUNCHERS = ("ChildFailedError", "SignalException", "CalledProcessError", "KeyboardInterrupt")
 _AFTER_A_STOP = {
     "TIMELIMIT": "ask for more time, or resume from the last checkpoint",
     "PREEMPTION": "resume from the last checkpoint",
@@ -68,7 +67,7 @@ _KNOWN = {
 }
 
 
-def gaps(context: LogContext) -> list[Gap]:
+def gaps(context: LogContext, end: LogEnding | None) -> list[Gap]:
     known = [
         *flight_recorder.gaps(context),
         *timeout_gaps.gaps(context),
@@ -77,7 +76,7 @@ def gaps(context: LogContext) -> list[Gap]:
         *_starts(context),
     ]
     known += _known_messages(context)
-    return [*known, *_refused_commands(context), *_printed_errors(context, only_uncaught=bool(known))]
+    return [*known, *_refused_commands(context), *_printed_errors(context, end, only_uncaught=bool(known))]
 
 
 def last_step(context: LogContext, end: LogEnding | None) -> Gap:
@@ -105,10 +104,6 @@ def last_step(context: LogContext, end: LogEnding | None) -> Gap:
         help = "pass the workers' own output too; torchrun's `--tee 3` and `PYTHONFAULTHANDLER=1` keep more of it"
         return Gap("no error in the log is known to be that worker's", help)
     return Gap("the first error may be another process's", f"add the logs of every node, or {FIND_LINE}")
-
-
-def _at(event: LogEvent) -> str:
-    return f"({event.file}:{event.line})" if event.line else f"({event.file})"
 
 
 def _rank_states(context: LogContext) -> Iterator[Gap]:
@@ -146,7 +141,8 @@ def _starts(context: LogContext) -> Iterator[Gap]:
     if comm := next((comm for comm in begun if not comm.ready and not comm.closed), None):
         started = {other.group_rank for other in context.events_of(Communicator) if other.comm_id == comm.comm_id}
         yield Gap(
-            f"a communicator of {comm.size} ranks is never completed; {len(started)} are seen to start it {_at(comm)}",
+            f"a communicator of {comm.size} ranks is never completed; "
+            f"{len(started)} are seen to start it {cited(comm)}",
             "pass the NCCL logs of every node, and check NCCL_SOCKET_IFNAME",
         )
 
@@ -155,21 +151,21 @@ def _known_messages(context: LogContext) -> Iterator[Gap]:
     for message_kind, (message, help) in _KNOWN.items():
         messages = context.messages(message_kind)
         if messages and not (message_kind is MessageKind.ABORTING and context.timed_out_calls):
-            yield Gap(f"{message} {_at(messages[0])}", help)
+            yield Gap(f"{message} {cited(messages[0])}", help)
 
 
 def _refused_commands(context: LogContext) -> Iterator[Gap]:
     if refused := [event for event in context.events_of(ErrorLogged) if event.source is ErrorSource.USAGE]:
-        told = f"`{reasons.brief(refused[-1].reason)}` {_at(refused[-1])}"
+        told = f"`{reasons.brief(refused[-1].reason)}` {cited(refused[-1])}"
         yield Gap(f"a command was refused with {told}; that may have been an earlier run, or another program")
 
 
-def _printed_errors(context: LogContext, *, only_uncaught: bool) -> Iterator[Gap]:
-    errors = [error for error in context.events_of(PrintedException) if not error.type.endswith(_OF_LAUNCHERS)]
+def _printed_errors(context: LogContext, end: LogEnding | None, *, only_uncaught: bool) -> Iterator[Gap]:
+    errors = [error for error in context.events_of(PrintedException) if not exceptions.is_passed_on(error.type)]
+    errors = [error for error in errors if error.type != "KeyboardInterrupt"]
     errors = [error for error in errors if not only_uncaught or (error.outermost and not error.ignored)]
-    end = ending(context)
     if end and end.event:  # what follows the end comes of it
         errors = [error for error in errors if lines_between(end.event, error) is None]
     if errors and (errors[-1].outermost or not went_on(context, errors[-1])):
-        told = f"{reasons.with_reason(context, errors[-1])} was printed {_at(errors[-1])}"
+        told = f"{reasons.with_reason(context, errors[-1])} was printed {cited(errors[-1])}"
         yield Gap(f"{told}, but nothing shows that it ended a rank by itself")

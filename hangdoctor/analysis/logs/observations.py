@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from hangdoctor.analysis.knowledge import exceptions
 from hangdoctor.analysis.logs import reasons
 from hangdoctor.analysis.logs.context import LogContext, ranks_in
 from hangdoctor.analysis.logs.pauses import LastActivity, last_activity
@@ -104,11 +105,8 @@ def _first_sign(context: LogContext) -> LogEvent | None:
 
 
 def _may_have_ended(error: PrintedException) -> bool:
-    by_launcher = error.type.endswith(
-        ("ChildFailedError", "SignalException", "CalledProcessError", "ProcessExitedException")
-    )
     is_uncaught = error.outermost or _signal_in(error) or (error.rank is not None and error.known)
-    return bool(is_uncaught) and not (by_launcher or error.ignored or error.thread_name)
+    return bool(is_uncaught) and not (exceptions.is_passed_on(error.type) or error.ignored or error.thread_name)
 
 
 def _signal_in(error: PrintedException) -> str | None:

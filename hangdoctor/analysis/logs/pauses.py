@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from enum import Enum, auto
 
+from hangdoctor.model.log_events import CLOCKS_APART_S, DAY_S
 from hangdoctor.model.output_events import JobOutput, ProgressLogged
 
-_DAY_S = 24 * 3600
-_CLOCKS_APART_S = 60  # by which two hosts' clocks may differ
 _SHORT_PAUSE_S = 60
 _LONG_PAUSE_S = 600
 
@@ -44,7 +43,7 @@ def _of_steps(progress: JobOutput | None, end_s: int | None) -> tuple[LastActivi
             LastActivity.TRAINING,
             f" while it was still training: its last step was logged {_length(pause_s)} before",
         )
-    if pause_s >= 3600 - usual_s and (pause_s + _CLOCKS_APART_S) % 3600 <= min(usual_s, _LONG_PAUSE_S):
+    if pause_s >= 3600 - usual_s and (pause_s + CLOCKS_APART_S) % 3600 <= min(usual_s, _LONG_PAUSE_S):
         return LastActivity.UNKNOWN, f"; its last step is dated {_length(pause_s)} before, which may be a time zone"
     pace = f", after one at least every {_length(progress.pace_s)}" if progress.pace_s else ""
     is_cut_off = progress.advances and not progress.full
@@ -55,10 +54,10 @@ def _of_steps(progress: JobOutput | None, end_s: int | None) -> tuple[LastActivi
 def _pause_s(progress: JobOutput, end_s: int) -> int | None:
     if progress.clock_s is not None:
         pause_s = end_s - progress.clock_s
-        return max(pause_s, 0) if -_CLOCKS_APART_S <= pause_s <= 14 * _DAY_S else None
+        return max(pause_s, 0) if -CLOCKS_APART_S <= pause_s <= 14 * DAY_S else None
     if progress.time_of_day_s is None:
         return None
-    return max((end_s - progress.time_of_day_s + _CLOCKS_APART_S) % _DAY_S - _CLOCKS_APART_S, 0)
+    return max((end_s - progress.time_of_day_s + CLOCKS_APART_S) % DAY_S - CLOCKS_APART_S, 0)
 
 
 def _length(seconds: int) -> str:

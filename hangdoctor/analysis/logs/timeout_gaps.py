@@ -9,12 +9,12 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from hangdoctor.analysis.knowledge import agreement
 from hangdoctor.analysis.logs import counters
-from hangdoctor.analysis.logs.context import DEFAULT_GROUP, LogContext, TimedOutCall, group_name, ranks_in
+from hangdoctor.analysis.logs.context import DEFAULT_GROUP, LogContext, TimedOutCall, cited, group_name, ranks_in
 from hangdoctor.analysis.logs.coverage import aborted_unheard, may_be_filtered, present, without_symptoms
 from hangdoctor.analysis.logs.positions import positions
 from hangdoctor.model.diagnosis import Gap
 from hangdoctor.model.grouping import group_by
-from hangdoctor.model.log_events import GroupProgress, LogEvent, MessageKind
+from hangdoctor.model.log_events import GroupProgress, MessageKind
 from hangdoctor.model.ranks import doing, named, spans
 
 _MOST_LINES = 6
@@ -41,10 +41,6 @@ def gaps(context: LogContext) -> list[Gap]:
     ]
 
 
-def _at(event: LogEvent) -> str:
-    return f"({event.file}:{event.line})" if event.line else f"({event.file})"
-
-
 def _kind_of_group(wait: TimedOutCall) -> Hashable:
     return wait.event.group == DEFAULT_GROUP, wait.role
 
@@ -59,7 +55,7 @@ def _waits(context: LogContext) -> Iterator[Gap]:
         lines[_MOST_LINES - 1 :] = [[wait for same in lines[_MOST_LINES - 1 :] for wait in same]]
     for same in lines:
         call = _call(same) + _where(same) + _called_at(same)
-        yield Gap(f"{_who(same)} timed out{_after(same)} in {call} {_at(same[0].event)}")
+        yield Gap(f"{_who(same)} timed out{_after(same)} in {call} {cited(same[0].event)}")
     if caveat := next((wait.caveat for wait in context.timed_out_calls if wait.caveat), ""):
         yield Gap(caveat)
 
@@ -116,7 +112,7 @@ def _failures(context: LogContext) -> Iterator[Gap]:
         groups = {each.group for each in failures}
         group = group_name(failures[0].group or "", failures[0].role) if len(groups - {None}) == 1 else "their groups"
         seqs = spans(each.seq or 0 for each in failures)
-        yield Gap(f"the watchdog of {named(ranks_in(failures))} gave up at call {seqs} of {group} {_at(failures[0])}")
+        yield Gap(f"the watchdog of {named(ranks_in(failures))} gave up at call {seqs} of {group} {cited(failures[0])}")
 
 
 def _behind(context: LogContext) -> Iterator[Gap]:
@@ -152,7 +148,7 @@ def _answers(context: LogContext) -> Iterator[Gap]:
         state = f"had not finished call {waits_in}" if pending else "had finished them all"
         yield Gap(
             f"at the signal to dump, {named(ranks)} had enqueued the default group's calls up to {enqueued}, and "
-            f"{state} {_at(answers[ranks[0]])}"
+            f"{state} {cited(answers[ranks[0]])}"
         )
 
 
@@ -200,6 +196,6 @@ def _signals(context: LogContext) -> Iterator[Gap]:
     )
     if event := next(unexplained, None):
         yield Gap(
-            f"rank {event.signalled_by} timed out and had the others dump {_at(event)}, but its lines are missing",
+            f"rank {event.signalled_by} timed out and had the others dump {cited(event)}, but its lines are missing",
             "add its log, and the dumps (`~/.cache/torch/comm_lib_trace_rank_*` or `/tmp/nccl_trace_rank_*`)",
         )

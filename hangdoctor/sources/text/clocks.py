@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import re
-from itertools import accumulate
 
-DAY_S = 24 * 3600
-_DAYS_BEFORE = tuple(accumulate((0, 0, 31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30)))
+from hangdoctor.model.log_events import clock_of
+
 _DATE = (
     r"[IWEF](?P<glog_month>\d{1,2})(?P<glog_day>\d\d) "
     r"|(?:20\d\d[-/])?(?P<month>\d\d)[-/](?P<day>\d\d)(?:/20\d\d|/\d\d)?[ T_]"
@@ -28,4 +27,4 @@ def stamp(text: str) -> tuple[int | None, int | None]:
         leads = found.start() < 30 and not _LENGTH_OF_TIME.search(text, 0, found.start())
         return None, time_of_day_s if leads else None
     dated = 1 <= int(month) <= 12
-    return (_DAYS_BEFORE[int(month)] + int(day)) * DAY_S + time_of_day_s if dated else None, time_of_day_s
+    return clock_of(int(month), int(day), time_of_day_s) if dated else None, time_of_day_s

@@ -11,12 +11,12 @@ from itertools import islice
 
 from hangdoctor.model.log_events import WorkerEnded, WorkerSignalled
 from hangdoctor.sources.limits import RANKS
-from hangdoctor.sources.names import signal_name
+from hangdoctor.sources.names import SIGNALS_IN_WORDS, signal_name
 from hangdoctor.sources.text.message import LogMessage, OnMatch, number, pattern
 
 _THROUGH_A_SHELL = (134, 135, 137, 139, 143)  # 128 plus the signal that killed the shell's command
 _MOST_TASKS = 64
-_SRUN_SIGNALS = {"Killed": 9, "OutOfMemory": 9, "Segmentationfault": 11, "Buserror": 7, "Aborted": 6, "Terminated": 15}
+_SRUN_SIGNALS = {"OutOfMemory": 9} | {words.replace(" ", ""): signal for words, signal in SIGNALS_IN_WORDS.items()}
 _SPAN = r"\d{1,6}(?:-\d{1,6})?"
 _AGENT = re.compile(r"[IWEF]\d{4} [\d:.]{8,20} (\d{1,19}) ")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from hangdoctor.model.log_events import KnownMessage, MessageKind
-from hangdoctor.sources.names import signal_name
+from hangdoctor.sources.names import SIGNALS_IN_WORDS, signal_name
 from hangdoctor.sources.text import clocks
 from hangdoctor.sources.text.events import MESSAGE_CHARS, EventCollector
 from hangdoctor.sources.text.lines import Line
@@ -13,26 +13,20 @@ from hangdoctor.sources.text.message import LogMessage, OnMatch, pattern
 
 CUES = ("Killed     ", "Terminated ", "Segmentation fault", "(core dumped)")
 BARE_WORDS = (b"Killed", b"Terminated")  # too short to be cues
-_SHELLS_WORDS = {
-    "Killed": "SIGKILL",
-    "Terminated": "SIGTERM",
-    "Segmentation fault": "SIGSEGV",
-    "Bus error": "SIGBUS",
-    "Aborted": "SIGABRT",
-    "Illegal instruction": "SIGILL",
-    "Floating point exception": "SIGFPE",
-}
 # Alone on its line or after a progress bar, or as in `job.sh: line 9: 4211 Killed   python train.py`.
 _SHELLS_REPORT = re.compile(
-    rf"(?:^|(?:it/s|s/it)[^\]]{{0,300}}\] ?)(?P<bare>{'|'.join(_SHELLS_WORDS)})(?: \(core dumped\))?$"
-    rf"|: line \d{{1,6}}: +\d{{1,9}} (?P<words>{'|'.join(_SHELLS_WORDS)}) +(?:\(core dumped\) +)?(?P<command>.*)"
+    rf"(?:^|(?:it/s|s/it)[^\]]{{0,300}}\] ?)(?P<bare>{'|'.join(SIGNALS_IN_WORDS)})(?: \(core dumped\))?$"
+    rf"|: line \d{{1,6}}: +\d{{1,9}} (?P<words>{'|'.join(SIGNALS_IN_WORDS)}) +(?:\(core dumped\) +)?(?P<command>.*)"
 )
-_ANY_WORD = re.compile("|".join(_SHELLS_WORDS))
+_ANY_WORD = re.compile("|".join(SIGNALS_IN_WORDS))
 
 
 def read_shells_report(line: Line, events: EventCollector) -> None:
     if _ANY_WORD.search(line.body) and (found := _SHELLS_REPORT.search(line.body)):
-        values = _SHELLS_WORDS[found["bare"] or found["words"]], (found["command"] or "")[:MESSAGE_CHARS]
+        values = (
+            signal_name(SIGNALS_IN_WORDS[found["bare"] or found["words"]]),
+            (found["command"] or "")[:MESSAGE_CHARS],
+        )
         events.add(KnownMessage, line, message_kind=MessageKind.SHELL_SAW_SIGNAL, values=values, rank=None)
 
 

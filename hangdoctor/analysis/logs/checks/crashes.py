@@ -14,7 +14,6 @@ from hangdoctor.model.log_events import (
     LogEvent,
     MessageKind,
     PrintedException,
-    TextRead,
     TimedOut,
     WorkerEnded,
     WorkerSignalled,
@@ -109,7 +108,7 @@ def _may_be_everywhere(context: LogContext, ranks: set[int], error: PrintedExcep
     """With nobody left waiting, the other ranks may have been stopped on their way to the same line, or be hidden."""
     if context.symptoms or not ranks:
         return False
-    shown = {rank for read in context.events_of(TextRead) for rank in read.prefixed_ranks}
+    shown = context.prefixed_ranks
     failed = {event.rank for event in context.events_of(WorkerEnded) if event.code == 1} - {None}
     are_many = len(ranks) > 1 and 2 * len(ranks) >= (context.size or len(context.ranks))
     is_filtered = bool(failed - shown - ranks) and bool(ranks & shown)  # as by torchrun's `--local-ranks-filter`
@@ -127,7 +126,7 @@ def _stack(context: LogContext, errors: list[PrintedException]) -> Stack | None:
     mixed = [
         error
         for error in context.events_of(PrintedException)
-        if error.mixed_stack and not error.type.endswith("ChildFailedError")
+        if error.mixed_stack and not exceptions.is_of_a_child(error.type)
     ]
     alike = all(own_errors.gist(error) == own_errors.gist(first) for error in mixed)
     return whole or (

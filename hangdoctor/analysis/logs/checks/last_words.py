@@ -28,15 +28,12 @@ _NCCL_ADVICE = (
     ("Error: network ", _PLUGIN),
 )
 _WITH_DEBUG = "rerun with NCCL_DEBUG=INFO, and read the first `NCCL WARN` of these ranks"
-_HOW_NEAR = {
-    ErrorSource.USAGE: 400,
-    ErrorSource.UNCAUGHT: 200,
-    ErrorSource.NATIVE: 200,
-    ErrorSource.LOGGER: 12,
-}  # in lines before the end
-_HOW_NEAR_A_TRACEBACK = 400
 _LAST_LINES = 100
 _CLOSING_LINES = 8  # that a script may print after a failure that no launcher reports
+# By how many lines an error may precede the end that it explains.
+_HOW_NEAR_AN_EXIT = {ErrorSource.USAGE: 400, ErrorSource.UNCAUGHT: 200, ErrorSource.NATIVE: 200, ErrorSource.LOGGER: 12}
+_HOW_NEAR_THE_LOGS_END = {ErrorSource.USAGE: _CLOSING_LINES, ErrorSource.UNCAUGHT: 200}
+_TRACEBACK_LINES = 400
 _MOST_ERRORS = 256
 
 
@@ -69,11 +66,16 @@ def find_nccl_error(context: LogContext) -> Iterator[Finding]:
 
 def find_killed(context: LogContext) -> Iterator[Finding]:
     """The scheduler or the shell saw a process die, and no launcher says which."""
-    memory = [event for event in context.messages(MessageKind.HOST_OUT_OF_MEMORY) if _is_first(context, event)]
+    outside = context.messages(MessageKind.CANCELLED, MessageKind.INTERRUPTED)
+    has_reason = any(each.values[1:] > ("",) for each in outside)  # such as a limit or a pre-emption
+    # Slurm reports a lack of memory only when the step ends, which may be after the other ranks' timeouts.
+    memory = [] if has_reason else context.messages(MessageKind.HOST_OUT_OF_MEMORY)
+    other_causes = [*outside, *context.events_of(TimedOut)[:64]]
     deaths = [
         event
         for event in context.messages(MessageKind.SHELL_SAW_SIGNAL)
-        if event.values[0] in crashes.OWN_SIGNALS and _is_first(context, event) and not went_on(context, event)
+        if event.values[0] in crashes.OWN_SIGNALS and not went_on(context, event)
+        if not any(lines_between(each, event) for each in other_causes)
     ]
     unknown = ["the log does not say which rank it was"]
     if memory:
@@ -91,14 +93,6 @@ def find_killed(context: LogContext) -> Iterator[Finding]:
         yield context.finding(Kind.RANK_CRASHED, message, advice.for_signal(signal), on=deaths[:1], details=unknown)
 
 
-def _is_first(context: LogContext, event: LogEvent) -> bool:
-    """Slurm reports a lack of memory only when the step ends, which may be after the other ranks' timeouts."""
-    outside = context.messages(MessageKind.CANCELLED, MessageKind.INTERRUPTED)
-    if event in context.messages(MessageKind.HOST_OUT_OF_MEMORY):
-        return not any(each.values[1:] > ("",) for each in outside)  # at a limit or a pre-emption
-    return not any(lines_between(each, event) for each in (*outside, *context.events_of(TimedOut)[:64]))
-
-
 def find_reason_of_exit(context: LogContext) -> Iterator[Finding]:
     """A worker exits with an error code, or the log ends, right after an error was printed."""
     if context.timed_out_calls:
@@ -108,27 +102,25 @@ def find_reason_of_exit(context: LogContext) -> Iterator[Finding]:
     end = min(ends, key=lambda event: event.line or 0, default=None)
     if any(end is None or each.file != end.file or lines_between(each, end) for each in outside):
         return
-    if failed := [error for error in own_errors.of_launchers(context) if _is_last(context, error, end, _LAST_LINES)]:
+    launchers_lines, traceback_lines = (_LAST_LINES, _TRACEBACK_LINES) if end else (_CLOSING_LINES, _CLOSING_LINES)
+    if failed := [
+        error for error in own_errors.of_launchers(context) if _is_last(context, error, end, launchers_lines)
+    ]:
         message = f"the launcher fails with {reasons.headline(failed[0])}"
         yield context.finding(
             Kind.RANK_CRASHED, message, "correct the launch command or its configuration", on=failed[:1]
         )
         return
-    caught = [error for error in own_errors.caught(context) if _is_last(context, error, end, _HOW_NEAR_A_TRACEBACK)]
+    caught = [error for error in own_errors.caught(context) if _is_last(context, error, end, traceback_lines)]
     if caught:
         same = [error for error in caught if error.type == caught[-1].type]
         yield crashes.raised(context, same, blame=False, on=[end] if end else [])
         return
-    for source, most_lines in _HOW_NEAR.items():
-        logged = [each for each in context.events_of(ErrorLogged) if each.source is source][-_MOST_ERRORS:]
-        told = [each for each in logged if _is_last(context, each, end, most_lines)]
+    for source, most_lines in (_HOW_NEAR_AN_EXIT if end else _HOW_NEAR_THE_LOGS_END).items():
         if source is ErrorSource.UNCAUGHT and context.messages(MessageKind.STORE_LOST, MessageKind.PEER_LOST):
             continue  # it follows from another process's end
-        if source is ErrorSource.UNCAUGHT and end is None:
-            told = [
-                each for each in logged if is_near_the_end(context, each, most_lines) and not went_on(context, each)
-            ]
-        if told and (end or source in (ErrorSource.USAGE, ErrorSource.UNCAUGHT)):
+        logged = [each for each in context.events_of(ErrorLogged) if each.source is source][-_MOST_ERRORS:]
+        if told := [each for each in logged if _is_last(context, each, end, most_lines)]:
             yield _logged(context, told, end)
             return
 
@@ -138,7 +130,7 @@ def _is_last(context: LogContext, event: LogEvent, end: LogEvent | None, most_li
         return False
     if end is not None and end.file == event.file:
         return bool(shortly_before([event], end, most_lines))
-    return is_near_the_end(context, event, min(most_lines, _LAST_LINES) if end else _CLOSING_LINES)
+    return is_near_the_end(context, event, min(most_lines, _LAST_LINES) if end else most_lines)
 
 
 def _logged(context: LogContext, told: list[ErrorLogged], end: LogEvent | None) -> Finding:
@@ -154,7 +146,7 @@ def _logged(context: LogContext, told: list[ErrorLogged], end: LogEvent | None) 
         message = (
             doing(ranks, how) if ranks and isinstance(end, WorkerEnded) and end.rank in ranks else f"a worker {how}"
         )
-        help = advice.for_exception("", first.reason).replace("exception", "error")
+        help = advice.for_exception("", first.reason)
     return context.finding(
         Kind.RANK_CRASHED,
         f"{message}, after `{reasons.brief(first.reason)}`",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from hangdoctor.analysis.knowledge import backends
+from hangdoctor.analysis.knowledge import backends, exceptions
 from hangdoctor.analysis.knowledge.advice import WHERE_IT_IS
 from hangdoctor.analysis.logs import counters
 from hangdoctor.analysis.logs.context import LogContext, TimedOutCall
@@ -160,7 +160,7 @@ def _may_have_reported(context: LogContext, silent: set[int]) -> bool:
 
 def _is_launchers(error: PrintedException) -> bool:
     from_agent = error.stack is not None and error.stack.passes("elastic/agent/server/api.py")
-    return from_agent or error.type.endswith(("ChildFailedError", "ProcessExitedException"))
+    return from_agent or exceptions.is_of_a_child(error.type)
 
 
 def _would_have_reported(context: LogContext, silent: set[int]) -> bool:

@@ -11,7 +11,7 @@ from hangdoctor.analysis.logs.context import LogContext, TimedOutCall, ranks_in
 from hangdoctor.analysis.logs.mismatch import disagreement
 from hangdoctor.analysis.logs.positions import positions
 from hangdoctor.model.diagnosis import Finding, Kind
-from hangdoctor.model.log_events import MessageKind
+from hangdoctor.model.log_events import CLOCKS_APART_S, MessageKind
 from hangdoctor.model.ops import COLLECTIVES, RECV, SEND
 from hangdoctor.model.ranks import doing
 
@@ -20,7 +20,6 @@ _OUT_OF_STEP = (
     f"take, or for unequal numbers of batches; {FIND_LINE}"
 )
 _HOUR_S = 3600
-_CLOCK_ERROR_S = 60
 
 
 def find_mismatch(context: LogContext) -> Iterator[Finding]:
@@ -111,7 +110,7 @@ def late_ranks(context: LogContext) -> dict[int, int]:
         first_s = min((event.clock_s or 0 for event in dated), default=0)
         for event in dated:
             after_s = (event.clock_s or 0) - first_s
-            other_time_zone = abs((after_s + _HOUR_S / 2) % _HOUR_S - _HOUR_S / 2) < _CLOCK_ERROR_S
+            other_time_zone = abs((after_s + _HOUR_S / 2) % _HOUR_S - _HOUR_S / 2) < CLOCKS_APART_S
             if event.rank is not None and event.ran_ms and after_s * 1000 >= event.ran_ms and not other_time_zone:
                 late[event.rank] = after_s
     return late

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 from hangdoctor.analysis.knowledge import exceptions, xids
 from hangdoctor.analysis.knowledge.exceptions import Origin
-from hangdoctor.analysis.logs import observations
 from hangdoctor.analysis.logs.context import LogContext
+from hangdoctor.analysis.logs.observations import LogEnding
 from hangdoctor.analysis.logs.pauses import LastActivity
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.matching.worlds import Process, World
@@ -69,8 +69,10 @@ class PlacedJob:
     name: str | None = None  # where there are several
 
 
-def of_logs(world: WorldId, context: LogContext, findings: Sequence[Finding], name: str | None) -> PlacedJob:
-    troubles, end = _troubles(context, findings), observations.ending(context)
+def of_logs(
+    world: WorldId, context: LogContext, end: LogEnding | None, findings: Sequence[Finding], name: str | None
+) -> PlacedJob:
+    troubles = _troubles(context, findings)
     fell_silent = end is not None and end.activity is LastActivity.SILENT
     jobs = [read.named_job for read in context.events_of(TextRead) if read.named_job]
     return PlacedJob(

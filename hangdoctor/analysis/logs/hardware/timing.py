@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from datetime import date, datetime, timezone
+from datetime import datetime, timezone
 from enum import Enum, auto
 
 from hangdoctor.analysis.logs.hardware.jobs import FailureTime
 from hangdoctor.model.hardware_events import NO_YEAR
+from hangdoctor.model.log_events import CLOCKS_APART_S, DAY_S, clock_of
 
-AFTER_S = 60  # the clocks of nodes differ, and that of `dmesg -T` drifts
-_YEAR_S = 365 * 86400
+_YEAR_S = 365 * DAY_S
 _ZONE_STEP_S = 1800
 _MOST_ZONE_STEPS = 28
 
@@ -28,11 +28,11 @@ def timing(when: datetime | None, failure: FailureTime | None) -> tuple[Timing, 
     earliest_s = failure.end_s - failure.start_s
     leads_s = _leads_s(when, failure)
     for lead_s in leads_s:
-        if -AFTER_S <= lead_s <= earliest_s:
+        if -CLOCKS_APART_S <= lead_s <= earliest_s:
             return Timing.FITS, lead_s
     if not (when.tzinfo and failure.since_1970):
         for steps in sorted(range(-_MOST_ZONE_STEPS, _MOST_ZONE_STEPS + 1), key=abs):
-            if abs(steps) > 1 and -AFTER_S <= leads_s[0] + steps * _ZONE_STEP_S <= earliest_s:
+            if abs(steps) > 1 and -CLOCKS_APART_S <= leads_s[0] + steps * _ZONE_STEP_S <= earliest_s:
                 return Timing.FITS_IN_ANOTHER_ZONE, leads_s[0]
     return Timing.APART, leads_s[0]
 
@@ -49,9 +49,7 @@ def _leads_s(when: datetime, failure: FailureTime) -> list[int]:
 
 
 def _clock_s(when: datetime) -> int:
-    """As `LogEvent.clock_s` counts: in a year of 365 days, whose first is day 1."""
-    day = date(NO_YEAR + 1, when.month, 1).timetuple().tm_yday - 1 + when.day
-    return ((day * 24 + when.hour) * 60 + when.minute) * 60 + when.second
+    return clock_of(when.month, when.day, (when.hour * 60 + when.minute) * 60 + when.second)
 
 
 def _around_the_year(seconds: int) -> int:
@@ -61,6 +59,6 @@ def _around_the_year(seconds: int) -> int:
 def lead_text(lead_s: int) -> str:
     """`10 min before the failure`."""
     size, unit = next(
-        each for each in ((86400, "days"), (3600, "h"), (60, "min"), (0, "s")) if abs(lead_s) >= 2 * each[0]
+        each for each in ((DAY_S, "days"), (3600, "h"), (60, "min"), (0, "s")) if abs(lead_s) >= 2 * each[0]
     )
     return f"{round(abs(lead_s) / (size or 1))} {unit} {'before' if lead_s >= 0 else 'after'} the failure"
