@@ -30,6 +30,21 @@ elif rank == 1:
 else:
     time.sleep(1000)
 """
+# Rank 0 joins only once the callback is in place, so that Gloo's own thread runs it.
+CALLBACK = """
+called = threading.Event()
+while rank == 0 and not os.path.exists("chained"):
+    time.sleep(0.1)
+work = dist.all_reduce(torch.ones(4), async_op=True)
+if rank == 1:
+    work.get_future().then(lambda _: (called.set(), time.sleep(1000)))
+    open("chained", "w").close()
+    called.wait()
+else:
+    work.wait()
+del work
+dist.destroy_process_group()
+"""
 SLOW_UPLOAD = """
 def upload():
     while not os.path.exists("go"):
@@ -71,6 +86,13 @@ def test_hangs_after_the_last_group_are_shown_but_not_a_rank_that_may_be_working
 
     assert "`flush`" in result.first["message"] and result.first["culprits"] == []
     assert [call["ranks"] for call in result.first["calls"]] == [[0], [1]]
+
+
+def test_a_destroy_that_does_not_return_is_shown_and_blames_nobody(tmp_path):
+    result = jobs.check(tmp_path, job(tmp_path, 2, CALLBACK), "--timeout", "8")
+
+    assert result.first["message"] == "rank 1 does not exit: `destroy_process_group` has not returned"
+    assert result.first["culprits"] == [] and "destroy_process_group" in result.lines()[0]
 
 
 def test_a_slow_exit_is_left_to_finish(tmp_path):
