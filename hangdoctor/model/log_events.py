@@ -58,7 +58,7 @@ class MessageKind(Enum):
     ABORTING = "aborting"
     BARRIER_MISSED = "barrier missed"  # group ranks
     BARRIER_REACHED = "barrier reached"  # group rank
-    CANCELLED = "cancelled"  # the scheduler, its reason
+    CANCELLED = "cancelled"  # the scheduler, its reason, its id of the job
     CONNECT_FAILED = "connect failed"  # host, port
     CONNECT_RETRIED = "connect retried"  # host, port
     DAMAGED = "damaged"  # what the line was: timeout, call or frame
@@ -159,6 +159,7 @@ class PrintedException(LogEvent):
     type: str
     message: str
     reason: str | None = None  # what NCCL adds under `Last error:`
+    continuation: str = ""  # the message's next lines, where a rank's prefix shows that they belong to it
     source: str | None = None  # the innermost line of code
     outermost: bool | None = None  # the traceback reaches the program's top, so nothing caught it
     thread_name: str | None = None  # where it ended a thread only

@@ -23,12 +23,18 @@ class ProgressLogged(JobOutput):
     advances: bool = False  # it counts on since the error before, where a bar that closes only repeats itself
     full: bool = False  # a bar at its end
     pace_s: int | None = None  # the longest time between two of the last few such lines
-    earliest_s: int | None = None  # of an undated bar: the run's first time stamp, plus the time that the bar shows
+    began_s: int | None = None  # the run's first time stamp
+    elapsed_s: int | None = None  # the time that a bar shows
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LastOutput(JobOutput):
     """The last line before an error or the file's end, if it is not one of progress."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CheckpointSaved(JobOutput):
+    """The job says that it saves a checkpoint, or has done so."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -39,7 +45,7 @@ class Completed(JobOutput):
 class ErrorSource(Enum):
     USAGE = "usage"  # the program refused its command line, or could not be started
     NATIVE = "native"  # C++, a kernel or the dynamic linker
-    UNCAUGHT = "uncaught"  # an exception of C++, which aborts its process
+    UNCAUGHT = "uncaught"  # an exception of C++, which aborts its process, or Ray's word that a worker is gone
     NCCL = "nccl"  # a warning of NCCL's
     LOGGER = "logger"  # the job's own log, at the level of an error
 

@@ -89,7 +89,7 @@ def fault_line(finding: Finding) -> tuple[str, int | None] | None:
 def group_name(group: GroupRef) -> str:
     if group.name == "0":
         return "the default group"
-    name = f"group {(group.role or group.name or '')[:24]}".rstrip()
+    name = f"group {(group.role or group.name or '')[:40]}".rstrip()
     return name if group.ranks is None else f"{name} ({named(group.ranks)})"
 
 
@@ -116,7 +116,7 @@ def details(finding: Finding) -> list[str]:
 
 def culprits(finding: Finding, most: int) -> str:
     places = {place.rank: place for place in finding.places}
-    is_placed = any(place != Place(place.rank) for place in finding.places)
+    is_placed = any(place.pid or place.gpu for place in finding.places) or len(finding.places) == 1
     if is_placed and len(finding.culprits) <= most and places.keys() >= set(finding.culprits):
         return ", ".join(rank_with_place(places[rank]) for rank in finding.culprits)
     hosts = distinct(place.host for place in finding.places)

@@ -90,7 +90,12 @@ def observed(from_logs: LogFindings, findings: Sequence[Finding]) -> tuple[list[
             first, *last_output = observations.of_ending(from_logs.contexts[world], end)
             name = from_logs.names.get(world)
             known += [replace(first, message=f"{name}: {first.message}") if name else first]
-            known += last_output if world == leading and not findings else []
+            if world == leading and not findings:
+                known += last_output
+            elif (
+                world == leading == next(reversed(from_logs.contexts))
+            ):  # the latest run is the one that is asked about
+                known += [replace(each, message=f"{name}: {each.message}") for each in last_output[:1]]
     return known, next_steps.last_step(from_logs.contexts[leading], leading_end)
 
 

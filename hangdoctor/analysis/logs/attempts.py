@@ -24,7 +24,15 @@ from hangdoctor.model.log_events import (
     WorkerEnded,
     WorkerSignalled,
 )
-from hangdoctor.model.output_events import Completed, ErrorLogged, JobOutput, LastOutput, ProgressLogged, RunAnnounced
+from hangdoctor.model.output_events import (
+    CheckpointSaved,
+    Completed,
+    ErrorLogged,
+    JobOutput,
+    LastOutput,
+    ProgressLogged,
+    RunAnnounced,
+)
 
 FAR_APART_S = 6 * 3600
 _ENDS = MessageKind.CANCELLED, MessageKind.INTERRUPTED, MessageKind.SHELL_SAW_SIGNAL
@@ -129,16 +137,19 @@ def _with_unclaimed(found: list[Attempt], unclaimed: list[Attempt]) -> list[Atte
     return found
 
 
+def is_launch(event: LogEvent) -> bool:
+    return _is_message(event, MessageKind.LAUNCHED)
+
+
 def tells_of_a_fault(event: LogEvent) -> bool:
     """Whether it may. Every log has ordinary lines."""
-    is_start = _is_message(event, MessageKind.LAUNCHED)
-    return not (is_start or isinstance(event, TextRead | JobOutput | ErrorLogged | RunAnnounced))
+    return not (is_launch(event) or isinstance(event, TextRead | JobOutput | ErrorLogged | RunAnnounced))
 
 
 def _pieces(events: list[LogEvent]) -> Iterator[Attempt]:
     piece, ended, trained = Attempt(), False, False
     for event in events:
-        if (ended and _begins_anew(event)) or (trained and _is_message(event, MessageKind.LAUNCHED)):
+        if (ended and _begins_anew(event)) or (trained and is_launch(event)):
             yield piece
             piece, ended, trained = Attempt(), False, False
         trained |= isinstance(event, Completed) or (isinstance(event, ProgressLogged) and event.advances)
@@ -155,7 +166,7 @@ def _begins_anew(event: LogEvent) -> bool:
         return not event.quoted and not event.type.endswith(("ChildFailedError", "CalledProcessError"))
     if _is_message(event, *_ENDS, MessageKind.RESTARTING, MessageKind.HOST_OUT_OF_MEMORY):
         return False
-    return not isinstance(event, TextRead | LastOutput | WorkerSignalled)
+    return not isinstance(event, TextRead | LastOutput | CheckpointSaved | WorkerSignalled)
 
 
 def _is_message(event: LogEvent, *kinds: MessageKind) -> bool:
@@ -170,7 +181,7 @@ def _claim(piece: Attempt, read: TextRead | None) -> None:
     if read and read.named_attempt is not None:
         claims["attempt"] = read.named_attempt
     for event in piece.events:
-        if piece.launched is None and _is_message(event, MessageKind.LAUNCHED):
+        if piece.launched is None and is_launch(event):
             piece.launched = event
         if isinstance(event, ProgressLogged) and (event.advances or event.clock_s is not None):
             piece.has_trained, piece.trained_s = True, event.clock_s

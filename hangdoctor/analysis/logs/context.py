@@ -194,7 +194,7 @@ class LogContext:
     def wait_labels(self, waits: Iterable[TimedOutCall] | None = None) -> list[Label]:
         """Waits, with equal ones merged and the rarest first. Those of the whole job are made to fit a finding."""
         if waits is None:
-            return _few(self.wait_labels(self.timed_out_calls))
+            return _few(_across_groups(self.wait_labels(self.timed_out_calls)))
         alike = group_by(waits, lambda wait: (wait.text, wait.event.group, wait.event.seq, wait.event.stack))
         labels = [
             Label(
@@ -208,6 +208,25 @@ class LogContext:
             for same in alike.values()
         ]
         return sorted(labels, key=lambda label: (len(label.ranks), label.index or 0))
+
+
+def _across_groups(labels: list[Label]) -> list[Label]:
+    """Where there are too many, one label holds the same call in all groups of a role."""
+    if len(labels) <= _MOST_WAIT_LABELS:
+        return labels
+    alike = group_by(
+        labels,
+        lambda label: (label.text, label.index, label.stack, label.group and (label.group.role or label.group.name)),
+    )
+    merged = [
+        replace(
+            first,
+            ranks=tuple(sorted({rank for label in (first, *rest) for rank in label.ranks})),
+            text=first.text + f", in each of {len(rest) + 1} such groups" * bool(rest),
+        )
+        for first, *rest in alike.values()
+    ]
+    return sorted(merged, key=lambda label: len(label.ranks))
 
 
 def _few(labels: list[Label]) -> list[Label]:

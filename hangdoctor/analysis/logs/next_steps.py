@@ -86,7 +86,8 @@ def last_step(context: LogContext, end: LogEnding | None) -> Gap:
     if folder := own_report.recording_folder(context):
         return Gap("hangdoctor recorded this job, which shows more than its log", f"run `hangdoctor analyze {folder}`")
     if end and end.activity is LastActivity.COMPLETED:
-        return Gap("nothing points to a fault, but a log cannot show that the ranks agreed; `hangdoctor check` can")
+        check = "to see that too, put `hangdoctor check` before the launch command"
+        return Gap("nothing points to a fault, but a log cannot show that the ranks agreed", check)
     if end is None or context.timed_out_calls or context.messages(MessageKind.HEARTBEAT_LOST):
         return Gap("this evidence does not name a cause", CAPTURE)
     if end.activity is LastActivity.SILENT:
@@ -164,8 +165,9 @@ def _printed_errors(context: LogContext, end: LogEnding | None, *, only_uncaught
     errors = [error for error in context.events_of(PrintedException) if not exceptions.is_passed_on(error.type)]
     errors = [error for error in errors if error.type != "KeyboardInterrupt"]
     errors = [error for error in errors if not only_uncaught or (error.outermost and not error.ignored)]
-    if end and end.event:  # what follows the end comes of it
+    if end and end.event and end.activity is not LastActivity.COMPLETED:  # what follows the end comes of it
         errors = [error for error in errors if lines_between(end.event, error) is None]
     if errors and (errors[-1].outermost or not went_on(context, errors[-1])):
         told = f"{reasons.with_reason(context, errors[-1])} was printed {cited(errors[-1])}"
-        yield Gap(f"{told}, but nothing shows that it ended a rank by itself")
+        ignored = "but Python ignored it, as it does in finalisers and exit handlers"
+        yield Gap(f"{told}, {ignored if errors[-1].ignored else 'but nothing shows that it ended a rank by itself'}")

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from hangdoctor.analysis.knowledge import exceptions
-from hangdoctor.analysis.logs import reasons
+from hangdoctor.analysis.knowledge.exceptions import Origin
+from hangdoctor.analysis.logs import own_errors, reasons
 from hangdoctor.analysis.logs.context import LogContext, ranks_in
 from hangdoctor.analysis.logs.pauses import LastActivity, last_activity
-from hangdoctor.analysis.logs.timeline import lines_between, shortly_before, went_on
+from hangdoctor.analysis.logs.timeline import is_near_the_end, lines_between, shortly_before, went_on
 from hangdoctor.model.diagnosis import Finding, Observation
 from hangdoctor.model.dump_summary import DumpSummary
 from hangdoctor.model.log_events import (
@@ -22,10 +24,16 @@ from hangdoctor.model.log_events import (
     TimedOut,
     WorkerEnded,
 )
-from hangdoctor.model.output_events import Completed, JobOutput, LastOutput, ProgressLogged
+from hangdoctor.model.output_events import CheckpointSaved, Completed, JobOutput, LastOutput, ProgressLogged
 from hangdoctor.model.ranks import named
 
 _NEAR_LINES = 300
+_CLOSING_LINES = 8
+# Of the whole job, and not of one of its stages: `task finished`, but not `loading finished`.
+_CLOSING_WORDS = re.compile(
+    r"(?i)(?:^\W*|\b(?:all(?: \w+)?|job|task|run|script|workflow|benchmark|experiment)(?: \d+)? (?:is |has )?)"
+    r"(?:done|finished|completed?)(?: successfully)?(?:\W*$| (?:at|on)\b)"
+)
 _WHY_CANCELLED = {
     "TIMELIMIT": "at its time limit",
     "PREEMPTION": "to pre-empt it",
@@ -63,14 +71,26 @@ def ending(context: LogContext) -> LogEnding | None:
     if done and first is None and _is_last(context, done):
         return LogEnding(done, "the job ran to its end, by its own words", activity=LastActivity.COMPLETED)
     if first is None:
-        is_full = isinstance(progress, ProgressLogged) and progress.full
-        rest = "and its last progress bar is full" if is_full else "but no word of the job's end either"
-        return LogEnding(None, f"the log shows no timeout and no crash, {rest}")
+        return _without_a_failure(context, progress)
     if stop := _from_outside(context, first):
         output = _last(context.events_of(LastOutput), first)
         activity, since = last_activity(progress, output, _signalled_s(context, first))
         return LogEnding(first, stop[1] + since, stop[0], activity)
     return LogEnding(first, _from_inside(context, first))
+
+
+def _without_a_failure(context: LogContext, progress: JobOutput | None) -> LogEnding:
+    calm = "the log shows no timeout and no crash"
+    output = _last(context.events_of(LastOutput), None)
+    if output and _CLOSING_WORDS.search(output.text) and is_near_the_end(context, output, _CLOSING_LINES):
+        return LogEnding(output, f"{calm}, and its last output says that it is done", activity=LastActivity.COMPLETED)
+    exits = context.messages(MessageKind.EXITING)
+    exited = ranks_in(exits)
+    if len(exited) >= max(context.size or 0, len(context.prefixed_ranks), 2):
+        return LogEnding(exits[-1], f"{calm}, and {named(exited)} exit by themselves", activity=LastActivity.COMPLETED)
+    is_full = isinstance(progress, ProgressLogged) and progress.full
+    rest = "and its last progress bar is full" if is_full else "but no word of the job's end either"
+    return LogEnding(None, f"{calm}, {rest}")
 
 
 def _is_last(context: LogContext, done: JobOutput) -> bool:
@@ -90,7 +110,7 @@ def of_finding(context: LogContext, finding: Finding) -> list[Observation]:
     earliest = _earliest([*signs, *([first] if first else [])])
     has_line = any(label.stack and label.op is None for label in finding.calls[:1])  # which says more than any output
     known = _last_output(context, earliest, progress_only=has_line) if earliest else ()
-    return [each for each in known if each.citation and (each.citation.file, each.citation.line) not in cited]
+    return [each for each in known if each.citation not in finding.citations]
 
 
 def _first_sign(context: LogContext) -> LogEvent | None:
@@ -133,10 +153,12 @@ def _from_outside(context: LogContext, first: LogEvent) -> tuple[str, str] | Non
         signal = first.values[0] if isinstance(first, KnownMessage) else None
     cancelled = context.messages(MessageKind.CANCELLED)
     if first in cancelled or (cancelled and signal == "SIGTERM"):
-        scheduler, reason = max(each.values for each in cancelled)
+        scheduler, reason, _ = max(each.values for each in cancelled)
+        ids = sorted({each.values[2] for each in cancelled} - {""})
+        job = f"each of the jobs that write to this log ({', '.join(ids[:4])})" if ids[1:] else "the job"
         if key := next(filter(reason.startswith, _WHY_CANCELLED), None):
-            return key, f"{scheduler} ended the job {_WHY_CANCELLED[key]}"
-        return "", f"the job was cancelled through {scheduler}"
+            return key, f"{scheduler} ended {job} {_WHY_CANCELLED[key]}"
+        return "", f"{job} was cancelled through {scheduler}"
     sender = f" ({_SENDERS[signal]})" if signal in _SENDERS else ""
     return (signal, f"{signal} from outside{sender} ended the job") if signal else None
 
@@ -149,7 +171,8 @@ def _from_inside(context: LogContext, first: LogEvent) -> str:
         return f"the job hung until {named(ranks) if ranks else 'a rank'} timed out{calls and f' in {calls}'}{unknown}"
     if isinstance(first, PrintedException):
         who = "a process" if first.rank is None else f"rank {first.rank}"
-        return f"{who} ended with {reasons.with_reason(context, first)}, which may follow from another's fault"
+        doubt = "" if own_errors.origin(first) is Origin.OWN else ", which may follow from another's fault"
+        return f"{who} ended with {reasons.with_reason(context, first)}{doubt}"
     if isinstance(first, WorkerEnded):
         same = [each for each in context.events_of(WorkerEnded) if each.rank is not None and each.first]
         who = named([same[0].rank or 0]) if same else "a worker"
@@ -191,5 +214,8 @@ def _last_output(context: LogContext, before: LogEvent | None, *, progress_only:
         if before is None or each.file != before.file or shortly_before([each], before, _NEAR_LINES)
     ]
     last = _last([each for each in near if progress is None or each.file == progress.file], before)
-    if last and not isinstance(before, Completed) and not (progress and lines_between(last, progress)):
+    if last and not isinstance(before, JobOutput) and not (progress and lines_between(last, progress)):
         yield Observation("its last output", last.citation)
+    saved = None if progress_only else _last(context.events_of(CheckpointSaved), before)
+    if saved and not any(lines_between(saved, each) == 0 for each in (last, progress) if each):
+        yield Observation("its last word of saving a checkpoint", saved.citation)

@@ -9,6 +9,7 @@ from hangdoctor.model.output_events import JobOutput, ProgressLogged
 
 _SHORT_PAUSE_S = 60
 _LONG_PAUSE_S = 600
+_START_SHARE = 0.02
 
 
 class LastActivity(Enum):
@@ -33,11 +34,7 @@ def _of_steps(progress: JobOutput | None, end_s: int | None) -> tuple[LastActivi
     usual_s = 2 * (progress.pace_s or 0) + _SHORT_PAUSE_S
     pause_s = _pause_s(progress, end_s)
     if pause_s is None:
-        most_s = None if progress.earliest_s is None else end_s - progress.earliest_s
-        if most_s is None or not 0 <= most_s <= usual_s + _LONG_PAUSE_S:
-            return LastActivity.UNKNOWN, ""
-        activity = LastActivity.TRAINING if most_s <= usual_s else LastActivity.UNKNOWN
-        return activity, f"; by the time on its progress bar, its last step came at most {_length(most_s)} before"
+        return _of_bar(progress, end_s, usual_s)
     if pause_s <= usual_s:
         return (
             LastActivity.TRAINING,
@@ -49,6 +46,19 @@ def _of_steps(progress: JobOutput | None, end_s: int | None) -> tuple[LastActivi
     is_cut_off = progress.advances and not progress.full
     activity = LastActivity.SILENT if is_cut_off and pause_s > usual_s + _LONG_PAUSE_S else LastActivity.UNKNOWN
     return activity, f"; it had logged no step for {_length(pause_s)}{pace}"
+
+
+def _of_bar(bar: ProgressLogged, end_s: int, usual_s: int) -> tuple[LastActivity, str]:
+    """The time that the bar does not account for also holds the run's start, which is a small share of a long run."""
+    if bar.began_s is None or bar.elapsed_s is None:
+        return LastActivity.UNKNOWN, ""
+    most_s = end_s - bar.began_s - bar.elapsed_s
+    if not 0 <= most_s <= usual_s + _LONG_PAUSE_S:
+        return LastActivity.UNKNOWN, ""
+    words = f"by the time on its progress bar, its last step came at most {_length(most_s)} before"
+    if bar.advances and most_s <= usual_s + bar.elapsed_s * _START_SHARE:
+        return LastActivity.TRAINING, f" while it was still training: {words}"
+    return LastActivity.UNKNOWN, f"; {words}"
 
 
 def _pause_s(progress: JobOutput, end_s: int) -> int | None:

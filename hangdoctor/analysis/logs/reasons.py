@@ -24,10 +24,14 @@ _SHORTEST, _LONGEST = 30, 220
 
 
 def brief(message: str) -> str:
-    """Its first sentences, cut between words. Of a very long one the end stays too, as it often names the cause."""
+    """Its first sentences."""
     text = _PLACE_IN_TORCH.sub("", " ".join(message.split()))
     end = next((found.start() for found in _SENTENCE_END.finditer(text) if found.start() >= _SHORTEST), None)
-    text = text[:end]
+    return shortened(text[:end])
+
+
+def shortened(text: str) -> str:
+    """Cut between words. The end stays too, as it often names the cause."""
     if len(text) <= _LONGEST:
         return text
     head, tail = text[: _LONGEST * 2 // 3], text[-_LONGEST // 3 :]
@@ -85,7 +89,8 @@ def original(context: LogContext, error: PrintedException) -> PrintedException:
     if inner is None or name(inner) != name(error):
         return error
     frames = (*inner.stack.frames, *error.stack.frames) if inner.stack and error.stack else ()
-    return replace(error, message=inner.message, source=inner.source, stack=Stack(frames) if frames else inner.stack)
+    stack = Stack(frames) if frames else inner.stack
+    return replace(error, message=inner.message, continuation=inner.continuation, source=inner.source, stack=stack)
 
 
 def cause(context: LogContext, error: PrintedException) -> PrintedException | None:

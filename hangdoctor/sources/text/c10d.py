@@ -143,7 +143,9 @@ PATTERNS = (
         "failed to listen on any",
         r"failed to listen on any .{0,100}?(?:port:|\]:|\d:) (#).{0,100}? already in use",
     ),
-    _known(MessageKind.RENDEZVOUS_FAILED, "RendezvousTimeoutError"),
+    _known(
+        MessageKind.RENDEZVOUS_FAILED, "RendezvousTimeoutError", "(?<!of type)RendezvousTimeoutError"
+    ),  # not a heartbeat's
     _known(MessageKind.RESTARTING, "will restart worker group"),
     _known(MessageKind.SIZE_MISMATCH, "op.preamble.length", r"op\.preamble\.length <= op\.nbytes\. (#) vs (#)"),
     _known(MessageKind.SIZE_MISMATCH, "essage truncated", r"essage truncated : receiving (#) bytes instead of (#)"),

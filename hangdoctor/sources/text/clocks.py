@@ -7,7 +7,7 @@ import re
 from hangdoctor.model.log_events import clock_of
 
 _DATE = (
-    r"[IWEF](?P<glog_month>\d{1,2})(?P<glog_day>\d\d) "
+    r"[IWEF](?:20\d\d(?=\d{4}))?(?P<glog_month>\d{1,2})(?P<glog_day>\d\d) "
     r"|(?:20\d\d[-/])?(?P<month>\d\d)[-/](?P<day>\d\d)(?:/20\d\d|/\d\d)?[ T_]"
 )
 # In a progress bar, `[01:02:03<` and `<01:02:03,` are lengths of time.

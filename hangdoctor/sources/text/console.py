@@ -120,6 +120,8 @@ class _TextReader:
         if line.prefix.rank is not None:
             self.ranks.add(line.prefix.rank)
         self._output.feed(line, raw)
+        if job_output.is_launch(line.body):
+            self._tracebacks.forget()
         if self._calm:
             self._calm = not _SIGN_OF_AN_ERROR.search(line.body)
             self.calm_lines += self._calm

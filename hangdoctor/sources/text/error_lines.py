@@ -20,6 +20,7 @@ CUES = (
     "Could not load library",
     "LLVM ERROR: ",
     "Exception in aoti",
+    "worker died or was killed",
 )
 
 _SOURCES = (
@@ -33,7 +34,7 @@ _SOURCES = (
         r"|Error: ((?:No such (?:option|command)|Missing (?:option|argument)|Invalid value).+)"
         r"|\S{0,300}python[\d.]*: ((?:can't open file|No module named|Error while finding module) .+)",
     ),
-    (ErrorSource.UNCAUGHT, r"\s*what\(\): +(?! |\[PG|\[Rank)(.+)"),
+    (ErrorSource.UNCAUGHT, r"\s*what\(\): +(?! |\[PG|\[Rank)(.+)|\(raylet\) (A worker died or was killed) "),
     (ErrorSource.NCCL, r".{0,300}? NCCL WARN (.+)"),
     (
         ErrorSource.NATIVE,

@@ -6,7 +6,7 @@ import re
 from collections import deque
 from itertools import pairwise
 
-from hangdoctor.model.output_events import Completed, JobOutput, LastOutput, ProgressLogged
+from hangdoctor.model.output_events import CheckpointSaved, Completed, JobOutput, LastOutput, ProgressLogged
 from hangdoctor.sources.text import clocks
 from hangdoctor.sources.text.events import EventCollector, quoted
 from hangdoctor.sources.text.lines import EXCEPTION, Line
@@ -21,6 +21,11 @@ CUES = (
     "`Trainer.fit` stopped",
     "after training is done",
     "exits successfully",
+    "aving model checkpoint",
+    "aving checkpoint",
+    "aving the checkpoint",
+    "aved checkpoint",
+    "heckpoint saved",
 )
 # Each line of progress holds one of these.
 PROGRESS_WORDS = (b"loss", b"it/s", b"s/it", b"s/s", b"atch", b"tep", b"poch", b"Loss", b"iter", b"Iter")
@@ -42,6 +47,9 @@ _COMPLETED = re.compile(
     r"[Tt]raining (?:is |has )?(?:[Cc]ompleted?|[Ff]inished)\b(?! ?(?:with|for|in epoch))|[Ff]inished [Tt]raining"
     r"|'train_runtime'|`Trainer.fit` stopped|after training is done|Process \d+ exits successfully|Training time \d+:\d"
 )
+_SAVING = re.compile(r"\b(?:[Ff]inished )?[Ss]av(?:ing|ed) (?:model |the )?checkpoint\b|\b[Cc]heckpoint saved\b")
+_NOT_SAVING = re.compile(r"""(?i)\b(?:no|not|skip\w*|error|fail\w*|load\w*|resum\w*)\b|\(f?["']|#""")  # or it is code
+_LONG_PATH = re.compile(r"(?<!\S)\S{20,}?(/\S{80,100})(?!\S)")
 # An error begins, or another run.
 _BREAK = re.compile(
     r"Traceback \(most|\[E[\d ]|slurmstepd|srun: |terminate called|.{0,80}distributed[./]elastic[./]"
@@ -49,7 +57,8 @@ _BREAK = re.compile(
     r"|PBS: job killed| CANCELLED AT |\b(?:Killed|Terminated)\b)"
 )
 _NOT_OUTPUT = re.compile(
-    rf"\s|\W*$|{EXCEPTION}\b|\[[IW][\d ]|frame #|Exception raised|wandb: "
+    rf"\s(?!.{{0,200}}%\|)|\W*$|{EXCEPTION}\b|\[[IW][\d ]|frame #|Exception raised|wandb:"
+    r"|\s*\d+%\||During handling of|The above exception"
     r"|Process \S+:$|\[\d+\]:$|Search for `|CUDA kernel errors|For debugging consider|Compile with `"
     r"|.*?(?:Warning|WARN|distributed/run\.py:|NCCL (?:INFO|TRACE))"
 )
@@ -60,6 +69,10 @@ _ADVANCING = 3  # different counts
 
 def is_progress(text: str) -> bool:
     return bool(_count(text))
+
+
+def is_launch(text: str) -> bool:
+    return any(words in text for words in _LAUNCHES)
 
 
 def _count(text: str) -> str:
@@ -87,10 +100,12 @@ class JobOutputReader:
         self._number, body = line.number, line.body
         raw = raw[: raw.find(body) + len(body)]  # a time stamp after a bar is the next writer's
         is_break = _BREAK.match(body)
-        if is_break and any(words in body for words in _LAUNCHES):
+        if is_break and is_launch(body):
             self._began_s, self._last = None, None
         if self._began_s is None:
             self._began_s = clocks.stamp(raw)[0]
+        if "heckpoint" in body and (saving := _saving(body)):
+            self._add(CheckpointSaved, line._replace(body=saving), raw)
         if (count := _count(body)) and not body.startswith("    "):
             self._progress.append((line, raw))
             self._last = None
@@ -106,10 +121,9 @@ class JobOutputReader:
     def flush(self) -> None:
         if self._counts:
             line, raw = self._progress[-1]
-            shown = line._replace(body=_BAR_ITSELF.sub(" ", line.body))
-            times = {"pace_s": self._pace_s(), "earliest_s": self._earliest_s(line.body)}
+            times = {"pace_s": self._pace_s(), "began_s": self._began_s, "elapsed_s": _elapsed_s(line.body)}
             self._add(
-                ProgressLogged, shown, raw, advances=len(self._counts) == _ADVANCING, full="100%" in line.body, **times
+                ProgressLogged, line, raw, advances=len(self._counts) == _ADVANCING, full="100%" in line.body, **times
             )
         if self._last:
             self._add(LastOutput, *self._last)
@@ -117,7 +131,7 @@ class JobOutputReader:
 
     def _add(self, kind: type[JobOutput], line: Line, raw: str, **fields: int | None) -> None:
         clock_s, time_of_day_s = clocks.stamp(raw)
-        text = quoted(" ".join(line.body[:_LONGEST].lstrip("-| ").split()))
+        text = quoted(" ".join(_BAR_ITSELF.sub(" ", line.body[:_LONGEST]).lstrip("-| ").split()))
         nobody = {"rank": None, "task": None, "local_rank": None, "host": None, "process": ""}
         self._events.add(kind, line, text=text, clock_s=clock_s, time_of_day_s=time_of_day_s, **nobody, **fields)
 
@@ -127,9 +141,13 @@ class JobOutputReader:
         known = [time for time in times if time is not None]
         return max((later - earlier for earlier, later in pairwise(known) if later > earlier), default=None)
 
-    def _earliest_s(self, body: str) -> int | None:
-        elapsed_s = _elapsed_s(body)
-        return None if elapsed_s is None or self._began_s is None else self._began_s + elapsed_s
+
+def _saving(body: str) -> str | None:
+    """The line from its words about a checkpoint on. Of a long path the end stays, which holds the step."""
+    found = _SAVING.search(body, 0, _LONGEST)
+    if found is None or _NOT_SAVING.search(body, 0, found.start()):
+        return None
+    return _LONG_PATH.sub(r"...\1", body[found.start() : _LONGEST])
 
 
 def _is_errand(body: str) -> bool:

@@ -12,6 +12,7 @@ from itertools import islice
 from hangdoctor.model.log_events import WorkerEnded, WorkerSignalled
 from hangdoctor.sources.limits import RANKS
 from hangdoctor.sources.names import SIGNALS_IN_WORDS, signal_name
+from hangdoctor.sources.text import clocks
 from hangdoctor.sources.text.message import LogMessage, OnMatch, number, pattern
 
 _THROUGH_A_SHELL = (134, 135, 137, 139, 143)  # 128 plus the signal that killed the shell's command
@@ -31,7 +32,7 @@ def _signalled(message: LogMessage, match: re.Match[str]) -> None:
 
 
 def _ended(launcher: str, first: bool = True) -> OnMatch:
-    """Reads the groups `rank`, `local`, `task`, `host` and `pid`, and one of `code`, `signal`, `number` and `words`."""
+    """Reads the groups `rank`, `local`, `task`, `host`, `pid`, `time`, and `code`, `signal`, `number` or `words`."""
 
     def read(message: LogMessage, match: re.Match[str]) -> None:
         given = match.groupdict()
@@ -40,6 +41,7 @@ def _ended(launcher: str, first: bool = True) -> OnMatch:
             code = -_SRUN_SIGNALS[words]
         elif given.get("number"):
             code = -int(given["number"])
+        dated = {"clock_s": clocks.stamp(given["time"])[0]} if given.get("time") else {}
         for task in _tasks(given.get("task")):
             message.add(
                 WorkerEnded,
@@ -55,6 +57,7 @@ def _ended(launcher: str, first: bool = True) -> OnMatch:
                 host=given.get("host") or message.lines[0].prefix.host,
                 pid=number(given.get("pid")) or None,
                 stack=None,
+                **dated,
             )
 
     return read
@@ -87,6 +90,7 @@ PATTERNS = (
     ),
     pattern(
         "(local_rank: ",
+        r"(?:time : (?P<time>[\d-]{10}_[\d:]{8}))?"
         r"(?:host : (?P<host>[\w.-]{1,253}?))? rank : (?P<rank>#) \(local_rank: (?P<local>\d{1,3})\)"
         r"exitcode : (?P<code>-?#) \(pid: (?P<pid>#)\)",
         _ended("torchrun", first=False),

@@ -45,8 +45,9 @@ _SURE_START = re.compile(
 # Where another process's text starts in the middle of a line.
 _NEXT_WRITER = re.compile(
     rf"\[rank\d+\]:|(?<!\]:)(?<!\]: ){C10_HEADER}|(?<=\S)Traceback \(most|(?<=[A-Z\d.)\]])(?:Runtime|Value)Error: "
+    r"|[IWEF]\d{4} [\d:.]{15} +\d{1,19} \S{1,200}\.py:\d{1,6}\]|slurmstepd: error: |srun: [Je]"
 )
-_MAYBE_NEXT_WRITER = re.compile(r"\[[rIWEF]|Traceback|Error: ")
+_MAYBE_NEXT_WRITER = re.compile(r"\[[rIWEF]|Traceback|Error: |\.py:\d+\]|slurmstepd|srun: ")
 _BARS_END = re.compile(r" \[[\d:]{5,10}<[^\]]{1,300}\](?=\S)")  # a progress bar ends no line
 _BOX = re.compile(r"^ ?│ ?| ?│ *$")
 

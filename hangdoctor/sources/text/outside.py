@@ -31,7 +31,7 @@ def read_shells_report(line: Line, events: EventCollector) -> None:
 
 
 def _slurm(message: LogMessage, match: re.Match[str]) -> None:
-    clock_s, values = clocks.stamp(match[1])[0], ("Slurm", match[2] or "")
+    clock_s, values = clocks.stamp(match[2])[0], ("Slurm", match[3] or "", match[1])
     message.add(KnownMessage, match, message_kind=MessageKind.CANCELLED, values=values, clock_s=clock_s, stack=None)
 
 
@@ -46,11 +46,11 @@ def _interrupted(message: LogMessage, match: re.Match[str]) -> None:
 
 PATTERNS = (
     pattern(
-        " CANCELLED AT ", r"(?:JOB|STEP) #\S{0,200}? CANCELLED AT ([\dT:.-]{0,30}) (?:DUE TO ([A-Z]{1,40}))?", _slurm
+        " CANCELLED AT ", r"(?:JOB|STEP) (#)\S{0,200}? CANCELLED AT ([\dT:.-]{0,30}) (?:DUE TO ([A-Z]{1,40}))?", _slurm
     ),
-    pattern("PBS: job killed: walltime", None, _known(MessageKind.CANCELLED, "PBS", "TIMELIMIT")),
-    pattern("TERM_RUNLIMIT", None, _known(MessageKind.CANCELLED, "LSF", "TIMELIMIT")),
-    pattern("TERM_OWNER: job", None, _known(MessageKind.CANCELLED, "LSF", "")),
+    pattern("PBS: job killed: walltime", None, _known(MessageKind.CANCELLED, "PBS", "TIMELIMIT", "")),
+    pattern("TERM_RUNLIMIT", None, _known(MessageKind.CANCELLED, "LSF", "TIMELIMIT", "")),
+    pattern("TERM_OWNER: job", None, _known(MessageKind.CANCELLED, "LSF", "", "")),
     pattern("TERM_MEMLIMIT", None, _known(MessageKind.HOST_OUT_OF_MEMORY)),
     pattern("PBS: job killed: mem", None, _known(MessageKind.HOST_OUT_OF_MEMORY)),
     pattern("death signal, shutting", r"Received (?:Signals\.)?(SIG[A-Z\d]{3,5}|\d{1,2}) death signal", _interrupted),

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from hangdoctor.model.log_events import PrintedException
 from hangdoctor.model.stacks import Frame, Stack
@@ -47,6 +48,10 @@ _PREAMBLE = re.compile(
     r"|-- Process (?P<spawn>\d{1,3}) terminated)"
 )
 _NCCLS_REASON = re.compile(r"Last error:\s*(?!Exception raised)(\w.*)")
+_STOCK_PHRASE = re.compile(
+    r"\s*(?:Exception raised from|Original Traceback|CUDA kernel errors|Search for `|nccl[A-Z]|Last error|Set TORCH"
+    r"|\[[IWEF][\d ])"
+)
 _OF_A_RANK = re.compile(r"\(RANK (\d{1,6})\)$")  # in a CheckpointException, which every rank raises
 _WITHOUT_HEADER = ("SyntaxError", "IndentationError", "TabError")  # in the script itself
 _PROGRAM_TOPS = (None, "", "<module>", "_run_module_as_main", "_bootstrap", "_wrap", "spawn_main")
@@ -105,6 +110,10 @@ class Tracebacks:
             return False
         return True
 
+    def forget(self) -> None:
+        """Tracebacks that never came to their end would otherwise be mixed into those of the next run."""
+        self._open.clear()
+
     def _traceback(self, line: Line, stale_lines: int = _STALE_LINES) -> Traceback:
         traceback = self._open.get(line.prefix)
         if traceback is None or line.number - traceback.number > stale_lines:
@@ -151,6 +160,13 @@ def _is_top(frame: Frame) -> bool:
     return frame.function in _PROGRAM_TOPS or in_record_decorator
 
 
+def _continuation(message: LogMessage, told: str) -> str:
+    first, *later = message.lines
+    own = takewhile(lambda line: line.prefix == first.prefix and not _STOCK_PHRASE.match(line.body), later)
+    lines = [line.body.strip() for line in own if line.body.strip() not in told]
+    return " ".join(lines)[:MESSAGE_CHARS] if first.prefix.rank is not None else ""
+
+
 def add_exception(message: LogMessage, raised: tuple[str, str], traceback: Traceback, known: bool) -> None:
     kind, text = raised
     later = [line.body.strip() for line in message.lines[1:]]
@@ -167,6 +183,7 @@ def add_exception(message: LogMessage, raised: tuple[str, str], traceback: Trace
         type=kind,
         message=text[:MESSAGE_CHARS],
         reason=reason[1][:MESSAGE_CHARS] if reason else None,
+        continuation=_continuation(message, text),
         stack=message.stack,
         source=None if traceback.interleaved else traceback.source,
         rank=message.lines[0].prefix.rank if traceback.of_rank is None else traceback.of_rank,

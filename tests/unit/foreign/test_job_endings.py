@@ -9,7 +9,7 @@ import pytest
 import hangdoctor
 from hangdoctor.model.diagnosis import Certainty, Kind
 from tests.golden import diagnoses
-from tests.unit.foreign.logs import START, analyze, analyze_files, found, said, timeout, torchrun, traceback
+from tests.unit.foreign.logs import SITE, START, analyze, analyze_files, c10, found, said, timeout, torchrun, traceback
 
 NOISE = ["loading the next shard"] * 300
 LATER = [f"step {step} loss 0.1" for step in range(6, 12)]
@@ -36,6 +36,15 @@ def bar(count, elapsed):
     return f"\r 40%|####      | {count}/1000 [{elapsed}<1:30:00,  2.00s/it]"
 
 
+EXITS = [c10(rank, "Warning: WARNING: process group has NOT been destroyed", level="W") for rank in (0, 1)]
+HEARTBEAT = (
+    "W0312 03:11:00.100000 700 torch/distributed/elastic/rendezvous/dynamic_rendezvous.py:7] The node 'gpu-a_7_0' has "
+    "failed to send a keep-alive heartbeat to the rendezvous '77' due to an error of type RendezvousTimeoutError."
+)
+NO_ID = (
+    "RuntimeError: [1] is setting up NCCL communicator and retrieving ncclUniqueId from [0] via c10d key-value store "
+    "by key '0', but store->get('0') got error: Socket Timeout"
+)
 STILL = "still training: its last step was logged 4 s before"
 ENDINGS = {
     "the time limit": (
@@ -91,6 +100,41 @@ ENDINGS = {
         [START, "hangdoctor: clean: 2 ranks agreed on 9 calls"],
         ["its end", "agreed on 9"],
     ),
+    "a long run whose start took minutes": (
+        [launch("00:07:00"), [bar(400 + step, f"3:00:{40 + step}") for step in range(3)], limit("03:10:54")],
+        ["still training", "at most 3 minutes", "nothing points to a hang"],
+    ),
+    "a short run with as much time unaccounted for": (
+        [launch("03:07:00"), [bar(400 + step, f"00:{40 + step}") for step in range(3)], limit("03:10:54")],
+        ["at most 3 minutes", "rules one out"],
+    ),
+    "a checkpoint long before the limit": (
+        [
+            NOISE,
+            "Saving model checkpoint to out/step-600",
+            NOISE,
+            "not saving checkpoint 700",
+            steps(),
+            limit("03:10:54"),
+        ],
+        ["saving a checkpoint", "out/step-600", STILL],
+    ),
+    "two jobs in one log": (
+        [START, limit("03:10:54", ""), limit("03:10:54", "").replace("77", "78")],
+        ["the jobs that write to this log (77, 78)"],
+    ),
+    "a signal at the end of another writer's line": (
+        [START, f"  model.pt: 90%|#########| 9MB / 10MB{' ' * 200}{signalled(15)}"],
+        ["model.pt: 90% 9MB", "Received 15 death signal"],
+    ),
+    "a signal that breaks off a wait": ([signalled(2), traceback(1, NO_ID, "barrier")], ["Ctrl-C"]),
+    "a job that says that it is done": ([START, "[batch] job finished"], ["says that it is done", "points to a fault"]),
+    "a stage that says that it is done": ([START, "loading finished"], ["no word of the job's end"]),
+    "all ranks exit, and the launcher's heartbeat fails": (
+        [START, EXITS, "Exception ignored in atexit callback: f", traceback(None, "OSError: x", top="f"), HEARTBEAT],
+        ["ranks 0-1 exit by themselves", "Python ignored it"],
+    ),
+    "only some ranks exit": ([START, "[rank2]: waiting", EXITS], ["no word of the job's end"]),
     "completed only in a first phase": ([START, "Training completed", LATER], ["no word of the job's end", "step 11"]),
 }
 
@@ -197,3 +241,35 @@ def test_a_crash_outranks_our_guess():
     report = printed(kind=Kind.RANK_STUCK, certainty=Certainty.LIKELY)[1]
     assert found(analyze(report)) == [("rank-stuck", [0])]
     assert found(analyze(report, traceback(2, "KeyError: 1"), timeout(0))) == [("rank-crashed", [2])]
+
+
+def test_a_wait_that_no_signal_breaks_off_is_a_finding():
+    assert found(analyze(traceback(1, NO_ID, "barrier"), signalled(15))) == [("missing-call", [])]
+
+
+def test_a_launcher_that_waits_in_vain_for_the_other_nodes():
+    frame = f'  File "{SITE}/torch/distributed/elastic/agent/server/api.py", line 545, in _rendezvous'
+    diagnosis = analyze(
+        traceback(None, "torch.distributed.DistStoreError: Socket Timeout")[:3],
+        frame,
+        "    get()",
+        "torch.distributed.DistStoreError: Socket Timeout",
+    )
+    assert found(diagnosis) == [("rendezvous", [])] and "before it starts a worker" in said(diagnosis)
+
+
+def test_runs_are_told_apart_by_the_time_in_the_summary_where_the_launcher_dates_no_line():
+    summary = [line for line in torchrun({1: 1}) if not line.startswith("E0312")]
+    summary.insert(summary.index("[0]:") + 1, "  time      : 2025-03-11_09:00:00")
+    stop = "WARNING:torch.distributed.elastic.agent.server.api:Received 1 death signal, shutting down workers"
+    diagnosis = analyze(traceback(1, "KeyError: 7"), summary, steps("I20250312 03:10:{:02d} 9 fit.py:3] "), stop)
+    assert found(diagnosis) == [("rank-crashed", [1])]
+    assert [each for each in ("run 2 of 2", "SIGHUP", "step 710") if each not in said(diagnosis)] == []
+
+
+def test_an_unfinished_traceback_is_not_mixed_into_the_next_run():
+    cut = traceback(None, "KeyboardInterrupt", line=99)[:-1]
+    diagnosis = analyze(
+        cut, signalled(2), launch("03:20:00"), traceback(None, "KeyError: 7"), torchrun({1: 1}, clock="03:21:00")
+    )
+    assert [frame.line for frame in diagnosis.findings[0].calls[0].stack.frames] == [30, 80]

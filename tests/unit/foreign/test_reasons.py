@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.unit.foreign.logs import SITE, START, analyze, c10, found, said, timeout, torchrun, traceback
+from tests.unit.foreign.logs import GLOO_CLOSED, SITE, START, analyze, c10, found, said, timeout, torchrun, traceback
 
 LATER = [f"step {step} loss 0.1" for step in range(6, 12)]
 NCCL_ERROR = "torch.distributed.DistBackendError: NCCL error in: NCCLUtils.cpp:77, unhandled system error, NCCL 2.26"
@@ -42,6 +42,46 @@ REASONS = {
         ["gpu-a:9:9 [0] init.cc:40 NCCL WARN Bootstrap : no socket interface found", traceback(0, NCCL_ERROR)],
         ("transport", []),
         ["no socket interface found"],
+    ),
+    "a last error on one node only": (
+        [
+            f"{task}: {line}"
+            for task in (2, 3)
+            for line in [*traceback(None, NCCL_ERROR), "Last error:", "no NET plugin"]
+        ]
+        + [
+            "srun: error: gpu-b: tasks 2-3: Exited with exit code 1",
+            CANCELLED,
+            "srun: error: gpu-a: tasks 0-1: Killed",
+        ],
+        ("transport", []),
+        ["only gpu-b (task 2-3) shows this error"],
+    ),
+    "a message of several lines": (
+        [traceback(0, "OSError: No data."), "[rank0]: It was at /data/x", traceback(1, GLOO_CLOSED, "barrier")],
+        ("rank-crashed", [0]),
+        ["goes on: `It was at /data/x`", "rank 1 fails only for the loss of a peer"],
+    ),
+    "data that runs out while the partners wait in their own groups": (
+        [
+            [traceback(rank, "StopIteration"), timeout(rank + 1, group=f"{rank + 1}(tensor)", group_rank=1)]
+            for rank in range(0, 16, 2)
+        ],
+        ("rank-crashed", list(range(0, 16, 2))),
+        ["its data ran out", "in each of 8 such groups"],
+    ),
+    "a host's lack of memory after a timeout": (
+        [
+            timeout(0, op="_ALLGATHER_BASE", numel=(8, 16)),
+            "slurmstepd: error: Detected 1 oom_kill event in StepId=7.0.",
+        ],
+        ("rank-crashed", []),
+        ["ran out of memory", "all_gather", "rank 1 is silent"],
+    ),
+    "a worker that Ray has lost": (
+        [START, "(raylet) A worker died or was killed while executing a task by an unexpected system error."],
+        ("rank-crashed", []),
+        ["died or was killed", "dmesg"],
     ),
     "argparse": (
         ["usage: fit.py [-h]", "fit.py: error: unrecognized arguments: --rate", torchrun({1: 2, 0: -15})],

@@ -18,7 +18,7 @@ from hangdoctor.model.log_events import (
     WorkerEnded,
     WorkerSignalled,
 )
-from hangdoctor.model.ranks import doing
+from hangdoctor.model.ranks import doing, spans
 from hangdoctor.model.stacks import Stack
 
 _OF_SHARED_CODE = ("ModuleNotFoundError", "ImportError", "SyntaxError", "IndentationError")
@@ -89,14 +89,36 @@ def raised(
             *context.wait_labels(),
         ],
         details=[
+            first.continuation and not why and f"its message goes on: `{reasons.shortened(first.continuation)}`",
             cause and cause.message != why and f"it was raised while handling {reasons.headline(cause)}",
             *(f"another dies of {reasons.headline(each)}" for each in _different(errors[1:], printed)),
             f"it is printed {count} times, with no rank" if count > 1 and not ranks else "",
             "" if blame else "the exception was caught and printed, and is the last before the job's end",
+            _followers(context, ranks),
+            on_one_host(context, errors) if everywhere or not ranks else "",
             _misleading_root(context, ranks),
             "every rank may fail in the same way" if everywhere else "",
         ],
     )
+
+
+def _followers(context: LogContext, ranks: set[int]) -> str:
+    """Those that time out are shown with their calls."""
+    lost = set(ranks_in(context.messages(MessageKind.PEER_LOST, MessageKind.REMOTE_ERROR))) - ranks
+    return f"{doing(lost, 'fails')} only for the loss of a peer" if lost and ranks else ""
+
+
+def on_one_host(context: LogContext, errors: Sequence[LogEvent]) -> str:
+    """A detail for an error that names no culprit, if only one node of several shows it."""
+    ends = [event for event in context.events_of(WorkerEnded) if event.host]
+    by_rank = all(error.rank is not None for error in errors)
+    hosts = {event.rank if by_rank else event.task: event.host for event in ends}
+    writers = {error.rank if by_rank else error.task for error in errors}
+    own = {hosts.get(writer) for writer in writers}
+    if None in writers or None in own or len(own) != 1 or len(set(hosts.values())) < 2:
+        return ""
+    tasks = "" if by_rank else f" (task {spans(task or 0 for task in writers)})"
+    return f"only {own.pop()}{tasks} shows this error, so compare that node with the others"
 
 
 def _different(errors: list[PrintedException], first: PrintedException) -> list[PrintedException]:

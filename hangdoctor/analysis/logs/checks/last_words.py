@@ -10,6 +10,7 @@ from hangdoctor.analysis.knowledge.stack_patterns import call_in
 from hangdoctor.analysis.logs import own_errors, reasons
 from hangdoctor.analysis.logs.checks import crashes
 from hangdoctor.analysis.logs.context import LogContext, ranks_in
+from hangdoctor.analysis.logs.coverage import without_symptoms
 from hangdoctor.analysis.logs.timeline import is_near_the_end, lines_between, shortly_before, went_on
 from hangdoctor.model.diagnosis import Finding, Kind, Label
 from hangdoctor.model.log_events import LogEvent, MessageKind, PrintedException, TimedOut, WorkerEnded
@@ -60,14 +61,19 @@ def find_nccl_error(context: LogContext) -> Iterator[Finding]:
         next((help for words, help in _NCCL_ADVICE if words in why), general),
         on=[logged, first] if logged else [first],
         calls=[Label(ranks, f"raises {reasons.name(first)}", stack=first.stack)],
-        details=["a peer that died looks the same, so read its log first" if "onnect" in why else ""],
+        details=[
+            "a peer that died looks the same, so read its log first" if "onnect" in why else "",
+            crashes.on_one_host(context, [error for error, _ in told]),
+        ],
     )
 
 
 def find_killed(context: LogContext) -> Iterator[Finding]:
     """The scheduler or the shell saw a process die, and no launcher says which."""
     outside = context.messages(MessageKind.CANCELLED, MessageKind.INTERRUPTED)
-    has_reason = any(each.values[1:] > ("",) for each in outside)  # such as a limit or a pre-emption
+    has_reason = any(
+        each.values[1] for each in context.messages(MessageKind.CANCELLED)
+    )  # such as a limit or a pre-emption
     # Slurm reports a lack of memory only when the step ends, which may be after the other ranks' timeouts.
     memory = [] if has_reason else context.messages(MessageKind.HOST_OUT_OF_MEMORY)
     other_causes = [*outside, *context.events_of(TimedOut)[:64]]
@@ -80,8 +86,14 @@ def find_killed(context: LogContext) -> Iterator[Finding]:
     unknown = ["the log does not say which rank it was"]
     if memory:
         message = "a process of the job is killed: its host ran out of memory"
+        silent = without_symptoms(context) if context.timed_out_calls and context.victims else set()
         yield context.finding(
-            Kind.RANK_CRASHED, message, advice.HOST_MEMORY, on=[*memory[:1], *deaths], details=unknown
+            Kind.RANK_CRASHED,
+            message,
+            advice.HOST_MEMORY,
+            on=[*memory[:1], *deaths, *context.symptoms[:1]],
+            calls=context.wait_labels(),
+            details=[*unknown, f"{doing(silent, 'is')} silent while the others time out" if silent else ""],
         )
     elif deaths and deaths[0].values[0] == "SIGKILL" and _LAUNCHER.search(deaths[0].values[1]):
         help = "find out who sent it: `kill -9`, a limit of the scheduler, or the out-of-memory killer (see `dmesg`)"

@@ -11,22 +11,34 @@ from hangdoctor.analysis.knowledge.stack_patterns import call_in
 from hangdoctor.analysis.logs.context import LogContext, ranks_in
 from hangdoctor.analysis.logs.own_errors import follows_failed_start
 from hangdoctor.model.diagnosis import Finding, Kind, Label
-from hangdoctor.model.log_events import KnownMessage, LogEvent, MessageKind, PrintedException, TextRead
+from hangdoctor.model.log_events import KnownMessage, LogEvent, MessageKind, PrintedException, TextRead, WorkerSignalled
 from hangdoctor.model.ranks import doing, named
 
 _START_ALL = "check that every node started, with the same MASTER_ADDR, MASTER_PORT and world size"
 _ENDLESS = 5  # times that a wait is logged before the log ends
 _LAST_LINES = 10
-_START_FAILED = re.compile(r"Timeout|[Tt]imed out|already in use|Connection refused")
+_AGENT = "elastic/agent/server/api.py"
+_TIMED_OUT = re.compile(r"Timeout|[Tt]imed out")
+_START_FAILED = re.compile(rf"{_TIMED_OUT.pattern}|already in use|Connection refused")
 
 
 def find(context: LogContext) -> Iterator[Finding]:
     if context.timed_out_calls:
         return  # the world had come together
     for check in (_port, _address, _barrier, _count, _communicator, _other):
-        if finding := check(context):
+        if (finding := check(context)) and not _follows_a_stop(context, finding):
             yield finding
             return
+
+
+def _follows_a_stop(context: LogContext, finding: Finding) -> bool:
+    """A signal from outside breaks off every wait, with the words of a timeout."""
+    stops = context.messages(MessageKind.CANCELLED, MessageKind.INTERRUPTED)
+    signs = [*stops, *context.events_of(WorkerSignalled)] if stops else []
+    return all(
+        any(sign.file == cited.file and (sign.line or 0) < (cited.line or 0) for sign in signs)
+        for cited in finding.citations
+    )
 
 
 def _finding(
@@ -140,6 +152,9 @@ def _other(context: LogContext) -> Finding | None:
     if messages := context.messages(MessageKind.RENDEZVOUS_FAILED):
         return _finding(context, "too few nodes join the launcher's rendezvous", _START_ALL, messages)
     for error in context.events_of(PrintedException):  # old releases say no more than `Socket Timeout`
+        if error.stack and error.stack.passes(_AGENT, "_rendezvous") and _TIMED_OUT.search(error.message):
+            message = "the launcher times out in its rendezvous with the other nodes, before it starts a worker"
+            return context.finding(Kind.RENDEZVOUS, message, _START_ALL, on=[error])
         starting = call_in(error.stack) == "init_process_group" or (error.stack and error.stack.passes("rendezvous.py"))
         if starting and error.outermost is not False and _START_FAILED.search(error.message):
             return _finding(context, f"the job's start fails: {error.message[:120]}", _START_ALL, [error])
