@@ -84,7 +84,7 @@ def observed(from_logs: LogFindings, findings: Sequence[Finding]) -> tuple[list[
     ends.sort(key=lambda pair: not (pair[1] and pair[1].is_failure))
     if not ends:
         return known, next_steps.last_step(LogContext(()), None)
-    leading, leading_end = ends[0]
+    (leading, leading_end), latest = ends[0], next(reversed(from_logs.contexts))
     for world, end in ends[:_MOST_NAMED]:
         if end:
             first, *last_output = observations.of_ending(from_logs.contexts[world], end)
@@ -92,9 +92,7 @@ def observed(from_logs: LogFindings, findings: Sequence[Finding]) -> tuple[list[
             known += [replace(first, message=f"{name}: {first.message}") if name else first]
             if world == leading and not findings:
                 known += last_output
-            elif (
-                world == leading == next(reversed(from_logs.contexts))
-            ):  # the latest run is the one that is asked about
+            elif world == leading == latest:  # the run that the user most likely asks about
                 known += [replace(each, message=f"{name}: {each.message}") for each in last_output[:1]]
     return known, next_steps.last_step(from_logs.contexts[leading], leading_end)
 

@@ -119,7 +119,8 @@ AS_NCCL: list[Check] = [
 STATED: list[LogCheck] = [
     own_report.find_proven,  # it rests on a recording
     log_devices.find,  # it ends in an exception, which would pass for a crash
-    threads.find,  # so does this
+    log_devices.find_crowded,  # so does this
+    threads.find,  # and this
     log_crashes.find,  # a dead rank brings about all of the messages below
     last_words.find_killed,  # the same, where no launcher names the rank
     log_ddp.find,  # it throws the calls out of step

@@ -61,7 +61,7 @@ _BY_MESSAGE = (
         r"No space left|quota exceeded|Not enough disk space|PytorchStreamWriter failed|unexpected pos \d",
         "free space where it writes, or write elsewhere; `df -h` and `quota` show what is full",
     ),
-    (r"^StopIteration", "its data ran out: give it enough for all steps, or start the iterator again at its end"),
+    (r"^StopIteration", "an iterator ran out: if it is the data, provide enough for all steps, or start it again"),
     (r"worker died or was killed", _SIGNALS[None]),
     (r"invalid device ordinal|busy or unavailable", OWN_GPU),
     (

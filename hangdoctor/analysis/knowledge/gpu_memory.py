@@ -21,6 +21,13 @@ def held_by_others(message: str) -> tuple[float, float] | None:
     return (others, total[0]) if others > _TELLING_SHARE * total[0] else None
 
 
+def holders(message: str) -> list[int]:
+    """The pids of the other processes that hold a large part of the GPU. Empty where the own one may be among them."""
+    shared = held_by_others(message) if "this process has" in message else None
+    listed = re.findall(rf"Process (\d{{1,9}}) has {_SIZE}", message) if shared else []
+    return [int(pid) for pid, amount, unit in listed if float(amount) * _GIB[unit] > _OWN_OVERHEAD_GIB]
+
+
 def _own_gib(message: str) -> float | None:
     if stated := _sizes(rf"this process has {_SIZE}", message):
         return stated[0]

@@ -137,19 +137,19 @@ def _with_unclaimed(found: list[Attempt], unclaimed: list[Attempt]) -> list[Atte
     return found
 
 
-def is_launch(event: LogEvent) -> bool:
+def _is_launch(event: LogEvent) -> bool:
     return _is_message(event, MessageKind.LAUNCHED)
 
 
 def tells_of_a_fault(event: LogEvent) -> bool:
     """Whether it may. Every log has ordinary lines."""
-    return not (is_launch(event) or isinstance(event, TextRead | JobOutput | ErrorLogged | RunAnnounced))
+    return not (_is_launch(event) or isinstance(event, TextRead | JobOutput | ErrorLogged | RunAnnounced))
 
 
 def _pieces(events: list[LogEvent]) -> Iterator[Attempt]:
     piece, ended, trained = Attempt(), False, False
     for event in events:
-        if (ended and _begins_anew(event)) or (trained and is_launch(event)):
+        if (ended and _begins_anew(event)) or (trained and _is_launch(event)):
             yield piece
             piece, ended, trained = Attempt(), False, False
         trained |= isinstance(event, Completed) or (isinstance(event, ProgressLogged) and event.advances)
@@ -181,7 +181,7 @@ def _claim(piece: Attempt, read: TextRead | None) -> None:
     if read and read.named_attempt is not None:
         claims["attempt"] = read.named_attempt
     for event in piece.events:
-        if piece.launched is None and is_launch(event):
+        if piece.launched is None and _is_launch(event):
             piece.launched = event
         if isinstance(event, ProgressLogged) and (event.advances or event.clock_s is not None):
             piece.has_trained, piece.trained_s = True, event.clock_s

@@ -222,8 +222,11 @@ def _across_groups(labels: list[Label]) -> list[Label]:
         replace(
             first,
             ranks=tuple(sorted({rank for label in (first, *rest) for rank in label.ranks})),
-            text=first.text + f", in each of {len(rest) + 1} such groups" * bool(rest),
+            text=f"{first.text}, in each of {len(rest) + 1} such groups",
+            group=first.group and replace(first.group, name=None),
         )
+        if rest
+        else first
         for first, *rest in alike.values()
     ]
     return sorted(merged, key=lambda label: len(label.ranks))

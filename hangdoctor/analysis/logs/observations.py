@@ -217,5 +217,5 @@ def _last_output(context: LogContext, before: LogEvent | None, *, progress_only:
     if last and not isinstance(before, JobOutput) and not (progress and lines_between(last, progress)):
         yield Observation("its last output", last.citation)
     saved = None if progress_only else _last(context.events_of(CheckpointSaved), before)
-    if saved and not any(lines_between(saved, each) == 0 for each in (last, progress) if each):
+    if saved and not any(saved.text in each.text for each in (last, progress) if each):
         yield Observation("its last word of saving a checkpoint", saved.citation)

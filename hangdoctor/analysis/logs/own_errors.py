@@ -26,6 +26,13 @@ _LAUNCHERS = (
     "launcher/launch.py",
 )
 _BACKEND_CALLERS = ("distributed_c10d.py", "nn/parallel/distributed.py", "torch/autograd/__init__.py")
+_HELPERS = (
+    "utils/data/_utils/worker.py",
+    "multiprocessing/pool.py",
+    "threading.py",
+    "wandb/",
+    "concurrent/futures/process.py",
+)
 _CONTROL_FLOW = ("StopIteration", "KeyError", "AttributeError", "Empty", "ImportError", "ModuleNotFoundError")
 _FATAL_TYPES = ("Fatal Python error", "CUDA error", "HIP error")
 _NUMBER = re.compile(r"[\d.]+")
@@ -116,10 +123,18 @@ def _is_fatal(context: LogContext, error: PrintedException) -> bool:
     troubled = bool(context.symptoms or context.events_of(WorkerEnded))
     if error.rank is not None:
         return troubled or not context.messages(MessageKind.EXITING) or bool(error.outermost)
+    if context.timed_out_calls and _ended_a_child(error):
+        return not went_on(context, error)
     # Once torch prefixes uncaught exceptions with the rank, one without a prefix was caught, or is a helper's.
     prefixed = any(event.rank is not None for event in context.symptoms[:64] if event.file == error.file)
     is_last = not went_on(context, error) and (troubled or is_near_the_end(context, error, _LAST_LINES))
     return is_last and not prefixed and (bool(error.outermost) or "out of memory" in error.message)
+
+
+def _ended_a_child(error: PrintedException) -> bool:
+    """`multiprocessing` prints a child's exception itself, so even that of a rank has no prefix."""
+    stack = error.stack
+    return bool(stack and stack.frames[-1].function == "_bootstrap" and not any(map(stack.passes, _HELPERS)))
 
 
 def _attributed(context: LogContext, errors: list[PrintedException]) -> list[PrintedException]:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from itertools import takewhile
 
 from hangdoctor.model.log_events import KnownMessage, MessageKind
+from hangdoctor.sources.limits import RANKS
 from hangdoctor.sources.names import op_family
 from hangdoctor.sources.text.message import LogMessage, Pattern, pattern
 
@@ -38,6 +39,14 @@ def _unused(message: LogMessage, match: re.Match[str]) -> tuple[str, ...]:
     listed = _UNUSED.search(" ".join([first, *takewhile(_MORE_NAMES.fullmatch, rest)]))
     names = listed[1].partition(" In addition")[0].replace(",", " ").split() if listed else []
     return match[1], *names
+
+
+def _store_barrier(kind: MessageKind, lead: str) -> Pattern:
+    def read(message: LogMessage, match: re.Match[str]) -> None:
+        rank = int(match[1]) if int(match[1]) < RANKS else None
+        message.add(KnownMessage, match, message_kind=kind, values=match.groups(""), rank=rank)
+
+    return pattern("in store based barrier", lead + _STORE_BARRIER, read)
 
 
 def _socket_error(reason: str) -> Pattern:
@@ -141,7 +150,7 @@ PATTERNS = (
     _known(
         MessageKind.PORT_TAKEN,
         "failed to listen on any",
-        r"failed to listen on any .{0,100}?(?:port:|\]:|\d:) (#).{0,100}? already in use",
+        r"failed to listen on any (?:.{0,100}?(?:port:|\]:|\.\d{1,3}:) (#))?.{0,150}? already in use",
     ),
     _known(
         MessageKind.RENDEZVOUS_FAILED, "RendezvousTimeoutError", "(?<!of type)RendezvousTimeoutError"
@@ -154,13 +163,9 @@ PATTERNS = (
         "collective mismatch error",
         r"collective mismatch error,? local size (#) remote (?:size)? (#)",
     ),
-    _known(MessageKind.STORE_BARRIER_FAILED, "in store based barrier", "in store based barrier on" + _STORE_BARRIER),
+    _store_barrier(MessageKind.STORE_BARRIER_FAILED, "in store based barrier on"),
     _known(MessageKind.STORE_BARRIER_PASSED, "Completed store-based barrier"),
-    _known(
-        MessageKind.STORE_BARRIER_WAITING,
-        "in store based barrier",
-        "initialize process group for (?:[\\d.]{1,20} seconds for)?" + _STORE_BARRIER,
-    ),
+    _store_barrier(MessageKind.STORE_BARRIER_WAITING, r"initialize process group for (?:[\d.]{1,20} seconds for)?"),
     _known(
         MessageKind.STORE_KEY_AWAITED,
         "ms, keys: /",

@@ -120,7 +120,7 @@ class _TextReader:
         if line.prefix.rank is not None:
             self.ranks.add(line.prefix.rank)
         self._output.feed(line, raw)
-        if job_output.is_launch(line.body):
+        if job_output.is_launch(line.body) or "Root Cause (first" in line.body:
             self._tracebacks.forget()
         if self._calm:
             self._calm = not _SIGN_OF_AN_ERROR.search(line.body)

@@ -13,6 +13,7 @@ from hangdoctor.model.log_events import WorkerEnded, WorkerSignalled
 from hangdoctor.sources.limits import RANKS
 from hangdoctor.sources.names import SIGNALS_IN_WORDS, signal_name
 from hangdoctor.sources.text import clocks
+from hangdoctor.sources.text.events import quoted
 from hangdoctor.sources.text.message import LogMessage, OnMatch, number, pattern
 
 _THROUGH_A_SHELL = (134, 135, 137, 139, 143)  # 128 plus the signal that killed the shell's command
@@ -41,7 +42,10 @@ def _ended(launcher: str, first: bool = True) -> OnMatch:
             code = -_SRUN_SIGNALS[words]
         elif given.get("number"):
             code = -int(given["number"])
-        dated = {"clock_s": clocks.stamp(given["time"])[0]} if given.get("time") else {}
+        of_summary: dict[str, object] = {"clock_s": clocks.stamp(given["time"])[0]} if given.get("time") else {}
+        if given.get("rank") and given.get("local"):  # its last line says the most
+            last = message.lines[message.index_at(match.end() - 1)]
+            of_summary |= {"line": last.number, "text": quoted(last.body)}
         for task in _tasks(given.get("task")):
             message.add(
                 WorkerEnded,
@@ -57,7 +61,7 @@ def _ended(launcher: str, first: bool = True) -> OnMatch:
                 host=given.get("host") or message.lines[0].prefix.host,
                 pid=number(given.get("pid")) or None,
                 stack=None,
-                **dated,
+                **of_summary,
             )
 
     return read

@@ -12,6 +12,7 @@ NO_GROUP = "ValueError: Default process group has not been initialized, please m
 PORT = (
     "not distributed: The server socket has failed to listen on any local network address. port: 7001, already in use"
 )
+SHARED = "Process {} has 29.00 GiB memory in use. Including non-PyTorch memory, this process has 10.00 GiB in use."
 CANCELLED = "slurmstepd: error: *** STEP 77.0 ON gpu-a CANCELLED AT 2025-03-12T03:11:05 ***"
 
 
@@ -68,7 +69,7 @@ REASONS = {
             for rank in range(0, 16, 2)
         ],
         ("rank-crashed", list(range(0, 16, 2))),
-        ["its data ran out", "in each of 8 such groups"],
+        ["an iterator ran out", "in each of 8 such groups"],
     ),
     "a host's lack of memory after a timeout": (
         [
@@ -82,6 +83,41 @@ REASONS = {
         [START, "(raylet) A worker died or was killed while executing a task by an unexpected system error."],
         ("rank-crashed", []),
         ["died or was killed", "dmesg"],
+    ),
+    "a GPU that another worker fills": (
+        [traceback(0, out_of_memory(SHARED.format(702))), torchrun({0: 1, 1: -15})],
+        ("device-conflict", []),
+        ["process 702", "set_device"],
+    ),
+    "a GPU that a stranger fills": (
+        [traceback(0, out_of_memory(SHARED.format(99))), torchrun({0: 1, 1: -15})],
+        ("rank-crashed", [0]),
+        ["other processes"],
+    ),
+    "a child of multiprocessing, whose traceback has no prefix": (
+        [traceback(None, "KeyError: 7", top="_bootstrap"), timeout(1), timeout(2)],
+        ("rank-crashed", []),
+        ["KeyError: 7", "all_reduce"],
+    ),
+    "a taken port that the message does not name": (
+        [
+            traceback(
+                0,
+                "RuntimeError: The server socket has failed to listen on any local network address. useIpv6: 0, "
+                "code: -98, message: address already in use",
+            )
+        ],
+        ("rendezvous", []),
+        ["on its port"],
+    ),
+    "ranks that are missing at the start": (
+        [
+            f"RuntimeError: Timed out initializing process group in store based barrier on rank: {rank}, for key: "
+            "store_based_barrier_key:1 (world_size=100, worker_count=98, timeout=0:30:00)"
+            for rank in range(98)
+        ],
+        ("rendezvous", []),
+        ["ranks 98-99 report no wait"],
     ),
     "argparse": (
         ["usage: fit.py [-h]", "fit.py: error: unrecognized arguments: --rate", torchrun({1: 2, 0: -15})],
@@ -362,3 +398,16 @@ def test_a_traceback_that_is_printed_twice_is_not_one_of_each_failed_rank():
     twice = analyze(START, [traceback(None, "KeyError: 7")] * 2, ends)
     different = analyze(START, [traceback(None, f"KeyError: {key}") for key in (7, 8)], ends)
     assert (found(twice), found(different)) == ([("rank-crashed", [])], [("rank-crashed", [1, 2])])
+
+
+@pytest.mark.parametrize("clock, culprits", [("03:11:02", []), ("03:11:30", [0])], ids=["at once", "by the launcher"])
+def test_the_first_rank_to_be_killed_is_blamed_only_if_the_launcher_killed_the_rest(clock, culprits):
+    lines = [torchrun({0: -9, 1: -15})[0], *torchrun({0: -9, 1: -9}, clock=clock)]
+    lines.insert(lines.index("[1]:") + 1, f"  time      : 2025-03-12_{clock}")
+    assert found(analyze(START, lines)) == [("rank-crashed", culprits)]
+
+
+def test_a_child_that_is_no_rank_does_not_explain_a_timeout():
+    lines = traceback(None, "KeyError: 7", top="_bootstrap")
+    lines[3] = f'  File "{SITE}/torch/utils/data/_utils/worker.py", line 9, in _worker_loop'
+    assert found(analyze(lines, timeout(1), timeout(2))) == []

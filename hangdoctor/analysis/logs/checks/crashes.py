@@ -22,6 +22,7 @@ from hangdoctor.model.ranks import doing, spans
 from hangdoctor.model.stacks import Stack
 
 _OF_SHARED_CODE = ("ModuleNotFoundError", "ImportError", "SyntaxError", "IndentationError")
+_GRACE_S = 15  # torchrun gives a worker 30 s from SIGTERM to SIGKILL
 _MOST_KINDS = 16  # of exception
 OWN_SIGNALS = ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGKILL")
 
@@ -34,7 +35,7 @@ def find(context: LogContext) -> Iterator[Finding]:
     errors = certain if certain or deaths else errors  # a rank's death would explain a lost connection
     for error in errors:
         if error.rank is not None or not any(other.rank is not None for other in (*errors[:64], *deaths[:64])):
-            alike.setdefault(error.type, []).append(error)
+            alike.setdefault(reasons.name(error), []).append(error)
     for same in list(alike.values())[:_MOST_KINDS]:
         yield raised(context, same)
     if deaths and (not errors or deaths[0].rank is not None):
@@ -160,19 +161,32 @@ def _killed(context: LogContext, deaths: list[WorkerEnded]) -> Finding:
     first = deaths[0]
     ranks = {event.rank for event in deaths if event.rank is not None and event.signal == first.signal}
     memory: list[LogEvent] = [*context.messages(MessageKind.HOST_OUT_OF_MEMORY)]
+    together = _killed_with(context, first)
     worker = "a worker" if first.local_rank is None else f"local rank {first.local_rank}"
     worker += f" on {first.host}" if first.host else ""
     return context.finding(
         Kind.RANK_CRASHED,
-        f"{doing(ranks, 'dies') if ranks else f'{worker} dies'} of {first.signal}"
+        f"{doing(ranks | together, 'dies') if ranks else f'{worker} dies'} of {first.signal}"
         + (": its host ran out of memory" if memory else ""),
         advice.HOST_MEMORY if memory else advice.for_signal(first.signal),
         on=[first, *memory[:1]],
         proven=bool(ranks),
-        culprits=ranks,
+        culprits=() if together - ranks else ranks,
         calls=context.wait_labels(),
         details=["" if ranks else f"{first.launcher} does not say which global rank it was"],
     )
+
+
+def _killed_with(context: LogContext, first: WorkerEnded) -> set[int]:
+    """The ranks that die of SIGKILL so soon after the launcher's SIGTERM that someone else must have sent it."""
+    asked = [each.clock_s for each in context.events_of(WorkerSignalled) if each.clock_s is not None]
+    if first.signal != "SIGKILL" or not asked:
+        return set()
+    until_s = min(asked) + _GRACE_S
+    killed = (
+        each for each in context.events_of(WorkerEnded) if each.signal == "SIGKILL" and each.launcher == "torchrun"
+    )
+    return set(ranks_in(each for each in killed if each.clock_s and each.clock_s < until_s))
 
 
 def _misleading_root(context: LogContext, ranks: set[int]) -> str:

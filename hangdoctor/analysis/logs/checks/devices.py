@@ -1,17 +1,40 @@
-"""Two ranks of one communicator use one GPU."""
+"""Two ranks use one GPU."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
+from hangdoctor.analysis.knowledge import gpu_memory
 from hangdoctor.analysis.knowledge.advice import OWN_GPU
+from hangdoctor.analysis.logs import own_errors, reasons
 from hangdoctor.analysis.logs.context import GROUP_RANKS, LogContext
-from hangdoctor.model.diagnosis import Finding, Kind
+from hangdoctor.model.diagnosis import Finding, Kind, Label
 from hangdoctor.model.log_events import MessageKind
 from hangdoctor.model.ranks import named
 
+_MOST_ERRORS = 64
+
+
+def find_crowded(context: LogContext) -> Iterator[Finding]:
+    """A rank runs out of memory, and its GPU's other holder is a worker of the same launcher."""
+    if len(context.nodes) != 1:  # another node's worker may have that pid by chance
+        return
+    workers = context.nodes[0].pids
+    for error in own_errors.fatal(context)[:_MOST_ERRORS]:
+        if pids := workers.intersection(gpu_memory.holders(error.message)):
+            yield context.finding(
+                Kind.DEVICE_CONFLICT,
+                f"two workers use the same GPU, and one dies of {reasons.headline(error)}",
+                OWN_GPU,
+                on=[error],
+                calls=[Label((), f"raises {reasons.name(error)}", stack=error.stack)],
+                details=[f"process {min(pids)}, which holds much of that GPU, is another worker of this job"],
+            )
+            return
+
 
 def find(context: LogContext) -> Iterator[Finding]:
+    """NCCL refuses two ranks of one communicator on one GPU."""
     messages = context.messages(MessageKind.DUPLICATE_GPU)
     if not messages:
         return

@@ -71,11 +71,9 @@ def find_nccl_error(context: LogContext) -> Iterator[Finding]:
 def find_killed(context: LogContext) -> Iterator[Finding]:
     """The scheduler or the shell saw a process die, and no launcher says which."""
     outside = context.messages(MessageKind.CANCELLED, MessageKind.INTERRUPTED)
-    has_reason = any(
-        each.values[1] for each in context.messages(MessageKind.CANCELLED)
-    )  # such as a limit or a pre-emption
+    at_a_limit = any(each.values[1] for each in context.messages(MessageKind.CANCELLED))  # or a pre-emption
     # Slurm reports a lack of memory only when the step ends, which may be after the other ranks' timeouts.
-    memory = [] if has_reason else context.messages(MessageKind.HOST_OUT_OF_MEMORY)
+    memory = [] if at_a_limit else context.messages(MessageKind.HOST_OUT_OF_MEMORY)
     other_causes = [*outside, *context.events_of(TimedOut)[:64]]
     deaths = [
         event

@@ -72,7 +72,8 @@ def _port(context: LogContext) -> Finding | None:
     if not fatal:
         return None
     help = "choose a free MASTER_PORT, or end the earlier job that still holds this one"
-    return _finding(context, f"the store cannot listen on port {fatal[0].values[0]}: it is in use", help, fatal)
+    port = next((f"port {each.values[0]}" for each in fatal if each.values[0]), "its port")
+    return _finding(context, f"the store cannot listen on {port}: it is in use", help, fatal)
 
 
 def _address(context: LogContext) -> Finding | None:
@@ -105,9 +106,17 @@ def _barrier(context: LogContext) -> Finding | None:
         help = "give each job its own MASTER_PORT or `--rdzv-id`, and end what is left of earlier attempts"
         return _finding(context, f"{arrived} processes arrive in a world of {size} ranks", help, failed)
     if key in ("0", "1"):
-        return _finding(context, f"only {arrived} of {size} ranks reach `init_process_group`", _START_ALL, failed)
+        message = f"only {arrived} of {size} ranks reach `init_process_group`"
+        return _finding(context, message, _START_ALL, failed, detail=_unheard([*failed, *waiting], int(size)))
     message = f"only {arrived} of {size} ranks reach group creation {key}"
     return _finding(context, message, SAME_GROUPS, failed, Kind.GROUP_CREATION_MISMATCH)
+
+
+def _unheard(waits: Sequence[KnownMessage], size: int) -> str:
+    """The ranks that do not say that they wait, if most do. Some of them may have come, and lost only their lines."""
+    heard = set(ranks_in(waits))
+    absent = set(range(size)) - heard if 2 * len(heard) > size else set()
+    return f"{doing(absent, 'reports')} no wait, so look there first" if absent else ""
 
 
 def _count(context: LogContext) -> Finding | None:
