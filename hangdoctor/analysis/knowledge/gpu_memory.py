@@ -29,9 +29,10 @@ def holders(message: str) -> list[int]:
 
 
 def _own_gib(message: str) -> float | None:
-    if stated := _sizes(rf"this process has {_SIZE}", message):
-        return stated[0]
     reserved = _sizes(rf"{_SIZE} (?:is allocated by|is reserved by|reserved in total by) PyTorch", message)
+    stated = _sizes(rf"this process has {_SIZE}", message)
+    if stated and stated[0] >= sum(reserved):  # some drivers report 0 bytes
+        return stated[0]
     if not reserved:
         return None
     # In a container the driver knows the process by another pid, so it is listed among the others.

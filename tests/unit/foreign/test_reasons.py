@@ -411,3 +411,8 @@ def test_a_child_that_is_no_rank_does_not_explain_a_timeout():
     lines = traceback(None, "KeyError: 7", top="_bootstrap")
     lines[3] = f'  File "{SITE}/torch/utils/data/_utils/worker.py", line 9, in _worker_loop'
     assert found(analyze(lines, timeout(1), timeout(2))) == []
+
+
+def test_other_processes_are_not_suspected_where_the_driver_reports_less_than_torch_holds():
+    told = said(analyze(traceback(0, out_of_memory("In all, this process has 0 bytes memory in use.", "37.00 GiB"))))
+    assert "smaller batch" in told and "other processes" not in told
