@@ -159,7 +159,7 @@ class PrintedException(LogEvent):
     type: str
     message: str
     reason: str | None = None  # what NCCL adds under `Last error:`
-    continuation: str = ""  # the message's next lines, where a rank's prefix shows that they belong to it
+    continuation: str = ""  # the next lines with the same rank's prefix, which most often belong to the message
     source: str | None = None  # the innermost line of code
     outermost: bool | None = None  # the traceback reaches the program's top, so nothing caught it
     thread_name: str | None = None  # where it ended a thread only

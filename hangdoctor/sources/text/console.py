@@ -121,7 +121,7 @@ class _TextReader:
             self.ranks.add(line.prefix.rank)
         self._output.feed(line, raw)
         if job_output.is_launch(line.body) or "Root Cause (first" in line.body:
-            self._tracebacks.forget()
+            self._tracebacks.forget(line.prefix)
         if self._calm:
             self._calm = not _SIGN_OF_AN_ERROR.search(line.body)
             self.calm_lines += self._calm

@@ -110,9 +110,9 @@ class Tracebacks:
             return False
         return True
 
-    def forget(self) -> None:
-        """Tracebacks that never came to their end would otherwise be mixed into those of the next run."""
-        self._open.clear()
+    def forget(self, prefix: LinePrefix) -> None:
+        """A traceback that never came to its end would otherwise be mixed into those of the next run."""
+        self._open.pop(prefix, None)
 
     def _traceback(self, line: Line, stale_lines: int = _STALE_LINES) -> Traceback:
         traceback = self._open.get(line.prefix)

@@ -273,3 +273,9 @@ def test_an_unfinished_traceback_is_not_mixed_into_the_next_run():
         cut, signalled(2), launch("03:20:00"), traceback(None, "KeyError: 7"), torchrun({1: 1}, clock="03:21:00")
     )
     assert [frame.line for frame in diagnosis.findings[0].calls[0].stack.frames] == [30, 80]
+
+
+def test_another_nodes_launcher_does_not_cut_a_ranks_traceback():
+    lines = traceback(3, "KeyError: 7")
+    diagnosis = analyze(lines[:3], launch("03:00:00"), lines[3:])
+    assert [frame.line for frame in diagnosis.findings[0].calls[0].stack.frames] == [30, 80]

@@ -61,7 +61,7 @@ REASONS = {
     "a message of several lines": (
         [traceback(0, "OSError: No data."), "[rank0]: It was at /data/x", traceback(1, GLOO_CLOSED, "barrier")],
         ("rank-crashed", [0]),
-        ["goes on: `It was at /data/x`", "rank 1 fails only for the loss of a peer"],
+        ["next lines are `It was at /data/x`", "rank 1 fails only for the loss of a peer"],
     ),
     "data that runs out while the partners wait in their own groups": (
         [

@@ -90,7 +90,7 @@ def raised(
             *context.wait_labels(),
         ],
         details=[
-            first.continuation and not why and f"its message goes on: `{reasons.shortened(first.continuation)}`",
+            first.continuation and not why and f"its next lines are `{reasons.shortened(first.continuation)}`",
             cause and cause.message != why and f"it was raised while handling {reasons.headline(cause)}",
             *(f"another dies of {reasons.headline(each)}" for each in _different(errors[1:], printed)),
             f"it is printed {count} times, with no rank" if count > 1 and not ranks else "",
