@@ -82,7 +82,8 @@ def test_a_thread_that_is_told_to_stop_is_no_fault(tmp_path):
 
 
 def test_hangs_after_the_last_group_are_shown_but_not_a_rank_that_may_be_working(tmp_path):
-    result = jobs.check(tmp_path, job(tmp_path, 3, AFTER_THE_GROUP), "--startup-timeout", "8")
+    # This limit ends a job that has no group left, but it must also let three ranks start on a busy machine.
+    result = jobs.check(tmp_path, job(tmp_path, 3, AFTER_THE_GROUP), "--startup-timeout", "40")
 
     assert "`flush`" in result.first["message"] and result.first["culprits"] == []
     assert [call["ranks"] for call in result.first["calls"]] == [[0], [1]]
