@@ -161,6 +161,36 @@ BUGS = {
         "keep the graph whole",
         "ran that backward pass too",
     ),
+    "new_loss_long_before_the_hang": Bug(
+        """
+        model = wrapped()
+        for step in range(60):
+            loss = model(ones).sum()
+            if odd(step == 12):  # cause
+                loss = torch.zeros((), requires_grad=True)
+            loss.backward()
+        """,
+        "keep the graph whole",
+        "pair up wrongly",
+    ),
+    "resume_in_a_method": Bug(
+        """
+        class Loop:
+            def __init__(self):
+                self.first = 0
+                if odd():  # cause
+                    self.load()
+            def load(self):
+                self.first = 2
+            def train(self, epochs):
+                for epoch in range(self.first, epochs):
+                    dist.all_reduce(ones * 0)
+        Loop().train(5)
+        """,
+        "give `self.first` one value",
+        "ended after 3",
+        "uneven-inputs",
+    ),
     "extra_call_on_another_group": Bug(
         """
         side = dist.new_group()
@@ -337,6 +367,24 @@ def test_a_value_that_steers_a_frameworks_loop_is_a_candidate(tmp_path):
 
     assert marked(result.first) == ("    eval_steps=3 if odd() else 50,  # cause", False), result.err
     assert "rank 1 in `evaluate`" in str(result.first["details"])
+
+
+def test_a_branch_in_a_callback_gets_no_advice_about_the_function_that_called_it(tmp_path):
+    library = tmp_path / "site-packages" / "transformers"
+    library.mkdir(parents=True)
+    (library / "__init__.py").write_text("def _maybe_log_save_evaluate(on_log):\n    on_log()\n")
+    body = """
+        sys.path.insert(0, "site-packages")
+        import transformers
+        def on_log():
+            if rank == 0:  # cause
+                dist.all_reduce(ones)
+        transformers._maybe_log_save_evaluate(on_log)
+    """
+    result = checked(tmp_path, body)
+
+    assert marked(result.first)[0].endswith("# cause"), result.err
+    assert result.first["help"] == "make the call on every rank, or drop it"
 
 
 def test_the_branch_around_a_group_that_one_rank_does_not_make_is_marked(tmp_path):

@@ -62,6 +62,7 @@ class Cause:
     extra_call: Call | None = None  # the first of them, where the calls went on pairing after it
     is_old: bool = False  # the extra calls are no longer known
     about_rank: bool = False  # the condition tests the rank
+    bound: str = ""  # the variable that ends the loop, if the marked branch sets it
     deviant: int | None = None  # the side at fault, where the kind of cause says so without a majority
 
 

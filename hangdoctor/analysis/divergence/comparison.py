@@ -8,7 +8,7 @@ from functools import cached_property
 
 from hangdoctor.analysis.divergence import decisions, library_cause, source_cause, training_cause
 from hangdoctor.analysis.divergence.cause import LOOP_ENDS, Cause, Reason
-from hangdoctor.analysis.divergence.position import Pair
+from hangdoctor.analysis.divergence.position import Pair, RankPosition
 from hangdoctor.analysis.divergence.traced_cause import TracedPaths
 from hangdoctor.analysis.divergence.window import windows_of
 from hangdoctor.analysis.matching.collectives import CollectiveSequence
@@ -32,10 +32,28 @@ class Comparison:
             self.paths = cause = None
         if cause and cause.reason is Reason.ARMS and not all(each.is_on(self.sequence) for each in self.pair):
             return None  # the stacks show as much, and also which of the two calls is on the group
-        story = self._story if cause and cause.reason in (Reason.IF, Reason.ARMS) else None
-        if cause and story and story.reason is Reason.NO_SYNC:
+        if cause is None:
+            return self._earlier_step()
+        if self.paths and cause.reason in LOOP_ENDS:
+            return decisions.behind_loop(self.sources, self.paths.windows, self.paths.is_traced, cause)
+        story = self._story if cause.reason in (Reason.IF, Reason.ARMS) else None
+        if story and story.reason is Reason.NO_SYNC:
             return replace(cause, reason=story.reason, details=(*cause.details, *story.details))
         return cause
+
+    def _earlier_step(self) -> Cause | None:
+        """A step of training that lacked a call on one rank, whose next step's call then took its place."""
+        found = self.paths.first_unmatched() if self.paths else None
+        if found is None:
+            return None
+        maker, extra_call = found
+        first, second = (self.sequence.call(each.rank, extra_call.index) for each in self.pair)
+        if first is None or second is None or first.stack != second.stack:
+            return None  # calls from different lines show the shift by themselves
+        then = Comparison(self.sources, self.sequence, (RankPosition.of(first), RankPosition.of(second)))
+        if then._story is None or then._story.maker != maker:
+            return None
+        return replace(then.inferred(maker), extra_call=extra_call)
 
     @cached_property
     def decision(self) -> Cause | None:

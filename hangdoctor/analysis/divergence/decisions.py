@@ -1,17 +1,17 @@
-"""Finds a branch with no call in it that one rank took shortly before the divergence, and the other did not.
+"""Finds a branch with no call in it that one rank took and the other did not, and that led to their divergence.
 
-Such a branch sets a flag, leaves a metric empty or cuts the graph, and a library then makes different calls.
+Such a branch sets a flag or a loop's bound, leaves a metric empty or cuts the graph, and later calls then differ.
 """
 
 from __future__ import annotations
 
 import ast
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hangdoctor.analysis.divergence.cause import Cause, MarkedLine, Reason, at
 from hangdoctor.analysis.divergence.window import Window, Windows
-from hangdoctor.analysis.user_code import conditions, effects
+from hangdoctor.analysis.user_code import bounds, conditions, effects
 from hangdoctor.analysis.user_code.outline import Statement, statement_at
 from hangdoctor.model.traces import PointKind, TracePoint
 
@@ -36,6 +36,7 @@ class _TakenBranch:
 
 
 def find(sources: Mapping[str, str], windows: Windows, is_traced: Callable[[TracePoint], bool]) -> Cause | None:
+    """One that was taken shortly before."""
     outcomes = [_outcomes(sources, window, is_traced) for window in windows]
     frames = [frame for each in windows if each.position.stack for frame in each.position.stack.user[:1]]
     names = {name for frame in frames for name in effects.names_in(statement_at(sources, frame.file, frame.line))}
@@ -56,6 +57,35 @@ def find(sources: Mapping[str, str], windows: Windows, is_traced: Callable[[Trac
     lines = tuple(each.lineno for each in last.outcome.arm[:2])
     mark = MarkedLine(file, line, lines, observed=not others and not may_be_routine)
     return Cause(Reason.DECISION, None, mark, tuple(details), about_rank=about_rank)
+
+
+def behind_loop(
+    sources: Mapping[str, str], windows: Windows, is_traced: Callable[[TracePoint], bool], cause: Cause
+) -> Cause:
+    """Moves the mark from a loop that ended sooner on one rank to the one branch of the start-up that set its bound."""
+    mark = cause.mark
+    loop = statement_at(sources, mark.file, mark.line) if mark else None
+    variables = bounds.of(loop.node) if loop else []
+    if mark is None or loop is None or not variables or windows[0].start:
+        return cause
+    outcomes = [_outcomes(sources, window, is_traced) for window in windows]
+    once = [choice for choice in outcomes[0] if all(len(each.get(choice, ())) == 1 for each in outcomes)]
+    found = {
+        choice: (side, variable)
+        for choice in once
+        if outcomes[0][choice][0].arm != outcomes[1][choice][0].arm
+        for side in (1, 0)
+        for variable in variables
+        if bounds.is_set_by(sources, variable, loop, choice, outcomes[side][choice][0].arm)
+    }
+    if len(found) != 1:
+        return cause
+    [(choice, (side, variable))] = found.items()
+    taken, name = outcomes[side][choice][0], ast.unparse(variable)
+    rank, other = windows[side].position.rank, windows[1 - side].position.rank
+    detail = f"rank {rank} set `{name}` in the branch at {at(taken.file, choice.line)}; rank {other} went another way"
+    lines = (*(each.lineno for each in taken.arm[:2]), *([loop.line] if taken.file == mark.file else []))
+    return replace(cause, mark=MarkedLine(taken.file, choice.line, lines), details=(detail, *cause.details), bound=name)
 
 
 def _outcomes(

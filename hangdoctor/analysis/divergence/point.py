@@ -19,6 +19,7 @@ from hangdoctor.analysis.matching.process import call_key
 from hangdoctor.analysis.matching.worlds import Call
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Label
 from hangdoctor.model.ranks import doing, named
+from hangdoctor.model.stacks import Frame
 
 
 def explain(
@@ -118,7 +119,15 @@ class DivergencePoint:
             ],
             excerpts=marked or tuple(replace(each, observed=False) for each in lines_of_calls),
             keeps_help=remedies.outranks_framework(cause),
+            parted_in=self._frame_of_cause(),
         )
+
+    def _frame_of_cause(self) -> Frame | None:
+        """Of the extra call's stack, the frame whose function holds the marked line."""
+        mark, stack = self.cause.mark, self.extra_call.stack if self.extra_call else None
+        if mark is None or not mark.observed or stack is None:
+            return None
+        return next((each for each in stack.user if each.file == mark.file and each.line in mark.lines), None)
 
     def _advice(self) -> str:
         extra = self.extra_call

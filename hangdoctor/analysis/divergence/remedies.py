@@ -66,6 +66,8 @@ def advice(cause: Cause, extra_call: Call | None, *, others_elsewhere: bool, to_
             return EVERY_RANK
         if others_elsewhere:
             return MEMBERS
+    if cause.bound:
+        return f"give `{cause.bound}` one value on all ranks: broadcast it, or let all take the same marked branch"
     if cause.reason is Reason.DECISION and cause.mark and not cause.mark.observed:
         return CHECK_BRANCH
     if cause.reason is not Reason.UNKNOWN:

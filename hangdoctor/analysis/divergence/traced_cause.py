@@ -13,6 +13,7 @@ from hangdoctor.analysis.divergence.cause import Cause, MarkedLine, Reason, at, 
 from hangdoctor.analysis.divergence.differences import Difference
 from hangdoctor.analysis.divergence.execution import Execution, TreeNode
 from hangdoctor.analysis.divergence.window import Window, Windows
+from hangdoctor.analysis.matching.worlds import Call
 from hangdoctor.analysis.user_code import conditions
 from hangdoctor.analysis.user_code.outline import JUMPS, Statement, statement_at
 from hangdoctor.model.facts import NATIVE_THREAD
@@ -49,10 +50,23 @@ class TracedPaths:
         is_whole = not any(window.start for window in self.windows)
         return {*(seen - {(each.file, each.function) for each in self.untraced})} if is_whole else set()
 
-    def cause(self) -> Cause | None:
-        if any(map(_has_several_threads, self.windows)):
+    @cached_property
+    def _unsettled(self) -> list[Difference]:
+        return [] if any(map(_has_several_threads, self.windows)) else differences.unsettled(*self.executions)
+
+    def first_unmatched(self) -> tuple[int, Call] | None:
+        """The side and the call from which on calls pair up wrongly, if both ranks ran the same lines there."""
+        first = next(iter(self._unsettled), None)
+        if first is None or first.is_open or not first.in_steps:
             return None
-        found = differences.unsettled(*self.executions)
+        if self.windows[0].start and not (_began_in_step(first) and slips.were_in_step(self.windows, first)):
+            return None
+        maker = 0 if first.surplus > 0 else 1
+        call = self._first_call(first, maker)
+        return (maker, call) if call else None
+
+    def cause(self) -> Cause | None:
+        found = self._unsettled
         if not found:
             return None
         if self.windows[0].start and not _began_in_step(found[0]):
@@ -66,8 +80,7 @@ class TracedPaths:
         if self.windows[0].start and not is_local and not slips.were_in_step(self.windows, chosen):
             return slips.cause(self.sources, self.windows, chosen)
         if not chosen.is_open and cause.maker is not None:
-            first = next(node.first_call for node in chosen.own[cause.maker] if node.calls)
-            cause = replace(cause, extra_call=self.windows[cause.maker].position.process.call(first))
+            cause = replace(cause, extra_call=self._first_call(chosen, cause.maker))
         earlier = self._explain(found[0]) if found[0] is not chosen else None
         if earlier is not None and earlier.mark is not None and earlier.mark != cause.mark:
             note = f"their numbers of calls already differed, from {at(earlier.mark.file, earlier.mark.line)} on"
@@ -210,10 +223,13 @@ class TracedPaths:
         call_line = self._line_of_call(difference, maker, near)
         return MarkedLine(file, line, (*lines, *([call_line] if call_line else [])))
 
+    def _first_call(self, difference: Difference, side: int) -> Call | None:
+        first = next((node.first_call for node in difference.own[side] if node.calls), None)
+        return self.windows[side].position.process.call(first) if first else None
+
     def _line_of_call(self, difference: Difference, side: int, near: Statement | None) -> int | None:
         """Of that side's first call in the difference, in the function of that statement."""
-        first = next((node.first_call for node in difference.own[side] if node.calls), None)
-        call = self.windows[side].position.process.call(first) if first else None
+        call = self._first_call(difference, side)
         for frame in call.stack.user if call and call.stack and near else ():
             statement = statement_at(self.sources, frame.file, frame.line)
             if statement is not None and near is not None and statement.scope is near.scope:

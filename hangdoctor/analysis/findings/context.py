@@ -19,6 +19,7 @@ from hangdoctor.analysis.waits.proof import find_proof
 from hangdoctor.analysis.waits.wait_graph import Wait, WaitGraph
 from hangdoctor.model.diagnosis import Certainty, Edge, Excerpt, Finding, Job, Kind, Label, Place
 from hangdoctor.model.grouping import group_by
+from hangdoctor.model.stacks import Frame
 
 MOST_EDGES = 24
 MOST_STANDING_POSITIONS = 4
@@ -136,6 +137,7 @@ class CheckContext:
         excerpts: tuple[Excerpt, ...] | None = None,
         hangs: bool = True,
         keeps_help: bool = False,
+        parted_in: Frame | None = None,
     ) -> Finding:
         """Adds what every finding has: who waits, the culprits' hosts, source lines, and a framework's own remedy."""
         blamed = tuple(sorted(set(culprits)))
@@ -157,7 +159,7 @@ class CheckContext:
             edges=() if kind in _NOT_ABOUT_WAITS else tuple(_edges([wait for wait in waits if wait.world is world])),
         )
         started = next((process.started for process in world.ranks if process.started), None)
-        advised = frameworks.advised(finding, dict(started.packages) if started else {})
+        advised = frameworks.advised(finding, dict(started.packages) if started else {}, parted_in)
         return replace(advised, help=help) if keeps_help else advised
 
 

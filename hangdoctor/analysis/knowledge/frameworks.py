@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from hangdoctor.model.diagnosis import Finding, Kind
-from hangdoctor.model.stacks import PYTHON, TORCH, Stack
+from hangdoctor.model.stacks import PYTHON, TORCH, Frame, Stack
 
 LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
 WITH_OWN_LOOP = (*LIGHTNING, "transformers")
@@ -21,8 +22,9 @@ class Remedy:
     help: str
     kinds: tuple[Kind, ...] = _OUT_OF_STEP
 
-    def fits(self, kind: Kind, stack: Stack) -> bool:
-        own = (frame for frame in stack.frames if frame.package in self.packages)
+    def fits(self, kind: Kind, stack: Stack, parted_in: Frame | None) -> bool:
+        inner = takewhile(lambda frame: frame != parted_in, stack.frames)
+        own = (frame for frame in inner if frame.package in self.packages)
         return kind in self.kinds and any(not self.functions or frame.function in self.functions for frame in own)
 
 
@@ -105,11 +107,14 @@ REMEDIES = (
 )
 
 
-def advised(finding: Finding, versions: Mapping[str, str]) -> Finding:
-    """The remedy is for the first side, which holds the line to look at. With no side at fault, it is for any."""
+def advised(finding: Finding, versions: Mapping[str, str], parted_in: Frame | None = None) -> Finding:
+    """The remedy is for the first side, which holds the line to look at. With no side at fault, it is for any.
+
+    `parted_in` is the frame in which the ranks went different ways, such as a callback. All ranks ran its callers.
+    """
     stacks = [label.stack for label in finding.calls if label.stack]
     suspects = stacks[:1] if finding.culprits or finding.kind is Kind.MISSING_CALL else stacks
-    remedy = next((each for each in REMEDIES for stack in suspects if each.fits(finding.kind, stack)), None)
+    remedy = next((each for each in REMEDIES for stack in suspects if each.fits(finding.kind, stack, parted_in)), None)
     packages = dict.fromkeys(frame.package or "" for stack in stacks for frame in stack.frames)
     known = [f"{name} {versions[name]}" for name in packages if name in versions and name not in (TORCH, PYTHON)]
     details = (*finding.details, f"versions: {', '.join(known[:4])}") if known else finding.details

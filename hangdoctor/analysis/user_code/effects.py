@@ -20,15 +20,15 @@ def may_matter(choice: Statement, arm: Sequence[ast.stmt], names_at_call: Set[st
     }
     arguments = getattr(choice.scope, "args", None)
     parameters = {each.arg for each in ast.walk(arguments) if isinstance(each, ast.arg)} if arguments else set()
-    for node in _unconditional(arm):
+    for node in unconditional(arm):
         if isinstance(node, (*JUMPS, ast.Raise)):
             return True
         is_target = isinstance(getattr(node, "ctx", None), (ast.Store, ast.Del))
         if is_target and _root(node) in (read_elsewhere if isinstance(node, ast.Name) else read_elsewhere | parameters):
             return True
         if isinstance(node, ast.Call) and isinstance(method := node.func, ast.Attribute):
-            is_passed_on = method.attr in _ADDITIONS and _root(method) in _returned(choice.scope)
-            if method.attr in _MODE_CHANGES or _last_name(method.value) in names_at_call or is_passed_on:
+            is_passed_on = method.attr in _ADDITIONS and _root(method) in returned(choice.scope)
+            if method.attr in _MODE_CHANGES or last_name(method.value) in names_at_call or is_passed_on:
                 return True
     return False
 
@@ -37,10 +37,10 @@ def names_in(statement: Statement | None) -> set[str]:
     """Of a simple statement. `self` and the modules that every line uses say nothing."""
     is_simple = statement is not None and not hasattr(statement.node, "body")
     nodes = ast.walk(statement.node) if statement and is_simple else ()
-    return {name for node in nodes if (name := _last_name(node))} - {"self", "torch", "dist", "distributed"}
+    return {name for node in nodes if (name := last_name(node))} - {"self", "torch", "dist", "distributed"}
 
 
-def _unconditional(block: Sequence[ast.AST]) -> Iterator[ast.AST]:
+def unconditional(block: Sequence[ast.AST]) -> Iterator[ast.AST]:
     """An inner `if` is judged by itself, and only if it was taken."""
     waiting = list(block)
     while waiting:
@@ -50,7 +50,7 @@ def _unconditional(block: Sequence[ast.AST]) -> Iterator[ast.AST]:
             waiting.extend(ast.iter_child_nodes(node))
 
 
-def _returned(scope: ast.AST) -> set[str]:
+def returned(scope: ast.AST) -> set[str]:
     returns = (node for node in ast.walk(scope) if isinstance(node, ast.Return))
     return {node.id for each in returns for node in ast.walk(each) if isinstance(node, ast.Name)}
 
@@ -61,5 +61,5 @@ def _root(node: ast.AST) -> str | None:
     return node.id if isinstance(node, ast.Name) else None
 
 
-def _last_name(node: ast.AST) -> str | None:
+def last_name(node: ast.AST) -> str | None:
     return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else None
