@@ -210,6 +210,12 @@ def checked(folder, body, *options, prelude=BROKEN, ranks=3):
     return jobs.check(folder, jobs.ranks(ranks, job), "--timeout", "10", *options)
 
 
+def install(folder, package, text):
+    library = folder / "site-packages" / package
+    library.mkdir(parents=True)
+    (library / "__init__.py").write_text(text)
+
+
 def marked(finding):
     excerpt = finding["excerpts"][0]
     return next(each["text"] for each in excerpt["lines"] if each["line"] == excerpt["line"]), excerpt["observed"]
@@ -324,10 +330,10 @@ def test_the_branch_that_left_parameters_unused_is_marked(tmp_path):
 
 
 def test_a_library_that_makes_fewer_calls_on_one_rank(tmp_path):
-    library = tmp_path / "site-packages" / "meters"
-    library.mkdir(parents=True)
-    (library / "__init__.py").write_text(
-        "from torch.distributed import *\ndef compute(values):\n    for each in values:\n        all_reduce(each)\n"
+    install(
+        tmp_path,
+        "meters",
+        "from torch.distributed import *\ndef compute(values):\n    for each in values:\n        all_reduce(each)\n",
     )
     body = """
         sys.path.insert(0, "site-packages")
@@ -346,14 +352,14 @@ def test_a_library_that_makes_fewer_calls_on_one_rank(tmp_path):
 
 
 def test_a_value_that_steers_a_frameworks_loop_is_a_candidate(tmp_path):
-    library = tmp_path / "site-packages" / "transformers"
-    library.mkdir(parents=True)
-    (library / "__init__.py").write_text(
+    install(
+        tmp_path,
+        "transformers",
         "import torch, torch.distributed as dist\n"
         "def evaluate():\n    dist.broadcast(torch.ones(1), 0)\n"
         "def training_step():\n    dist.all_reduce(torch.ones(1))\n"
         "def train(max_steps, eval_steps):\n    for step in range(1, max_steps):\n"
-        "        if step % eval_steps == 0:\n            evaluate()\n        training_step()\n"
+        "        if step % eval_steps == 0:\n            evaluate()\n        training_step()\n",
     )
     body = """
         sys.path.insert(0, "site-packages")
@@ -369,10 +375,26 @@ def test_a_value_that_steers_a_frameworks_loop_is_a_candidate(tmp_path):
     assert "rank 1 in `evaluate`" in str(result.first["details"])
 
 
+def test_a_frameworks_loop_that_runs_longer_on_one_rank_is_not_taken_for_a_skipped_barrier(tmp_path):
+    install(
+        tmp_path,
+        "transformers",
+        "import torch\ndef train(steps):\n    for _ in range(steps):\n"
+        "        torch.distributed.all_reduce(torch.ones(1))\n",
+    )
+    body = """
+        sys.path.insert(0, "site-packages")
+        import transformers
+        transformers.train(4 + odd())  # cause
+    """
+    result = checked(tmp_path, body)
+
+    assert marked(result.first) == ("transformers.train(4 + odd())  # cause", False), result.err
+    assert "leave the loop, while rank 1 calls" in result.first["message"] and "epochs" in result.first["help"]
+
+
 def test_a_branch_in_a_callback_gets_no_advice_about_the_function_that_called_it(tmp_path):
-    library = tmp_path / "site-packages" / "transformers"
-    library.mkdir(parents=True)
-    (library / "__init__.py").write_text("def _maybe_log_save_evaluate(on_log):\n    on_log()\n")
+    install(tmp_path, "transformers", "def _maybe_log_save_evaluate(on_log):\n    on_log()\n")
     body = """
         sys.path.insert(0, "site-packages")
         import transformers

@@ -18,6 +18,7 @@ from hangdoctor.model.traces import PointKind
 class Reason(Enum):
     UNKNOWN = "unknown"
     IN_FRAMEWORK = "in framework"  # its own loop sent them different ways
+    FRAMEWORK_ENDED = "framework ended"  # its own loop ended sooner on one side
     IF = "if"  # one side made its call in a branch
     ARMS = "arms"  # each side made a call in its own branch
     BREAK = "break"

@@ -80,10 +80,12 @@ class Comparison:
             read = replace(read, mark=replace(read.mark, observed=False))
         if story and story.mark and story.mark.observed:
             return story
+        ended = None if read.mark else library_cause.loop_ended(self.pair)
+        read = replace(read, maker=ended.maker) if ended else read
         if decision := self.decision:
             cause = story or replace(decision, maker=read.maker, details=())
             return replace(cause, mark=decision.mark, details=(*cause.details, *decision.details))
         if story and not story.mark and read.mark and read.maker == story.maker:
             return replace(story, mark=read.mark, details=(*story.details, *read.details))
         inside = None if read.mark else library_cause.parted_inside(self.sources, self.pair, read.maker)
-        return story or inside or read
+        return story or (inside if inside and inside.mark else ended) or inside or read

@@ -8,10 +8,11 @@ from hangdoctor.analysis.divergence.cause import Cause, MarkedLine, Reason, at
 from hangdoctor.analysis.divergence.position import Pair, RankPosition
 from hangdoctor.analysis.divergence.window import Window, Windows
 from hangdoctor.analysis.knowledge import frameworks
+from hangdoctor.analysis.matching.process import call_key
 from hangdoctor.analysis.user_code import schedule
 from hangdoctor.analysis.user_code.branches import shared_length
 from hangdoctor.analysis.user_code.outline import statement_at
-from hangdoctor.model.stacks import Frame
+from hangdoctor.model.stacks import Frame, Stack
 
 MOST_LISTED = 4
 Place = tuple[Frame, ...]  # the user's frames, innermost first
@@ -24,17 +25,33 @@ def left_early(sources: Mapping[str, str], pair: Pair, traced: Windows | None) -
         stack, other = position.stack, pair[1 - maker].stack
         if stack is None or other is None or position.call is None or not stack.user or other.user == stack.user:
             continue
-        library = [frame for frame in stack.outside_torch[: stack.outside_torch.index(stack.user[0])] if frame.package]
+        library = _called_by_user(stack)
         is_same_run = _ran_no_branch(traced[maker]) if traced else not _is_in_loop(sources, stack.user)
         is_passed = (
             is_same_run if earlier[0] == stack.user else _lies_between(sources, earlier[0], stack.user, other.user)
         )
-        if library and library[-1].package not in frameworks.WITH_OWN_LOOP and earlier[0] == earlier[1] and is_passed:
+        if library and library.package not in frameworks.WITH_OWN_LOOP and earlier[0] == earlier[1] and is_passed:
             detail = (
-                f"rank {pair[1 - maker].rank} came back from {library[-1].package} to "
+                f"rank {pair[1 - maker].rank} came back from {library.package} to "
                 f"{at(stack.user[0].file, stack.user[0].line)} after fewer calls than rank {position.rank} makes there"
             )
             return Cause(Reason.LEFT_EARLY, maker, details=(detail,))
+    return None
+
+
+def loop_ended(pair: Pair) -> Cause | None:
+    """Both ranks were in a framework's own loop. One has come back from it, and the other goes on as before."""
+    for maker, position in enumerate(pair):
+        stack, other = position.stack, pair[1 - maker]
+        if not (position.call and stack and stack.user and other.stack) or other.stack.handling:
+            continue
+        loop, start = _called_by_user(stack), stack.user[0]
+        has_left = _previous_place(other) == stack.user and other.stack.user[-len(stack.user) :] != stack.user
+        if loop and frameworks.trains(loop) and has_left and call_key(position.call.site) in other.process.counts:
+            where = f"`{loop.function}` at {at(start.file, start.line)}"
+            detail = f"rank {other.rank} has come back from {where}; rank {position.rank} has not"
+            mark = MarkedLine(start.file, start.line or 0, observed=False)
+            return Cause(Reason.FRAMEWORK_ENDED, maker, mark, (detail,))
     return None
 
 
@@ -51,6 +68,12 @@ def parted_inside(sources: Mapping[str, str], pair: Pair, maker: int | None) -> 
     details = filter(None, (parting, listed and f"other candidates: {listed}"))
     mark = MarkedLine(likeliest.file, likeliest.line, observed=False)
     return Cause(Reason.IN_FRAMEWORK, maker, mark, tuple(details))
+
+
+def _called_by_user(stack: Stack) -> Frame | None:
+    """The outermost frame of the library that the user's innermost line has called."""
+    inner = stack.outside_torch[: stack.outside_torch.index(stack.user[0])]
+    return next((frame for frame in reversed(inner) if frame.package), None)
 
 
 def _parting(pair: Pair, first: tuple[Frame, ...], second: tuple[Frame, ...]) -> str | None:

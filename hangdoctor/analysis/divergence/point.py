@@ -148,7 +148,7 @@ class DivergencePoint:
         assert maker is not None and self.extra_call is not None
         making, skipping = ([each.rank for each in self.pair[side]] for side in (maker, 1 - maker))
         call = f"{describe.title(self.extra_call)} at {self.where}"
-        if reason in (*UNEVEN, Reason.BREAK):
+        if reason in (*UNEVEN, Reason.BREAK, Reason.FRAMEWORK_ENDED):
             verb = "runs out of data" if reason is Reason.DATA_ENDED else "leaves the loop"
             message = f"{doing(skipping, verb)}, while {doing(making, 'calls')} {call}"
             return Kind.UNEVEN_INPUTS if reason in UNEVEN else Kind.MISSING_CALL, message

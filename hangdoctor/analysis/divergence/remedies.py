@@ -19,6 +19,10 @@ BY_REASON = {
     Reason.IN_FRAMEWORK: (
         "check that the marked value is the same on every rank; if it comes from a rank's own data, all-reduce it first"
     ),
+    Reason.FRAMEWORK_ENDED: (
+        "let the framework's loop end alike on every rank: give all the same number of epochs, steps and batches, "
+        "and stop early on all or on none"
+    ),
     Reason.IF: "let all ranks decide alike: all-reduce the condition first, or make the call on every rank",
     Reason.ARMS: "make the same calls in the same order in both branches, or let all ranks take the same one",
     Reason.BREAK: "share the decision to stop: all-reduce a stop flag, and leave the loop on that",

@@ -121,6 +121,11 @@ def advised(finding: Finding, versions: Mapping[str, str], parted_in: Frame | No
     return replace(finding, help=remedy.help if remedy else finding.help, details=details)
 
 
+def trains(frame: Frame) -> bool:
+    """Whether it is the function that runs a framework's whole training loop."""
+    return frame.package in WITH_OWN_LOOP and frame.function in ("train", "fit")
+
+
 def gathers_parameters(stack: Stack | None) -> bool:
     """Whether a framework's hook made the call to fetch a module, so that the job's own code made none."""
     return stack is not None and stack.passes("zero/partitioned_param_coordinator.py", "fetch_sub_module")
