@@ -88,7 +88,7 @@ def _process(found: RankProcess, samples: list[Any], sleeps: dict[int, int]) -> 
     woke = {thread: count != sleeps.get(thread) for thread, count in procfs.sleeps(pid).items()}
     return {
         "pid": pid,
-        "rank": found.rank if found.rank is not None else _spawned_rank(pyspy.main_frames(last, pid), found),
+        "rank": found.rank if found.rank is not None else _spawned_rank(history, found),
         "world_size": found.world_size,
         "job": found.job,
         "state": state,
@@ -125,17 +125,25 @@ def _worker_numbers(frames: Frames, function: str) -> list[str]:
     return [local["repr"] for frame in own for local in frame.get("locals") or () if local["name"] == "worker_id"]
 
 
-def _spawned_rank(frames: list[dict[str, Any]], found: RankProcess) -> int | None:
-    """`mp.spawn` sets no variable. Its index is the rank on one node, unless the job's own locals say otherwise."""
-    values = {
+def _spawned_rank(history: list[Threads], found: RankProcess) -> int | None:
+    """`mp.spawn` sets no variable. Its index is the rank on one node, unless the job's own locals say otherwise.
+
+    A sample of a running process may lack its locals or its outer frames, so the last one that has them counts.
+    """
+    seen = (_rank_locals(pyspy.main_frames(threads, found.process.pid)) for threads in reversed(history))
+    values: set[str] = next(filter(None, seen), set())
+    one_node = found.environ.get("SLURM_NNODES", "1") == "1"
+    return int(min(values)) if one_node and len(values) == 1 and re.fullmatch(r"\d{1,6}", str(min(values))) else None
+
+
+def _rank_locals(frames: Frames) -> set[str]:
+    return {
         local["repr"]
         for frame in frames
         for local in frame.get("locals") or ()
         if (frame["name"] == "_wrap" and local["name"] == "i")
         or ("-packages" not in frame["filename"] and local["name"] in ("rank", "global_rank"))
     }
-    one_node = found.environ.get("SLURM_NNODES", "1") == "1"
-    return int(min(values)) if one_node and len(values) == 1 and re.fullmatch(r"\d{1,6}", str(min(values))) else None
 
 
 def _thread(pid: int, thread: dict[str, Any]) -> dict[str, Any]:

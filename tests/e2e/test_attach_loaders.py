@@ -2,11 +2,13 @@
 
 import signal
 import sys
+from collections import Counter
 
 import psutil
 import pytest
 
 from hangdoctor import api
+from hangdoctor.supervisor import pyspy, snapshot
 from tests.support.attached import announced, family, forked, is_still, lines, running
 from tests.support.jobs import until
 from tests.unit.foreign.logs import found, said
@@ -68,6 +70,25 @@ def test_a_slow_loader_is_not_blamed_until_a_worker_sticks(tmp_path, rows, optio
     assert lines(finding)[f"DataLoader worker, pid {worker}"] == "time.sleep(600)"
     assert len(finding.calls) == 3 and [frame.function for frame in finding.calls[1].stack.user] == ["__getitem__"]
     assert api.analyze(saved) == diagnosis
+
+
+def test_a_spawned_rank_keeps_its_number_if_its_last_sample_is_cut_short(tmp_path, monkeypatch):
+    dump, samples = pyspy.dump, Counter()
+
+    def cut_short(pid, with_locals=False):
+        threads = dump(pid, with_locals=with_locals)
+        samples[pid] += with_locals
+        return (
+            [each | {"frames": each["frames"][:1]} for each in threads] if samples[pid] == snapshot.ROUNDS else threads
+        )
+
+    command = forked(tmp_path, 2, READER.format(rows=10**6, options="num_workers=1"))
+    with running(tmp_path, command, 2, hangs=False) as (parent, pids):
+        monkeypatch.setattr(pyspy, "dump", cut_short)
+        diagnosis = api.attach(parent, seconds=0.2, folder=tmp_path)[1]
+
+    assert samples[pids[1]] == snapshot.ROUNDS
+    assert (found(diagnosis), diagnosis.ranks_seen) == ([], 2), said(diagnosis)
 
 
 def test_a_stopped_worker_is_shown_and_its_pid_leads_to_the_job(tmp_path):
