@@ -60,6 +60,15 @@ class Judging:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Rehearsal:
+    """How a script that was written for GPUs is run without any."""
+
+    ranks: int | None = None  # start this many, with no launcher
+    steps: int | None = None  # end the job once every rank has taken this many optimizer steps
+    provoke: tuple[str, ...] = ()  # after a clean run, repeat it with each of these accidents
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Settings:
     """How a job is watched. The defaults are those of `run`."""
 
@@ -75,6 +84,7 @@ class Settings:
     judging: Judging = Judging()
     confirm_s: float | None = None  # from the report of a deadlock to the stop; None for the command's default
     trace: str = "auto"  # whether branches are recorded: `on`, `off`, or `auto` for from Python 3.12
+    rehearsal: Rehearsal | None = None  # give the job stand-in GPUs
 
     def __post_init__(self) -> None:
         limits = {"timeout": self.timeout_s, "startup-timeout": self.startup_timeout_s, "warn-after": self.warn_after_s}

@@ -10,11 +10,11 @@ from typing import Annotated
 
 import typer
 
-from hangdoctor.cli import analyze, attach, check, demo, env, explain, log, run
+from hangdoctor.cli import analyze, attach, check, demo, env, explain, log, rehearse, run
 from hangdoctor.errors import HangdoctorError
 from hangdoctor.version import __version__
 
-WRAPPERS: list[Callable[..., None]] = [run.run, check.check]
+WRAPPERS: list[Callable[..., None]] = [run.run, check.check, rehearse.rehearse]
 COMMANDS: list[Callable[..., None]] = [analyze.analyze, attach.attach, log.log, demo.demo, explain.explain, env.env]
 
 

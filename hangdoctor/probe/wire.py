@@ -21,6 +21,7 @@ EVENT = struct.Struct("<IBBHQIIII")  # id, kind, flags, thread, time, a, b, c, i
 LOW_BITS = 0xFFFFFFFF
 CALL, RETURNED, REJECTED, WAITING, WAITED, WAIT_FAILED, POLLED, FUTURE_TAKEN, DROPPED = range(1, 10)
 SYNCHRONIZED, ENDING_BATCH, ENDED_BATCH, TRACE = range(11, 15)
+AFTER, HOST_STOP = 15, 16  # only the stand-in GPUs of `rehearse` write these
 BATCHED, OPENS_BATCH, CAPTURED, INTERNAL = 1, 2, 4, 8
 POINTS_OF_CODE = ("line", "enter", "leave")  # the other points of a trace are steps of training
 

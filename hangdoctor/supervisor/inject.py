@@ -12,6 +12,7 @@ from pathlib import Path
 from hangdoctor.rundir import Run
 
 _PROBE = Path(__file__).parent.parent / "probe"
+_STAND_IN = _PROBE.with_name("standin")
 
 
 def install(run: Run, spool_folder: str | None, trace: str = "auto") -> None:
@@ -21,6 +22,14 @@ def install(run: Run, spool_folder: str | None, trace: str = "auto") -> None:
     _copy_modules(_PROBE, run.probe / "modules")
     _copy_modules(_PROBE / "site", run.probe)
     (run.probe / "settings.json").write_text(json.dumps({"spool": spool_folder, "trace": trace}))
+
+
+def add_stand_in(run: Run, options: Mapping[str, object]) -> None:
+    """Add the stand-in GPUs to an installed probe. They lie among its modules, whose frames no report shows."""
+    _copy_modules(_STAND_IN, run.probe / "modules" / "standin")
+    with open(run.probe / "sitecustomize.py", "ab") as hook:
+        hook.write((_STAND_IN / "site" / "hook.py").read_bytes())
+    (run.probe / "rehearsal.json").write_text(json.dumps(options))
 
 
 def _copy_modules(source: Path, target: Path) -> None:

@@ -27,6 +27,8 @@ def supervise(command: Sequence[str], settings: Settings, listener: Listener, *,
             run = rundir.create(settings.dir)
             collector = stack.enter_context(Collector())
             inject.install(run, collector.folder, settings.trace)
+            if settings.rehearsal is not None:
+                inject.add_stand_in(run, {"steps": settings.rehearsal.steps})
         except (OSError, ImportError) as error:
             gap = Gap(f"cannot record in {settings.dir or 'the default folder'}: {error}", "pass a writable `--dir`")
             if settings.gate:
