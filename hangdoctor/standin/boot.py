@@ -10,7 +10,7 @@ from typing import Any
 from . import imports
 
 # Each has an `install()`. They run in this order.
-PARTS = ("recording", "tensors", "storages", "streams", "backend", "dispatch")
+PARTS = ("recording", "devices", "tensors", "storages", "streams", "backend", "dispatch")
 options: dict[str, Any] = {}  # of this rehearsal, as the supervisor wrote them
 
 
