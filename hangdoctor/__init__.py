@@ -13,17 +13,17 @@ from hangdoctor.version import __version__
 if TYPE_CHECKING:
     from hangdoctor.api import analyze, load_settings, render, run
     from hangdoctor.errors import HangdoctorError
-    from hangdoctor.model.diagnosis import Certainty, Diagnosis, Ending, Finding, Kind, Verdict
+    from hangdoctor.model.diagnosis import Certainty, Diagnosis, Ending, Finding, Kind, Premise, Verdict
     from hangdoctor.report.json import schema
-    from hangdoctor.settings import Acceptance, Judging, Settings
+    from hangdoctor.settings import Acceptance, Judging, Rehearsal, Settings
     from hangdoctor.watch.outcome import Outcome
 
 _NAMES_BY_MODULE = {
     "api": ("analyze", "load_settings", "render", "run"),
     "errors": ("HangdoctorError",),
-    "model.diagnosis": ("Certainty", "Diagnosis", "Ending", "Finding", "Kind", "Verdict"),
+    "model.diagnosis": ("Certainty", "Diagnosis", "Ending", "Finding", "Kind", "Premise", "Verdict"),
     "report.json": ("schema",),
-    "settings": ("Acceptance", "Judging", "Settings"),
+    "settings": ("Acceptance", "Judging", "Rehearsal", "Settings"),
     "watch.outcome": ("Outcome",),
 }
 
@@ -37,6 +37,8 @@ __all__ = [
     "Judging",
     "Kind",
     "Outcome",
+    "Premise",
+    "Rehearsal",
     "Settings",
     "Verdict",
     "__version__",

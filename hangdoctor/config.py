@@ -14,15 +14,29 @@ from typing import Any, Literal
 
 from hangdoctor.errors import UsageError
 from hangdoctor.model.diagnosis import Kind
-from hangdoctor.settings import CHECK, DURATION, UNITS_S, Acceptance, Judging, Settings, seconds_in, seconds_of_flag
+from hangdoctor.settings import (
+    CHECK,
+    DURATION,
+    REHEARSE,
+    SOME_ACCIDENTS,
+    UNITS_S,
+    Acceptance,
+    Judging,
+    Rehearsal,
+    Settings,
+    accidents_in,
+    seconds_in,
+    seconds_of_flag,
+)
 
-Command = Literal["run", "check", "analyze", "pytest"]
+Command = Literal["run", "check", "rehearse", "analyze", "pytest"]
 Values = dict[str, Any]
 
 PREFIX = "HANGDOCTOR_"
 DEFAULTS: dict[str, Settings] = {
     "run": Settings(),
     "check": CHECK,
+    "rehearse": REHEARSE,
     "analyze": Settings(),
     "pytest": replace(CHECK, startup_timeout_s=None),  # most tests never have a process group
 }
@@ -53,24 +67,39 @@ def _text(wanted: str, pattern: str, *commands: str) -> _Key:
     return _Key(wanted, lambda value: isinstance(value, str) and re.fullmatch(pattern, value, re.DOTALL), commands)
 
 
+def _count(*commands: str) -> _Key:
+    return _Key("1 or more", lambda value: type(value) is int and value > 0, commands, int)
+
+
+def _names_accidents(value: object) -> bool:
+    try:
+        return isinstance(value, (str, list)) and accidents_in(value) is not None
+    except ValueError:
+        return False
+
+
+_AROUND_A_JOB = ("run", "check", "rehearse")
 _SWITCH = _Key("true or false", lambda value: isinstance(value, bool), (*DEFAULTS,), lambda t: _TRUTH.get(t.lower(), t))
 _KEYS = {
-    "dir": _text("a folder", ".+", "run", "check", "pytest"),
-    "run-id": _text("a name", ".+", "run", "check"),
-    **dict.fromkeys(REPORTS, _text("a file", ".+", "run", "check", "analyze")),
-    "timeout": _seconds("run", "check", "pytest"),
-    "startup-timeout": _seconds("run", "check"),
-    "grace": _seconds("run", "check", "pytest", zero=True),
-    "confirm": _seconds("run", "check", "pytest", zero=True),
+    "dir": _text("a folder", ".+", *_AROUND_A_JOB, "pytest"),
+    "run-id": _text("a name", ".+", *_AROUND_A_JOB),
+    **dict.fromkeys(REPORTS, _text("a file", ".+", *_AROUND_A_JOB, "analyze")),
+    "timeout": _seconds(*_AROUND_A_JOB, "pytest"),
+    "startup-timeout": _seconds(*_AROUND_A_JOB),
+    "grace": _seconds(*_AROUND_A_JOB, "pytest", zero=True),
+    "confirm": _seconds(*_AROUND_A_JOB, "pytest", zero=True),
     "warn-after": _seconds("run"),
     "on-deadlock": _text('"kill" or "wait"', "kill|wait", "run"),
-    "trace": _text('"on", "off" or "auto"', "on|off|auto", "run", "check", "pytest"),
+    "trace": _text('"on", "off" or "auto"', "on|off|auto", *_AROUND_A_JOB, "pytest"),
     "on-hang": _text("a shell command", ".+", "run"),
-    "expect-ranks": _Key("1 or more", lambda value: type(value) is int and value > 0, ("run", "check", "analyze"), int),
+    "expect-ranks": _count(*_AROUND_A_JOB, "analyze"),
     "as": _text('"nccl" or "none"', "nccl|none", *DEFAULTS),
     "as-torch": _text('a release in quotes, such as "2.13"', r"\d+\.\d+(\.\d+)?", *DEFAULTS),
     "as-device-id": _SWITCH,
     "as-all-groups": _SWITCH,
+    "ranks": _count("rehearse"),
+    "steps": _count("rehearse"),
+    "provoke": _Key(SOME_ACCIDENTS, _names_accidents, ("rehearse",)),
 }
 _FIELDS = {
     "timeout": "timeout_s",
@@ -84,18 +113,27 @@ _FIELDS = {
 }
 
 
-def load(command: Command, folder: Path | None = None, **flags: object) -> Config:
-    """`flags` go by their keys, spelt with underscores. None and False stand for a flag that was not given."""
+def load(command: Command, folder: Path | None = None, *, rehearsed: bool = False, **flags: object) -> Config:
+    """`flags` go by their keys, spelt with underscores. None and False stand for a flag that was not given.
+
+    `rehearsed` gives the job stand-in GPUs whatever the command.
+    """
     if command not in DEFAULTS:
         raise UsageError(f"there are no settings for {command!r}", help=_guess(command, DEFAULTS))
     given = {name.strip("_").replace("_", "-"): v for name, v in flags.items() if v is not None and v is not False}
+    if rehearsed := rehearsed or command == "rehearse":
+        given["as"] = "nccl"
     stored = {**_of_project(command, folder), **_of_variables(os.environ)}
     values = {name: value for name, value in stored.items() if name == "accept" or command in _KEYS[name].commands}
     if given.get("as", values.get("as")) != "nccl":  # stored refinements wait for the runs that ask for `--as nccl`
         values = {name: value for name, value in values.items() if not name.startswith("as-")}
     for name, value in given.items():
         values[name] = seconds_of_flag(name, value) if _is_time(name) and isinstance(value, str) else value
-    return Config(_settings(DEFAULTS[command], values), {name: values[name] for name in REPORTS if name in values})
+    settings = _settings(DEFAULTS[command], values)
+    if rehearsed:
+        rehearsal = Rehearsal(ranks=values.get("ranks"), steps=values.get("steps"), provoke=values.get("provoke", ()))
+        settings = replace(settings, rehearsal=rehearsal)
+    return Config(settings, {name: values[name] for name in REPORTS if name in values})
 
 
 def _is_time(name: str) -> bool:
@@ -183,7 +221,7 @@ def _of_table(table: object, file: Path, command: str | None) -> Values:
             values[name] = tuple(_acceptance(entry, where) for entry in (value if isinstance(value, list) else [value]))
         elif name in _KEYS:
             if command and command not in _KEYS[name].commands:
-                advice = f"it is a setting of {' and '.join(_KEYS[name].commands)}"
+                advice = f"it is a setting of {', '.join(_KEYS[name].commands)}"
                 raise UsageError(f"`{name}` in {where} has no meaning for {command}", help=advice)
             if _is_time(name) and isinstance(value, str) and value[-1:] in UNITS_S:
                 with contextlib.suppress(ValueError):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hangdoctor.errors import UsageError
@@ -11,6 +12,8 @@ from hangdoctor.errors import UsageError
 RUN_CONFIRM_S, QUEUED_CONFIRM_S = 30.0, 5.0
 UNITS_S = {"s": 1, "m": 60, "h": 3600}
 DURATION = "a number of seconds, or a time such as `90s`, `10m` or `2h`"
+ACCIDENTS = ("oom", "nan", "short-data", "clock")
+SOME_ACCIDENTS = f"any of {', '.join(f'`{name}`' for name in ACCIDENTS)} with commas between them, or `all`"
 
 
 def seconds_in(text: str) -> float:
@@ -23,6 +26,15 @@ def seconds_of_flag(flag: str, text: str) -> float:
         return seconds_in(text)
     except ValueError:
         raise UsageError(f"`--{flag}` cannot be {text!r}", help=f"give {DURATION}") from None
+
+
+def accidents_in(lists: str | Iterable[str]) -> tuple[str, ...]:
+    """Each once, from texts such as `oom,nan` or `all`; `none` names none. Raises ValueError with any other name."""
+    names = [name.strip() for each in ([lists] if isinstance(lists, str) else lists) for name in str(each).split(",")]
+    for name in names:
+        if name not in (*ACCIDENTS, "all", "none"):
+            raise ValueError(name)
+    return tuple(name for name in ACCIDENTS if name in names or "all" in names)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -67,6 +79,17 @@ class Rehearsal:
     steps: int | None = None  # end the job once every rank has taken this many optimizer steps
     provoke: tuple[str, ...] = ()  # after a clean run, repeat it with each of these accidents
 
+    def __post_init__(self) -> None:
+        counts = {"ranks": (self.ranks, "the job's world size"), "steps": (self.steps, "a number of optimizer steps")}
+        for flag, (count, wanted) in counts.items():
+            if count is not None and (type(count) is not int or count < 1):
+                raise UsageError(f"`--{flag}` must be 1 or more, not {count!r}", help=f"give {wanted}")
+        try:
+            object.__setattr__(self, "provoke", accidents_in(self.provoke))
+        except ValueError as error:
+            message = f"`--provoke` knows no accident {str(error)!r}"
+            raise UsageError(message, help=f"give {SOME_ACCIDENTS}") from None
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Settings:
@@ -84,9 +107,11 @@ class Settings:
     judging: Judging = Judging()
     confirm_s: float | None = None  # from the report of a deadlock to the stop; None for the command's default
     trace: str = "auto"  # whether branches are recorded: `on`, `off`, or `auto` for from Python 3.12
-    rehearsal: Rehearsal | None = None  # give the job stand-in GPUs
+    rehearsal: Rehearsal | None = None  # give the job stand-in GPUs, which implies `judging.as_nccl`
 
     def __post_init__(self) -> None:
+        if self.rehearsal is not None:
+            object.__setattr__(self, "judging", replace(self.judging, as_nccl=True))
         limits = {"timeout": self.timeout_s, "startup-timeout": self.startup_timeout_s, "warn-after": self.warn_after_s}
         for flag, seconds in limits.items():
             if seconds is not None and not seconds > 0:
@@ -107,3 +132,4 @@ class Settings:
 
 
 CHECK = Settings(gate=True, timeout_s=120, startup_timeout_s=600, warn_after_s=None, grace_s=2, trace="on")
+REHEARSE = replace(CHECK, rehearsal=Rehearsal())

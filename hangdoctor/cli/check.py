@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 import typer
 
 from hangdoctor.cli import options
@@ -31,15 +33,21 @@ def check(
     By default the timeout is 120 s, the start-up timeout 600 s and the grace 2 s. A deadlock is stopped at once,
     or after 5 s on a backend that queues its calls, such as NCCL.
     """
+    run_gate("check", context, command)
+
+
+def run_gate(name: Literal["check", "rehearse"], context: typer.Context, command: list[str]) -> None:
+    """Run the job with that command's settings, report, and exit with the verdict."""
     from hangdoctor import api, config
     from hangdoctor.cli.output import INTERRUPTED, Output, verdict_code
+    from hangdoctor.report.wording import statement
 
-    chosen = config.load("check", **options.given(context))
+    chosen = config.load(name, **options.given(context))
     output = Output(around_job=True, **chosen.reports)
     output.check_files()
     outcome = api.run(command, chosen.settings, listener=output, own_process=True)
     if outcome.told and outcome.diagnosis.findings:  # it was printed while the job still ran
-        output.say(f"fault: {outcome.diagnosis.findings[0].message}; the report is above")
+        output.say(f"fault: {statement(outcome.diagnosis.findings[0])}; the report is above")
         output.annotate(outcome.diagnosis)
     elif outcome.reporter is None or outcome.diagnosis.gaps:
         output.report(outcome.diagnosis)

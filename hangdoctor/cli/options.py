@@ -54,13 +54,30 @@ Trace = Annotated[
 ]
 ExpectRanks = Annotated[Optional[int], Option("--expect-ranks", metavar="N", help="Fewer ranks is never clean.")]
 As = Annotated[Optional[Backend], Option("--as", help="Also judge a Gloo run by this backend's rules.")]
+ImpliedAs = Annotated[Optional[Backend], Option("--as", hidden=True)]
 AsTorch = Annotated[
     Optional[str], Option("--as-torch", metavar="X.Y", help="Use this release's NCCL rules.  [default: the job's]")
 ]
 AsDeviceId = Annotated[bool, Option("--as-device-id", help="As if init_process_group had been given device_id.")]
 AsAllGroups = Annotated[bool, Option("--as-all-groups", help='Also judge groups made with backend="gloo".')]
+Ranks = Annotated[
+    Optional[int],
+    Option("--ranks", metavar="N", help="Start N ranks of the script or -m module that follows, with no launcher."),
+]
+Steps = Annotated[
+    Optional[int], Option("--steps", metavar="N", help="End the job once every rank has taken N optimizer steps.")
+]
+Provoke = Annotated[
+    Optional[list[str]],
+    Option(
+        "--provoke",
+        metavar="LIST",
+        help="After a clean run, repeat it with each of these on one rank: oom, nan, short-data, clock, or all.",
+    ),
+]
 
 
 def given(context: Context) -> dict[str, Any]:
     """The values of a command's options, by the names of its parameters, for `config.load`."""
-    return {name: value for name, value in context.params.items() if name not in ("command", "paths")}
+    values = {name: value for name, value in context.params.items() if name not in ("command", "paths")}
+    return {name: value for name, value in values.items() if value not in ((), [])}  # a list option that is not given

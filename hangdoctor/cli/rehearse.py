@@ -2,28 +2,37 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import typer
 
 from hangdoctor.cli import options
-from hangdoctor.settings import Rehearsal
+from hangdoctor.cli.check import run_gate
 
 
 def rehearse(
     context: typer.Context,
     command: options.Command,
+    ranks: options.Ranks = None,
+    steps: options.Steps = None,
+    provoke: options.Provoke = None,
     dir: options.Dir = None,
+    run_id: options.RunId = None,
     json: options.Json = None,
+    html: options.Html = None,
+    junit: options.Junit = None,
     timeout: options.Timeout = None,
+    startup_timeout: options.StartupTimeout = None,
+    grace: options.Grace = None,
+    expect_ranks: options.ExpectRanks = None,
+    as_: options.ImpliedAs = None,
+    as_torch: options.AsTorch = None,
+    as_device_id: options.AsDeviceId = False,
+    as_all_groups: options.AsAllGroups = False,
+    confirm: options.Confirm = None,
+    trace: options.Trace = None,
 ) -> None:
-    """Run a GPU script on the CPU, and judge it by NCCL's rules."""
-    from hangdoctor import api, config
-    from hangdoctor.cli.output import Output, verdict_code
+    """Run an unchanged GPU script on the CPU, and judge it by NCCL's rules.
 
-    chosen = config.load("check", as_="nccl", **options.given(context))
-    output = Output(around_job=True, **chosen.reports)
-    outcome = api.run(command, replace(chosen.settings, rehearsal=Rehearsal()), listener=output, own_process=True)
-    output.report(outcome.diagnosis)
-    output.write_files(outcome.diagnosis)
-    raise typer.Exit(verdict_code(outcome.diagnosis, live=True))
+    The job gets stand-in GPUs and a simulated NCCL, and computes real values. The exit code is that of `check`:
+    0 clean, 1 a fault or a failed job, 3 inconclusive, as when the script needs something that has no stand-in.
+    """
+    run_gate("rehearse", context, command)

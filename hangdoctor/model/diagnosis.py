@@ -149,6 +149,15 @@ class Observation:
     citation: Citation | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Premise:
+    """The accident that a rehearsal provoked, without which the finding does not arise."""
+
+    accident: str  # as `--provoke` names it
+    rank: int
+    step: int | None = None  # the optimizer step in which it struck, from 1
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Finding:
     kind: Kind
@@ -164,6 +173,7 @@ class Finding:
     excerpts: tuple[Excerpt, ...] = ()
     edges: tuple[Edge, ...] = ()
     citations: tuple[Citation, ...] = ()
+    premise: Premise | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,7 +10,7 @@ from hangdoctor.model.diagnosis import Diagnosis, Finding, Verdict
 from hangdoctor.report import terminal
 from hangdoctor.report.escape import one_line
 from hangdoctor.report.repository import in_repository
-from hangdoctor.report.wording import fault_line, headline, title
+from hangdoctor.report.wording import fault_line, headline, statement, title
 
 MOST_ANNOTATIONS = 10  # GitHub shows no more errors for one step
 LONGEST_SENTENCE = 1000
@@ -56,7 +56,7 @@ def _annotation(diagnosis: Diagnosis, finding: Finding) -> str:
         if place[1] is not None:
             properties["line"] = str(place[1])
     properties["title"] = f"hangdoctor: {title(diagnosis, finding)}"
-    return _error(properties, finding.message, f"help: {finding.help}")
+    return _error(properties, statement(finding), f"help: {finding.help}")
 
 
 def _error(properties: dict[str, str], *sentences: str) -> str:

@@ -53,6 +53,7 @@ def inert(encoded: str) -> str:
 
 
 def _finding(finding: Finding, root: str | None) -> dict[str, Any]:
+    premise = finding.premise
     return {
         "kind": finding.kind.value,
         "certainty": finding.certainty.value,
@@ -75,6 +76,7 @@ def _finding(finding: Finding, root: str | None) -> dict[str, Any]:
         ],
         "edges": [_edge(edge, root) for edge in finding.edges],
         "citations": [_citation(citation, root) for citation in finding.citations],
+        "premise": premise and {"accident": premise.accident, "rank": int(premise.rank), "step": premise.step},
     }
 
 

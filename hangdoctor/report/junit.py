@@ -8,7 +8,7 @@ from hangdoctor.model.diagnosis import Diagnosis, Finding, Verdict
 from hangdoctor.report import terminal
 from hangdoctor.report.escape import one_line
 from hangdoctor.report.repository import in_repository
-from hangdoctor.report.wording import fault_line, headline
+from hangdoctor.report.wording import fault_line, headline, statement
 
 SUITE = "hangdoctor"
 
@@ -42,6 +42,8 @@ def _failed(diagnosis: Diagnosis, finding: Finding) -> Element:
         case.attrib.update(name=f"{finding.kind.value} in {file}", file=file)
         if place[1] is not None:
             case.set("line", str(place[1]))
-    failure = SubElement(case, "failure", type=finding.kind.value, message=one_line(finding.message))
+    if finding.premise:
+        case.set("name", one_line(f"{case.attrib['name']} after {finding.premise.accident}"))
+    failure = SubElement(case, "failure", type=finding.kind.value, message=one_line(statement(finding)))
     failure.text = terminal.finding_text(diagnosis, finding)
     return case

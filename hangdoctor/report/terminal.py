@@ -100,7 +100,7 @@ def _page(diagnosis: Diagnosis, width: int, limits: Limits) -> Page:
 
 def _finding(page: Page, diagnosis: Diagnosis, finding: Finding) -> None:
     title = wording.title(diagnosis, finding)
-    page.paragraph(f"{title}: ", finding.message, lead_style="bold red", style="bold", hang=2)
+    page.paragraph(f"{title}: ", wording.statement(finding), lead_style="bold red", style="bold", hang=2)
     page.gap()
     sides.draw(page, finding)
     files = {frame.file for label in finding.calls for frame in wording.own_frames(label.stack)}
@@ -136,7 +136,7 @@ def _excerpt(page: Page, excerpt: Excerpt, *, name_file: bool) -> None:
 
 def _brief(page: Page, diagnosis: Diagnosis, finding: Finding) -> None:
     place = wording.fault_line(finding)
-    message = finding.message + (f" ({wording.file_and_line(*place, page.root)})" if place else "")
+    message = wording.statement(finding) + (f" ({wording.file_and_line(*place, page.root)})" if place else "")
     page.paragraph(f"also {wording.title(diagnosis, finding)}: ", message, lead_style="bold red", hang=2)
 
 

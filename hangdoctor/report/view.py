@@ -76,7 +76,7 @@ class View:
         return {
             "title": wording.title(self._diagnosis, finding),
             "kind": finding.kind.value,
-            "message": self._text(finding.message),
+            "message": self._text(wording.statement(finding)),
             "help": self._text(finding.help),
             "culprits": self._text(wording.culprits(finding, 8)) if finding.culprits else None,
             "sides": [self._side(finding, label) for label in finding.calls],

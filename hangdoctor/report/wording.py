@@ -25,6 +25,12 @@ from hangdoctor.model.stacks import PYTHON, TORCH, Frame, Stack
 
 _LIBRARY_FOLDER = re.compile(r".*[/\\](?:(?:site|dist)-packages|lib(?:64)?[/\\]python\d\.\d+t?)[/\\]")
 _DECORATOR = re.compile(r"wrap|decorat|^inner$|^<")
+_ACCIDENTS = {
+    "oom": "runs out of memory",
+    "nan": "gets a NaN loss",
+    "short-data": "runs out of data",
+    "clock": "sees its clock jump ahead",
+}
 
 
 def relative(file: str, root: str | None) -> str:
@@ -178,10 +184,20 @@ def title(diagnosis: Diagnosis, finding: Finding) -> str:
     return f"{'deadlock' if deadlock else finding.kind.value} ({finding.certainty.value})"
 
 
+def statement(finding: Finding) -> str:
+    """Its message, after its premise if it has one: `if rank 1 runs out of memory in step 2, then ...`."""
+    premise = finding.premise
+    if premise is None:
+        return finding.message
+    accident = _ACCIDENTS.get(premise.accident, f"has the accident `{premise.accident}`")
+    when = "" if premise.step is None else f" in step {premise.step}"
+    return f"if rank {premise.rank} {accident}{when}, then {finding.message}"
+
+
 def headline(diagnosis: Diagnosis) -> tuple[str, str]:
     """The first words of a report, and the rest of its first sentence."""
     if diagnosis.findings:
-        return title(diagnosis, diagnosis.findings[0]), diagnosis.findings[0].message
+        return title(diagnosis, diagnosis.findings[0]), statement(diagnosis.findings[0])
     if diagnosis.verdict is Verdict.CLEAN:
         return "clean", f"no fault in {coverage(diagnosis)}"
     if diagnosis.observations:

@@ -1,5 +1,7 @@
 """Diagnoses of the shapes that a reporter must cope with."""
 
+from dataclasses import replace
+
 from hangdoctor.model.diagnosis import (
     Certainty,
     Citation,
@@ -17,6 +19,7 @@ from hangdoctor.model.diagnosis import (
     LaneCall,
     Note,
     Place,
+    Premise,
     ThreadStack,
     Verdict,
     WorldId,
@@ -241,4 +244,12 @@ def inconclusive():
     )
 
 
-EXAMPLES = {make.__name__: make for make in (rank0_only, ring, through_a_framework, crashed, clean, inconclusive)}
+def provoked():
+    diagnosis = rank0_only()
+    premises = (Premise("oom", 1, 2), Premise("clock", 0))
+    return replace(diagnosis, findings=tuple(replace(diagnosis.findings[0], premise=each) for each in premises))
+
+
+EXAMPLES = {
+    make.__name__: make for make in (rank0_only, ring, through_a_framework, crashed, clean, inconclusive, provoked)
+}

@@ -1,11 +1,12 @@
 import os
 import textwrap
+from dataclasses import replace
 
 import pytest
 
 from hangdoctor import config
 from hangdoctor.errors import UsageError
-from hangdoctor.settings import CHECK, Acceptance, Settings
+from hangdoctor.settings import CHECK, Acceptance, Judging, Rehearsal, Settings
 
 
 @pytest.fixture
@@ -111,6 +112,9 @@ def test_acceptances_of_both_tables_add_up(project):
         ("pytest.timeuot = 3", "did you mean `timeout`?"),
         ("check.on-hang = 'mail'", "it is a setting of run"),
         ("check = 3", "brackets"),
+        ("check.steps = 3", "it is a setting of rehearse"),
+        ("rehearse.provoke = ['ooom']", "`short-data`"),
+        ("rehearse.provoke = true", "`short-data`"),
         ("timeout = '3'", "a number of seconds"),
         ("timeout = 'tenm'", "`10m`"),
         ("timeout = '-1m'", "above 0"),
@@ -147,3 +151,38 @@ def test_variables_of_others_and_empty_ones_are_let_pass(project, monkeypatch):
     for name, value in {"SERVICE_HOST": "node-a", "PORT": "80", "TRACEBACK": "1", "TIMEOUT": ""}.items():
         monkeypatch.setenv(f"HANGDOCTOR_{name}", value)
     assert config.load("run").settings == Settings()
+
+
+def test_rehearse_is_check_with_stand_ins_and_nccls_rules(project):
+    project('[tool.hangdoctor]\nas = "none"\nas-torch = "2.9"\n[tool.hangdoctor.check]\ntimeout = 1')
+    judging = Judging(as_nccl=True, as_torch="2.9", as_device_id=True)
+    assert config.load("rehearse", as_device_id=True).settings == replace(CHECK, judging=judging, rehearsal=Rehearsal())
+    assert Settings(rehearsal=Rehearsal()).judging.as_nccl
+
+
+def test_a_rehearsal_takes_its_size_from_file_variable_and_flag(project, monkeypatch):
+    project('[tool.hangdoctor]\nranks = 8\n[tool.hangdoctor.rehearse]\nsteps = 1\nprovoke = ["clock", "oom"]')
+    monkeypatch.setenv("HANGDOCTOR_STEPS", "20")
+    assert config.load("rehearse").settings.rehearsal == Rehearsal(ranks=8, steps=20, provoke=("oom", "clock"))
+    assert config.load("rehearse", ranks=2, provoke=["none"]).settings.rehearsal == Rehearsal(ranks=2, steps=20)
+    assert config.load("check").settings == CHECK
+    assert config.load("pytest", rehearsed=True).settings.rehearsal == Rehearsal()
+
+
+@pytest.mark.parametrize("given", ["all", "clock, nan,oom,short-data,nan", ["oom", "all"]])
+def test_accidents_are_listed_once_each(given):
+    assert Rehearsal(provoke=given).provoke == ("oom", "nan", "short-data", "clock")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"ranks": 0}, "`--ranks` must be 1 or more, not 0"),
+        ({"steps": -1}, "`--steps` must be 1 or more, not -1"),
+        ({"provoke": ["oom,train.py"]}, "`--provoke` knows no accident 'train.py'"),
+        ({"provoke": [""]}, "`--provoke` knows no accident ''"),
+    ],
+)
+def test_mistake_in_a_flag_of_rehearse_is_named(project, flags, message):
+    with pytest.raises(UsageError, match=message):
+        config.load("rehearse", **flags)
