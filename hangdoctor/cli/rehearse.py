@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Annotated
+
 import typer
 
 from hangdoctor.cli import options
@@ -29,10 +31,12 @@ def rehearse(
     as_all_groups: options.AsAllGroups = False,
     confirm: options.Confirm = None,
     trace: options.Trace = None,
+    module: Annotated[bool, typer.Option("-m", hidden=True)] = False,  # the first word of `--ranks 8 -m module`
 ) -> None:
     """Run an unchanged GPU script on the CPU, and judge it by NCCL's rules.
 
     The job gets stand-in GPUs and a simulated NCCL, and computes real values. The exit code is that of `check`:
     0 clean, 1 a fault or a failed job, 3 inconclusive, as when the script needs something that has no stand-in.
     """
-    run_gate("rehearse", context, command)
+    del context.params["module"]
+    run_gate("rehearse", context, ["-m", *command] if module else command)

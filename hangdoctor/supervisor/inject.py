@@ -32,6 +32,17 @@ def add_stand_in(run: Run, options: Mapping[str, object]) -> None:
     (run.probe / "rehearsal.json").write_text(json.dumps(options))
 
 
+def launcher(run: Run) -> Path:
+    return run.probe / "modules" / "standin" / "launcher.py"
+
+
+def without_real_gpus(environment: Mapping[str, str], *, forked: bool) -> dict[str, str]:
+    """A list of this machine's GPUs says nothing of the job's, unless it names some for the user's own launcher."""
+    first = environment.get("CUDA_VISIBLE_DEVICES", "").partition(",")[0].strip()
+    stays = not forked and (first.isdigit() or first.startswith(("GPU-", "MIG-")))
+    return {name: value for name, value in environment.items() if stays or name != "CUDA_VISIBLE_DEVICES"}
+
+
 def _copy_modules(source: Path, target: Path) -> None:
     """With their bytecode, and the times that make it valid: every rank would otherwise compile them again."""
     (target / "__pycache__").mkdir(parents=True)

@@ -26,7 +26,7 @@ def start(command: Sequence[str], environment: Mapping[str, str]) -> subprocess.
     except FileNotFoundError:
         if os.path.exists(command[0]) and os.sep in command[0]:
             raise CannotRunError(f"cannot run `{command[0]}`", help="check the `#!` line at its top") from None
-        script = f"`python {command[0]}` or " if command[0].endswith(".py") else ""
+        script = f"`python {command[0]}` or " if command[0].endswith(".py") or command[0] == "-m" else ""
         advice = f"give {script}the command as you would run it without hangdoctor, and check PATH"
         raise CommandNotFoundError(f"command not found: `{command[0]}`", help=advice) from None
     except OSError as error:

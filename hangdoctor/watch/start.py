@@ -6,6 +6,7 @@ import contextlib
 import os
 import subprocess
 from collections.abc import Sequence
+from dataclasses import replace
 
 import psutil
 
@@ -13,7 +14,7 @@ from hangdoctor import rundir
 from hangdoctor.errors import HangdoctorError
 from hangdoctor.model.diagnosis import Ending, Gap, Job
 from hangdoctor.settings import Settings
-from hangdoctor.supervisor import inject, launch
+from hangdoctor.supervisor import forked_ranks, inject, launch
 from hangdoctor.supervisor.collector import Collector
 from hangdoctor.supervisor.signals import Forwarder
 from hangdoctor.watch.outcome import Listener, Outcome, inconclusive
@@ -21,17 +22,23 @@ from hangdoctor.watch.outcome import Listener, Outcome, inconclusive
 
 def supervise(command: Sequence[str], settings: Settings, listener: Listener, *, own_process: bool) -> Outcome:
     """`own_process` says that this process exists for the job alone, so all its children are the job's."""
+    rehearsal, environment = settings.rehearsal, dict(os.environ)
+    forked = forked_ranks.parse(command, rehearsal.ranks) if rehearsal and rehearsal.ranks else None
+    if forked and settings.judging.expect_ranks is None:
+        settings = replace(settings, judging=replace(settings.judging, expect_ranks=forked.ranks))
+    if rehearsal:
+        environment = inject.without_real_gpus(environment, forked=forked is not None)
     with contextlib.ExitStack() as stack:
         forwarder = stack.enter_context(Forwarder(own_process=own_process))
         try:
             run = rundir.create(settings.dir)
             collector = stack.enter_context(Collector())
             inject.install(run, collector.folder, settings.trace)
-            if settings.rehearsal is not None:
-                inject.add_stand_in(run, {"steps": settings.rehearsal.steps})
+            if rehearsal:
+                inject.add_stand_in(run, {"steps": rehearsal.steps})
         except (OSError, ImportError) as error:
             gap = Gap(f"cannot record in {settings.dir or 'the default folder'}: {error}", "pass a writable `--dir`")
-            if settings.gate:
+            if settings.gate or rehearsal:
                 raise HangdoctorError(gap.message, help=gap.help) from None
             listener.say(f"{gap.message}; the job runs unrecorded")
             return _unwatched(forwarder.follow(launch.start(command, os.environ)), forwarder, gap)
@@ -40,8 +47,9 @@ def supervise(command: Sequence[str], settings: Settings, listener: Listener, *,
         # Children that we were born with, from a shell that ran `exec`, are not ours to end.
         unrelated_children = set(psutil.Process().children())
         listener.say(f"recording in {run.path}")
+        command = forked.command(inject.launcher(run)) if forked else command
         try:
-            child = forwarder.follow(launch.start(command, {**os.environ, **inject.variables(run, os.environ)}))
+            child = forwarder.follow(launch.start(command, environment | inject.variables(run, environment)))
         except HangdoctorError:
             rundir.discard(run)
             raise

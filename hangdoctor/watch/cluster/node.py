@@ -29,8 +29,9 @@ STARTED_S, STARTING_S = 0.5, 10.0
 
 
 class Node:
-    def __init__(self, run: Run, run_id: str | None, collector: Collector, listener: Listener) -> None:
+    def __init__(self, run: Run, run_id: str | None, collector: Collector, listener: Listener, *, alone: bool) -> None:
         self.run, self.run_id, self.collector, self.listener = run, run_id, collector, listener
+        self.alone = alone  # there is no other node, whatever the ranks' variables say
         self.peers: Peers | None = None
         self.processes: list[Process] = []
         self.spans_nodes = False  # its newest world has ranks that this run folder does not hold
@@ -68,7 +69,7 @@ class Node:
         self.phase = Phase.FINISHED if self.cuts else nodes.phase(self.processes)
         self._checksums = nodes.checksums(replay, world) if self.phase is Phase.FINISHED else ()
         local = memberships[0].process.env_int("LOCAL_WORLD_SIZE")
-        self.spans_nodes = len(world.claims) < world.size and local != world.size
+        self.spans_nodes = not self.alone and len(world.claims) < world.size and local != world.size
         self._incomplete_since_s = (self._incomplete_since_s or time.monotonic()) if self.spans_nodes else 0
         ranks, started = tuple(sorted(world.claims)), memberships[0].process.started
         name = self.peers.name if self.peers else node_name(ranks[0])

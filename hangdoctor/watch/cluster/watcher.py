@@ -39,10 +39,11 @@ RAS_S = ras.PATIENCE_S + 3
 class JobWatcher(Watcher):
     def __init__(self, run: Run, settings: Settings, collector: Collector, listener: Listener) -> None:
         super().__init__(run, settings, collector, listener)
-        self.node = Node(run, settings.run_id, collector, listener)
+        alone = bool(settings.rehearsal and settings.rehearsal.ranks)  # all the nodes that its ranks see are here
+        self.node = Node(run, settings.run_id, collector, listener, alone=alone)
         self.checkpoint = StallCheckpoint(collector, self._clock)
         self.restarts = False  # only the ranks are to be stopped, for their launcher will start them again
-        collector.holds_exits = True
+        collector.holds_exits = not alone
         self._leader: Leader | None = None
         self._follower: Follower | None = None
         self._quiet = Ages(self._clock)
