@@ -71,11 +71,12 @@ def analyze(
     `progress` gets the bytes of logs and dumps that have been read, and their total.
     """
     given = expand(_as_list(paths))
-    replay, foreign = Replay(judging), postmortem.ForeignEvidence(judging.expect_ranks if judging else None)
+    foreign = postmortem.ForeignEvidence(judging.expect_ranks if judging else None)
     with closing(ForeignReader(progress)) as files:
         for evidence in files.read(given):
             foreign.add(evidence)
         runs, notes = _newest_jobs(given, files.archived)
+        replay = Replay((judging or Judging()).of_run(rehearsed=any(run.rehearsal.exists() for run in runs)))
         excerpts, digest_gaps = files.digests.newest()
         for evidence in _evidence(runs, excerpts):
             replay.advance(evidence)

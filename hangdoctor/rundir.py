@@ -40,6 +40,11 @@ class Run:
     def ending(self) -> Path:
         return self.path / "job.json"
 
+    @property
+    def rehearsal(self) -> Path:
+        """The options of the stand-in GPUs. Only a rehearsal has this file."""
+        return self.probe / "rehearsal.json"
+
     def nccl_files(self) -> list[Path]:
         """The Flight Recorder dumps and RAS answers that were saved when the job stalled."""
         return sorted([*self.path.glob("flight-recorder/*"), *self.path.glob("ras-*")])

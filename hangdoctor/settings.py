@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from hangdoctor.errors import UsageError
@@ -59,6 +59,7 @@ class Judging:
     as_device_id: bool = False
     as_all_groups: bool = False
     accepted: tuple[Acceptance, ...] = ()
+    rehearsed: bool = field(default=False, compare=False, repr=False)  # no choice: it follows from how the job was run
 
     def __post_init__(self) -> None:
         if self.as_torch is not None and not re.fullmatch(r"\d+\.\d+(\.\d+)?", self.as_torch):
@@ -69,6 +70,10 @@ class Judging:
             )
         if self.expect_ranks is not None and self.expect_ranks < 1:
             raise UsageError("`--expect-ranks` must be at least 1", help="give the job's world size")
+
+    def of_run(self, *, rehearsed: bool) -> Judging:
+        """A rehearsal is always judged by NCCL's rules."""
+        return replace(self, rehearsed=rehearsed, as_nccl=self.as_nccl or rehearsed)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -110,8 +115,7 @@ class Settings:
     rehearsal: Rehearsal | None = None  # give the job stand-in GPUs, which implies `judging.as_nccl`
 
     def __post_init__(self) -> None:
-        if self.rehearsal is not None:
-            object.__setattr__(self, "judging", replace(self.judging, as_nccl=True))
+        object.__setattr__(self, "judging", self.judging.of_run(rehearsed=self.rehearsal is not None))
         limits = {"timeout": self.timeout_s, "startup-timeout": self.startup_timeout_s, "warn-after": self.warn_after_s}
         for flag, seconds in limits.items():
             if seconds is not None and not seconds > 0:

@@ -77,6 +77,8 @@ class Output:
 
 def verdict_code(diagnosis: Diagnosis, *, live: bool) -> int:
     """A job that failed for reasons of its own fails the gate too, though we found no fault."""
+    if diagnosis.limits:  # the reason is ours
+        return EXIT_CODES[diagnosis.verdict]
     job = diagnosis.job
     failed = live and job is not None and job.ended in (Ending.EXITED, Ending.SIGNAL) and bool(job.exit_code)
     return 1 if failed else EXIT_CODES[diagnosis.verdict]

@@ -60,11 +60,21 @@ class Job:
 
 
 @dataclass(frozen=True, slots=True)
+class Unsupported:
+    """What a rehearsal has no stand-in for, and the user's line that needs it."""
+
+    feature: str
+    file: str | None = None
+    line: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Gap:
     """What is missing from the evidence, and how to collect it."""
 
     message: str
     help: str | None = None
+    unsupported: Unsupported | None = None  # where it is a limit of a rehearsal, and so no failure of the job
 
 
 @dataclass(frozen=True, slots=True)
@@ -205,6 +215,22 @@ class Lane:
     calls: tuple[LaneCall, ...]
 
 
+@dataclass(frozen=True, slots=True)
+class SourceLine:
+    file: str
+    line: int
+    text: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Coverage:
+    """What a rehearsal covered, beside its ranks and calls."""
+
+    steps: int | None = None  # optimizer steps: the fewest of any rank that took one
+    lines: int | None = None  # of the user's files that communicate; known only in a clean run
+    never_ran: tuple[SourceLine, ...] = ()  # those of them that ran on no rank
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Diagnosis:
     verdict: Verdict
@@ -221,3 +247,9 @@ class Diagnosis:
     sources: tuple[tuple[str, str], ...] = ()  # file and text of the user's files, as they were
     observations: tuple[Observation, ...] = ()  # with no finding, the first says how the job ended
     deadlocked: bool = False  # the job still runs, and will be stopped unless its proven deadlock dissolves
+    coverage: Coverage | None = None  # None unless the job was rehearsed
+
+    @property
+    def limits(self) -> tuple[Gap, ...]:
+        """The gaps that are limits of a rehearsal."""
+        return tuple(gap for gap in self.gaps if gap.unsupported)

@@ -37,7 +37,7 @@ class Started(Fact):
     packages: tuple[tuple[str, str], ...] = ()  # name, version
     addresses: tuple[str, ...] = ()  # of its host
     env: tuple[tuple[str, str], ...] = ()
-    # What the source can see: calls, p2p, waits, handles, groups, stores, threads, exit, training.
+    # What the source can see: calls, p2p, waits, handles, groups, stores, threads, exit, training; and `stand-in`.
     observes: tuple[str, ...] = ()
 
 
@@ -256,6 +256,15 @@ class PointsCounted(Fact):
     """How often all traces so far hold each step of training, and each line of the functions around calls."""
 
     points: tuple[tuple[TracePoint, int], ...] = ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class FeatureRefused(Fact):
+    """A rehearsed process needs something for which there is no stand-in."""
+
+    feature: str  # completes "rehearse cannot stand in for ..."
+    help: str
+    stack: Stack | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -38,6 +38,9 @@ def commands(diagnosis: Diagnosis) -> str:
     """The annotations as workflow commands, one per line. A clean run has none."""
     if diagnosis.verdict is Verdict.INCONCLUSIVE:
         lead, sentence = headline(diagnosis)
+        for gap in diagnosis.limits[:1]:
+            place = _place(diagnosis, gap.unsupported.file, gap.unsupported.line) if gap.unsupported else {}
+            return _error({**place, "title": f"hangdoctor: {lead}"}, sentence, gap.message, f"help: {gap.help}")
         return _error({"title": f"hangdoctor: {lead}"}, sentence, *(gap.message for gap in diagnosis.gaps[:3]))
     return "".join(_annotation(diagnosis, finding) for finding in diagnosis.findings[:MOST_ANNOTATIONS])
 
@@ -50,13 +53,15 @@ def summary(diagnosis: Diagnosis) -> str:
 
 
 def _annotation(diagnosis: Diagnosis, finding: Finding) -> str:
-    properties = {}
-    if place := fault_line(finding):
-        properties["file"] = in_repository(place[0], diagnosis.root)
-        if place[1] is not None:
-            properties["line"] = str(place[1])
+    properties = _place(diagnosis, *(fault_line(finding) or (None, None)))
     properties["title"] = f"hangdoctor: {title(diagnosis, finding)}"
     return _error(properties, statement(finding), f"help: {finding.help}")
+
+
+def _place(diagnosis: Diagnosis, file: str | None, line: int | None) -> dict[str, str]:
+    if file is None:
+        return {}
+    return {"file": in_repository(file, diagnosis.root)} | ({} if line is None else {"line": str(line)})
 
 
 def _error(properties: dict[str, str], *sentences: str) -> str:

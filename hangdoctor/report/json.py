@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from hangdoctor.model.diagnosis import MOST_CALLS, Citation, Diagnosis, Edge, Finding, Label
+from hangdoctor.model.diagnosis import MOST_CALLS, Citation, Diagnosis, Edge, Finding, Gap, Label
 from hangdoctor.model.stacks import Stack
 from hangdoctor.report.escape import RUNNER_COMMAND
 from hangdoctor.report.wording import relative
@@ -30,7 +30,8 @@ def document(diagnosis: Diagnosis) -> dict[str, Any]:
             for each in diagnosis.observations
         ],
         "notes": [{"message": note.message} for note in diagnosis.notes],
-        "gaps": [{"message": gap.message, "help": gap.help} for gap in diagnosis.gaps],
+        "gaps": [_gap(gap, diagnosis.root) for gap in diagnosis.gaps],
+        "coverage": _coverage(diagnosis),
     }
 
 
@@ -77,6 +78,27 @@ def _finding(finding: Finding, root: str | None) -> dict[str, Any]:
         "edges": [_edge(edge, root) for edge in finding.edges],
         "citations": [_citation(citation, root) for citation in finding.citations],
         "premise": premise and {"accident": premise.accident, "rank": int(premise.rank), "step": premise.step},
+    }
+
+
+def _gap(gap: Gap, root: str | None) -> dict[str, Any]:
+    limit = gap.unsupported
+    named = limit and {"feature": limit.feature, "file": limit.file and relative(limit.file, root), "line": limit.line}
+    return {"message": gap.message, "help": gap.help, "unsupported": named}
+
+
+def _coverage(diagnosis: Diagnosis) -> dict[str, Any] | None:
+    if (covered := diagnosis.coverage) is None:
+        return None
+    return {
+        "steps": covered.steps,
+        "ranks": diagnosis.ranks_seen,
+        "calls": diagnosis.calls_seen,
+        "lines": covered.lines,
+        "never_ran": [
+            {"file": relative(each.file, diagnosis.root), "line": each.line, "text": each.text}
+            for each in covered.never_ran
+        ],
     }
 
 

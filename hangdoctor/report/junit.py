@@ -18,11 +18,15 @@ def text(diagnosis: Diagnosis) -> str:
     cases = [_failed(diagnosis, finding) for finding in diagnosis.findings] or [Element("testcase", name="no hang")]
     inconclusive = diagnosis.verdict is Verdict.INCONCLUSIVE
     if inconclusive:
-        message = one_line(headline(diagnosis)[1])
+        message = one_line(diagnosis.limits[0].message if diagnosis.limits else headline(diagnosis)[1])
         SubElement(cases[0], "error", type=diagnosis.verdict.value, message=message).text = screen
     counts = {"tests": len(cases), "failures": len(diagnosis.findings), "errors": int(inconclusive)}
     suites = Element("testsuites", {name: str(count) for name, count in counts.items()}, name=SUITE)
     suite = SubElement(suites, "testsuite", suites.attrib, skipped="0")
+    if covered := _coverage(diagnosis):
+        properties = SubElement(suite, "properties")
+        for name, count in covered.items():
+            SubElement(properties, "property", name=name, value=str(count))
     seen: dict[str, int] = {}
     for case in cases:
         name = case.attrib["name"]
@@ -33,6 +37,16 @@ def text(diagnosis: Diagnosis) -> str:
     SubElement(suite, "system-out").text = screen
     indent(suites)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(suites, encoding="us-ascii").decode()}\n'
+
+
+def _coverage(diagnosis: Diagnosis) -> dict[str, int]:
+    """Of a rehearsal: the counts that are known."""
+    if (covered := diagnosis.coverage) is None:
+        return {}
+    counts = {"steps": covered.steps, "ranks": diagnosis.ranks_seen, "calls": diagnosis.calls_seen}
+    if covered.lines is not None:
+        counts |= {"lines": covered.lines, "lines-never-ran": len(covered.never_ran)}
+    return {name: count for name, count in counts.items() if count is not None}
 
 
 def _failed(diagnosis: Diagnosis, finding: Finding) -> Element:

@@ -15,6 +15,7 @@ from hangdoctor.report.page import Limits, Page
 SCREEN_LINES = 40
 NARROWEST, WIDEST = 40, 120
 MOST_INDENT = 8
+MOST_UNRUN_LINES = 4
 _ALL = sys.maxsize
 _WHOLE = Limits(sides=_ALL, before=_ALL, frames=_ALL, excerpts=_ALL, items=_ALL, stacks=0, paragraph_lines=200)
 # The first of these that fits the screen is used.
@@ -75,6 +76,7 @@ def _page(diagnosis: Diagnosis, width: int, limits: Limits) -> Page:
         page.paragraph(f"{lead}: ", sentence, lead_style=_COLOURS[diagnosis.verdict], hang=2)
         for observation in wording.observations(diagnosis):
             page.paragraph("  - ", observation, lead_style="bold blue")
+        _covered_lines(page, diagnosis)
     in_full = diagnosis.findings if limits is _WHOLE else diagnosis.findings[:1]
     for finding in in_full:
         page.gap()
@@ -96,6 +98,14 @@ def _page(diagnosis: Diagnosis, width: int, limits: Limits) -> Page:
     if not page.lines[-1].plain:
         page.lines.pop()
     return page
+
+
+def _covered_lines(page: Page, diagnosis: Diagnosis) -> None:
+    if covered := wording.covered_lines(diagnosis):
+        lead, sentence, lines = covered
+        page.paragraph(f"{lead}: ", sentence, lead_style="bold yellow" if lines else "bold", hang=2)
+        for line in page.first(lines, _ALL if page.limits is _WHOLE else MOST_UNRUN_LINES, "lines"):
+            page.row((f"  {one_line(line)}", ""))
 
 
 def _finding(page: Page, diagnosis: Diagnosis, finding: Finding) -> None:

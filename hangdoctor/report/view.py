@@ -28,6 +28,7 @@ class View:
     def data(self) -> Data:
         diagnosis = self._diagnosis
         lead, sentence = wording.headline(diagnosis)
+        covered = wording.covered_lines(diagnosis)
         findings = diagnosis.findings[: max(self._room // 4, 1)]
         threads = sorted(diagnosis.stacks, key=lambda thread: (not thread.stack.user, len(thread.ranks)))
         page: Data = {
@@ -35,6 +36,7 @@ class View:
             "title": lead,
             "message": self._text(sentence),
             "coverage": wording.coverage(diagnosis),
+            "covered": covered and {"text": f"{covered[1].capitalize()}.", "lines": self._texts(covered[2])},
             "findings": [self._finding(finding) for finding in findings],
             "moreFindings": len(diagnosis.findings) - len(findings),
             "notes": self._texts([*wording.observations(diagnosis), *(note.message for note in diagnosis.notes)]),

@@ -200,18 +200,43 @@ def headline(diagnosis: Diagnosis) -> tuple[str, str]:
         return title(diagnosis, diagnosis.findings[0]), statement(diagnosis.findings[0])
     if diagnosis.verdict is Verdict.CLEAN:
         return "clean", f"no fault in {coverage(diagnosis)}"
+    if diagnosis.limits:
+        return "inconclusive", "the rehearsal met a limit of its own, which says nothing against the job"
     if diagnosis.observations:
         return "inconclusive", diagnosis.observations[0].message
+    if not diagnosis.ranks_seen and diagnosis.job and diagnosis.job.ended is Ending.EXITED and diagnosis.job.exit_code:
+        return "inconclusive", f"the job failed with exit code {diagnosis.job.exit_code}, and no group was recorded"
     if not diagnosis.ranks_seen:
         return "inconclusive", "there is no evidence of any rank"
     return "inconclusive", f"{_ending(diagnosis)}no cause was found in {coverage(diagnosis)}"
 
 
 def coverage(diagnosis: Diagnosis) -> str:
-    """`78 calls of 3 ranks`."""
+    """`78 calls of 3 ranks`, and for a clean rehearsal ` on stand-in GPUs, over 20 optimizer steps`."""
     seen, expected = diagnosis.ranks_seen, diagnosis.ranks_expected
     ranks = counted(seen, "rank") if expected is None or expected <= seen else f"{seen:,} out of {expected:,} ranks"
-    return f"{counted(diagnosis.calls_seen, 'call')} of {ranks}" if diagnosis.calls_seen else f"the evidence of {ranks}"
+    calls = (
+        f"{counted(diagnosis.calls_seen, 'call')} of {ranks}" if diagnosis.calls_seen else f"the evidence of {ranks}"
+    )
+    if diagnosis.coverage is None or diagnosis.verdict is not Verdict.CLEAN:
+        return calls
+    steps = diagnosis.coverage.steps
+    taken = (
+        "" if steps is None else f", over {counted(steps, 'optimizer step')}" if steps else ", with no optimizer step"
+    )
+    return f"{calls} on stand-in GPUs{taken}"
+
+
+def covered_lines(diagnosis: Diagnosis) -> tuple[str, str, list[str]] | None:
+    """For a clean rehearsal: a lead, a sentence on the user's communicating lines, and those that never ran."""
+    covered = diagnosis.coverage
+    if covered is None or not covered.lines or diagnosis.verdict is not Verdict.CLEAN:
+        return None
+    total = counted(covered.lines, "communicating line")
+    if not covered.never_ran:
+        return "covered", f"{'the' if covered.lines == 1 else 'all'} {total} found in your files ran", []
+    lines = [f"{file_and_line(each.file, each.line, diagnosis.root)}: {each.text}" for each in covered.never_ran]
+    return "not covered", f"{len(lines):,} of the {total} found in your files never ran on any rank", lines
 
 
 def _ending(diagnosis: Diagnosis) -> str:

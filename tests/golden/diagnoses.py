@@ -5,6 +5,7 @@ from dataclasses import replace
 from hangdoctor.model.diagnosis import (
     Certainty,
     Citation,
+    Coverage,
     Diagnosis,
     Edge,
     Ending,
@@ -20,7 +21,9 @@ from hangdoctor.model.diagnosis import (
     Note,
     Place,
     Premise,
+    SourceLine,
     ThreadStack,
+    Unsupported,
     Verdict,
     WorldId,
 )
@@ -250,6 +253,19 @@ def provoked():
     return replace(diagnosis, findings=tuple(replace(diagnosis.findings[0], premise=each) for each in premises))
 
 
+def rehearsed(text="dist.barrier()"):
+    never_ran = tuple(SourceLine(TRAIN, line, text) for line in range(40, 47))
+    return replace(clean(), root=ROOT, coverage=Coverage(steps=20, lines=9, never_ran=never_ran))
+
+
+def unsupported():
+    message = "rehearse cannot stand in for CUDA graphs (at train.py:12 on ranks 0-2)"
+    gap = Gap(message, "switch the capture off", Unsupported("CUDA graphs", TRAIN, 12))
+    job = Job(Ending.EXITED, 1)
+    return replace(clean(), verdict=Verdict.INCONCLUSIVE, job=job, root=ROOT, gaps=(gap,), coverage=Coverage())
+
+
 EXAMPLES = {
-    make.__name__: make for make in (rank0_only, ring, through_a_framework, crashed, clean, inconclusive, provoked)
+    make.__name__: make
+    for make in (rank0_only, ring, through_a_framework, crashed, clean, inconclusive, provoked, rehearsed, unsupported)
 }

@@ -71,6 +71,25 @@ def test_only_a_clean_run_has_no_annotation():
     assert "rank 3 left no recording" in github.commands(diagnoses.inconclusive())
 
 
+def test_every_form_names_the_premise():
+    cases = list(suite_of(diagnoses.provoked()))
+    assert [case.name for case in cases] == [f"missing-call in train.py after {name}" for name in ("oom", "clock")]
+    assert cases[0].result[0].message.startswith("if rank 1 runs out of memory in step 2, then only rank 0")
+    assert "::if rank 0 sees its clock jump ahead, then only rank 0" in github.commands(diagnoses.provoked())
+
+
+def test_a_clean_rehearsal_says_what_it_covered():
+    counts = {each.name: each.value for each in suite_of(diagnoses.rehearsed()).properties()}
+    assert counts == {"steps": "20", "ranks": "3", "calls": "78", "lines": "9", "lines-never-ran": "7"}
+    assert "train.py:40: dist.barrier()" in github.summary(diagnoses.rehearsed())
+
+
+def test_an_unsupported_feature_is_an_error_on_its_line():
+    (case,) = suite_of(diagnoses.unsupported())
+    assert (type(case.result[0]), "CUDA graphs" in case.result[0].message) == (Error, True)
+    assert re.match("::error file=train.py,line=12,.*CUDA graphs.*switch", github.commands(diagnoses.unsupported()))
+
+
 def test_text_from_the_job_cannot_forge_an_annotation():
     (line,) = github.commands(diagnoses.hostile()).splitlines()
     _, head, _ = line.split("::", 2)

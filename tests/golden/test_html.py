@@ -63,6 +63,18 @@ def test_finding_comes_first(opened, name):
         expect(page.locator("h1")).to_be_in_viewport()
 
 
+def test_a_clean_rehearsal_lists_the_lines_that_never_ran(opened):
+    with opened(diagnoses.rehearsed(diagnoses.HOSTILE)) as page:
+        expect(page.locator("h1")).to_contain_text("over 20 optimizer steps")
+        expect(page.locator("main")).to_contain_text("7 of the 9 communicating lines")
+        expect(page.get_by_role("listitem").last).to_contain_text("train.py:46: <img src=x")
+
+
+def test_a_provoked_finding_opens_with_its_premise(opened):
+    with opened(diagnoses.provoked()) as page:
+        expect(page.locator("h1")).to_contain_text("if rank 1 runs out of memory in step 2, then only rank 0 calls")
+
+
 def test_timeline_opens_on_the_divergence(opened):
     with opened(diagnoses.rank0_only(), viewport={"width": 1280, "height": 1200}) as page:
         expect(page.get_by_role("rowheader")).to_have_text(["rank 0", "ranks 1-2"])

@@ -27,11 +27,13 @@ SENT = {
     "ruling": "action diagnosis number round",
     "ruling.action": "end restart stop tell",
     "ruling.diagnosis": (
-        "calls_seen deadlocked findings gaps job lanes notes observations ranks_expected "
+        "calls_seen coverage deadlocked findings gaps job lanes notes observations ranks_expected "
         "ranks_seen root sources stacks verdict"
     ),
+    "ruling.diagnosis.coverage": "lines never_ran steps",
+    "ruling.diagnosis.coverage.never_ran": "file line text",
     "ruling.diagnosis.findings": (
-        "calls certainty citations culprits details edges excerpts help kind message places waiting world"
+        "calls certainty citations culprits details edges excerpts help kind message places premise waiting world"
     ),
     "ruling.diagnosis.findings.calls": "before group index op ranks stack text thread",
     "ruling.diagnosis.findings.calls.group": "name ranks role",
@@ -47,8 +49,10 @@ SENT = {
         "thread-unsafe transport uneven-inputs unmatched-p2p unsupported-call unwaited-work wait-cycle"
     ),
     "ruling.diagnosis.findings.places": "gpu host pid rank",
+    "ruling.diagnosis.findings.premise": "accident rank step",
     "ruling.diagnosis.findings.world": "attempt index",
-    "ruling.diagnosis.gaps": "help message",
+    "ruling.diagnosis.gaps": "help message unsupported",
+    "ruling.diagnosis.gaps.unsupported": "feature file line",
     "ruling.diagnosis.lanes": "calls ranks",
     "ruling.diagnosis.lanes.calls": "divergent group index op stack state text",
     "ruling.diagnosis.notes": "accepted message",

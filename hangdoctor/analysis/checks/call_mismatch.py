@@ -26,21 +26,21 @@ class Mismatch:
 
 def find(context: CheckContext) -> Iterator[Finding]:
     """The first mismatch that stopped the job, or threw its calls out of step."""
-    return islice((each.finding for each in _all(context) if each.stopping), 1)
+    return islice((each.finding for each in mismatches(context) if each.stopping), 1)
 
 
 def find_passed(context: CheckContext) -> Iterator[Finding]:
     """The mismatches that the backend let through, with wrong results."""
-    yield from (each.finding for each in _all(context) if not each.stopping)
+    yield from (each.finding for each in mismatches(context) if not each.stopping)
 
 
 def find_passed_in_step(context: CheckContext) -> Iterator[Finding]:
     """Those of them that no skipped or extra call can have brought about."""
-    passed = (each for each in _all(context) if not each.stopping)
+    passed = (each for each in mismatches(context) if not each.stopping)
     yield from (each.finding for each in passed if independence.met_in_step(context.replay, each.calls))
 
 
-def _all(context: CheckContext) -> list[Mismatch]:
+def mismatches(context: CheckContext) -> list[Mismatch]:
     found: dict[object, Mismatch] = {}
     for each in [*_collectives(context), *_messages(context)]:
         key = each.finding.kind, frozenset(label.stack for label in each.finding.calls)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -42,18 +42,37 @@ NO_KNOWN_CAUSE = CauseOfDeath(Death.UNKNOWN, "no exception")
 
 
 def find(context: CheckContext) -> Iterator[Finding]:
+    return find_among(context, lambda _: True)
+
+
+def find_among(context: CheckContext, may_be_blamed: Callable[[Process], bool]) -> Iterator[Finding]:
     dead = [process for process in context.processes if _matters(context, process)]
-    own = {process: cause for process in dead if (cause := _own_cause(context, process))}
-    certain = {process: cause for process, cause in own.items() if cause.death is not Death.LOST_CONNECTION}
-    own = certain or _first_to_die(context, dead) or own
+    own = _causes(context, dead)
     victims = [process for process in dead if process not in own]
 
     def manner(process: Process) -> Hashable:
         error = _error(process)
         return context.world_of(process), own[process], error and error.stack
 
-    for processes in group_by(own, manner).values():
+    for processes in group_by(filter(may_be_blamed, own), manner).values():
         yield _finding(context, processes, own[processes[0]], victims)
+
+
+def sudden_deaths(context: CheckContext) -> dict[Process, str | None]:
+    """The ranks that died of no other's doing and with no word, also after their last call, each with its signal."""
+    dead = [each for each in context.processes if each.ended and each.ended.code is None]
+    causes = _causes(context, [each for each in context.processes if _matters(context, each)])
+    late = (each for each in dead if each not in causes and not context.ended_by_signal(each))
+    causes |= {each: cause for each in late if (cause := _own_cause(context, each))}
+    silent = {Death.SIGNAL, Death.UNKNOWN}
+    return {each: each.ended.signal for each, cause in causes.items() if cause.death in silent and each.ended}
+
+
+def _causes(context: CheckContext, dead: list[Process]) -> dict[Process, CauseOfDeath]:
+    """Of those that did not only follow another."""
+    own = {process: cause for process in dead if (cause := _own_cause(context, process))}
+    certain = {process: cause for process, cause in own.items() if cause.death is not Death.LOST_CONNECTION}
+    return certain or _first_to_die(context, dead) or own
 
 
 def _error(process: Process) -> Raised | None:
@@ -182,7 +201,8 @@ def _finding(context: CheckContext, processes: list[Process], cause: CauseOfDeat
         thread = processes[0].thread_names.get(error.thread, "?")
         who = f"thread `{thread}` of {named(ranks)}" if error.ends == "thread" else named(ranks)
         message = f"{who} raised {error.type}" + (f": {describe.first_line(error.message)}" if error.message else "")
-        help = advice.for_exception(error.type, error.message)
+        has_no_gpu = exceptions.wants_a_gpu(error) and not context.replay.judging.rehearsed
+        help = advice.REHEARSE if has_no_gpu else advice.for_exception(error.type, error.message)
     elif cause.death is Death.EXIT_CODE:
         message, help = f"{named(ranks)} left with {cause.name}", "see the job's output for why that rank gave up"
     elif cause.death is Death.SIGNAL:
@@ -202,5 +222,6 @@ def _finding(context: CheckContext, processes: list[Process], cause: CauseOfDeat
         details=[
             error.cause and f"it began with {describe.first_line(error.cause)}" if error else None,
             f"{named(taken_down)} only went down with {'it' if len(ranks) == 1 else 'them'}" if taken_down else None,
+            advice.ON_STAND_INS if processes[0].observes("stand-in") else None,
         ],
     )

@@ -41,7 +41,7 @@ def of_recording(replay: Replay, job: Job | None = None) -> Diagnosis:
     diagnosis = recordings.diagnose(replay, job)
     unwatched = diagnosis.job is None or diagnosis.job.exit_code is None
     guesses = all(each.kind is Kind.RANK_CRASHED and each.certainty is Certainty.LIKELY for each in diagnosis.findings)
-    if diagnosis.findings and not (unwatched and guesses):
+    if diagnosis.limits or (diagnosis.findings and not (unwatched and guesses)):
         return diagnosis
     killed = endings.killed_while_stalled(replay)
     for process in killed:
@@ -52,6 +52,8 @@ def of_recording(replay: Replay, job: Job | None = None) -> Diagnosis:
 
 def diagnose(recorded: Diagnosis | None, foreign: ForeignEvidence, replay: Replay | None = None) -> Diagnosis:
     """`replay` is that of the recording."""
+    if recorded is not None and recorded.limits:  # the job's output would only show the crash that followed
+        return recorded
     expect_ranks = foreign.dumps.judging.expect_ranks
     of_jobs, of_nodes = hardware.apart(foreign.log_events)
     from_logs = analyze_logs(of_jobs, expect_ranks)

@@ -12,9 +12,9 @@ from hangdoctor.analysis.knowledge import thread_kinds
 from hangdoctor.analysis.matching import completion
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.matching.worlds import Process, World
-from hangdoctor.analysis.summary import coverage, overview
+from hangdoctor.analysis.summary import coverage, limits, overview, rehearsed
 from hangdoctor.analysis.summary.accepted import AcceptanceFilter
-from hangdoctor.model.diagnosis import Certainty, Diagnosis, Finding, Job, Note, Verdict
+from hangdoctor.model.diagnosis import Certainty, Diagnosis, Finding, Gap, Job, Note, Verdict
 
 
 def diagnose(replay: Replay, job: Job | None = None) -> Diagnosis:
@@ -22,11 +22,13 @@ def diagnose(replay: Replay, job: Job | None = None) -> Diagnosis:
     acceptances = AcceptanceFilter(replay.judging.accepted, job)
     every_context = _contexts(replay, job)
     contexts = _sure(every_context)
+    if limits_met := limits.met(replay, contexts):
+        return _up_to_a_limit(replay, job, every_context, limits_met)
     found = [(context, finding) for context in contexts for finding in _findings(context, acceptances)]
     notes = [note for context in contexts for check in order.NOTES for note in check(context)]
     if not found:
         notes += [note for context in contexts for note in _caught_failures(context)]
-    notes += coverage.notes(replay)
+    notes += [*coverage.notes(replay), *rehearsed.notes(replay)]
     if replay.recording_prefix is not None and not found:
         prediction = replay.prediction()
         for context in _sure(_contexts(prediction, job)):
@@ -36,21 +38,48 @@ def diagnose(replay: Replay, job: Job | None = None) -> Diagnosis:
     findings = tuple(finding for _, finding in found)
     worlds = [world for context in every_context for world in context.worlds]
     explained = bool(findings) or acceptances.explains
-    gaps = tuple(dict.fromkeys([*replay.gaps, *coverage.gaps(replay, worlds, job, explained=explained)]))
+    gaps = [*limits.without_stand_in(replay), *replay.gaps, *coverage.gaps(replay, worlds, job, explained=explained)]
+    if not findings:
+        gaps = limits.of_killed_job(replay, job) or gaps
+    diagnosis = _diagnosis(replay, job, worlds, findings, gaps, [*acceptances.notes(), *notes])
+    return overview.added_to(diagnosis, found[0][0] if found else contexts[0]) if contexts else diagnosis
+
+
+def _up_to_a_limit(
+    replay: Replay, job: Job | None, contexts: list[CheckContext], met: list[limits.LimitMet]
+) -> Diagnosis:
+    """Of a rehearsal that needed more than the stand-ins have. Its other gaps only follow from that."""
+    acceptances = AcceptanceFilter(replay.judging.accepted, job)
+    found = [
+        (each, finding) for each in _sure(contexts) for finding in acceptances.sift(limits.findings_before(each, met))
+    ]
+    worlds = [world for context in contexts for world in context.worlds]
+    diagnosis = _diagnosis(replay, job, worlds, tuple(finding for _, finding in found), limits.gaps(met), [])
+    return overview.added_to(diagnosis, found[0][0]) if found else diagnosis
+
+
+def _diagnosis(
+    replay: Replay,
+    job: Job | None,
+    worlds: list[World],
+    findings: tuple[Finding, ...],
+    gaps: list[Gap],
+    notes: list[Note],
+) -> Diagnosis:
     largest = max(worlds, key=lambda world: (world.size, len(world.claims)), default=None)
-    diagnosis = Diagnosis(
+    return Diagnosis(
         verdict=Verdict.FAULT if findings else Verdict.INCONCLUSIVE if gaps else Verdict.CLEAN,
         ranks_seen=len(largest.claims) if largest else 0,
         ranks_expected=max(largest.size if largest else 0, replay.judging.expect_ranks or 0) or None,
         calls_seen=sum(process.history.total for process in replay.processes.values()),
         job=job,
         findings=findings,
-        notes=tuple(dict.fromkeys([*acceptances.notes(), *notes])),
-        gaps=gaps,
+        notes=tuple(dict.fromkeys(notes)),
+        gaps=tuple(dict.fromkeys(gaps)),
         root=_root(replay),
         sources=tuple(sorted(replay.sources.items())),
+        coverage=rehearsed.coverage(replay, clean=not findings and not gaps),
     )
-    return overview.added_to(diagnosis, found[0][0] if found else contexts[0]) if contexts else diagnosis
 
 
 def mismatches(replay: Replay) -> Diagnosis:

@@ -34,6 +34,11 @@ NETWORK = (
 )
 HOST_MEMORY = "ask for more host memory, or use less: fewer DataLoader workers, and no copy of the data in each rank"
 SHARED_MEMORY = "give the job more shared memory (`--shm-size` or `--ipc=host`), and clear /dev/shm of old files"
+REHEARSE = (
+    "the job wants a GPU, and torch has none here: `hangdoctor rehearse` runs it unchanged on stand-in GPUs; "
+    "if this machine should have one, check `nvidia-smi` and that torch is a CUDA build"
+)
+ON_STAND_INS = "it ran on stand-in GPUs: if it does not fail like this on real ones, please report that"
 
 
 _SIGNALS = {

@@ -34,6 +34,17 @@ _UNCLEAR = re.compile(
     r"|Detected mismatch|DDP expects|finished reduction"
 )
 _OF_ITS_GPU = re.compile(r"out of memory|CUDA error: |unhandled cuda error")
+_NO_GPU = re.compile(
+    # A CPU build of torch
+    r"not compiled with CUDA|compiled without CUDA|requires CUDA support|have NCCL built in|without ATen_cuda"
+    r"|has no attribute '(?:_cuda_|_nccl_|ProcessGroupNCCL)|instantiate dummy base class|NVTX functions not installed"
+    r"|accelerator device when none is available|accelerator support(?:: None| is found)|no accelerator device is"
+    # A CUDA build
+    r"|Found no NVIDIA driver|No CUDA GPUs are available|driver version is insufficient|no GPUs found"
+    r"|accelerators available: 0|on a CUDA device but torch\.cuda\.is_available"
+    # Lightning and transformers
+    r"|CUDAAccelerator` can not run|No supported gpu backend|support bf16/gpu"
+)
 _CLOSED = re.compile(r"Connection (closed|reset) by")
 _LOST_CONTACT = re.compile(r"EOFError|Connection|[Tt]imed out|already in use")
 
@@ -81,6 +92,11 @@ def is_passed_on(type: str) -> bool:
 
 def is_of_its_gpu(message: str) -> bool:
     return bool(_OF_ITS_GPU.search(message))
+
+
+def wants_a_gpu(error: Raised) -> bool:
+    """Whether it says that this machine, or this build of torch, has no GPU at all."""
+    return bool(_NO_GPU.search(f"{error.message} {error.cause or ''}"))
 
 
 def _is_from_own_code(stack: Stack | None) -> bool:

@@ -52,6 +52,7 @@ class ProcessLog:
         self.models: deque[facts.ModelWrapped] = deque(maxlen=8)
         self.unfinished_reduction: facts.ReductionUnfinished | None = None
         self.unordered: list[facts.Unordered] = []
+        self.refusals: list[facts.FeatureRefused] = []
         self.completions = CompletionReports()
         self.devices: dict[str, str | None] = {}
         self.thread_names: dict[int, str] = {}
@@ -175,6 +176,8 @@ class ProcessLog:
                 self.unfinished_reduction = fact
             case facts.Unordered():
                 self.unordered.append(fact)
+            case facts.FeatureRefused() if len(self.refusals) < MOST_KEPT:
+                self.refusals.append(fact)
             case facts.DeviceUsed():
                 self.devices[fact.device] = fact.uuid
             case facts.ThreadNamed():

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 
 from hangdoctor.analysis.checks.stuck import unseen_library
 from hangdoctor.analysis.findings import describe
-from hangdoctor.analysis.knowledge.exceptions import is_of_communication
+from hangdoctor.analysis.knowledge import advice
+from hangdoctor.analysis.knowledge.exceptions import is_of_communication, wants_a_gpu
 from hangdoctor.analysis.matching import rescaling
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.matching.worlds import Process, World
 from hangdoctor.model.diagnosis import Ending, Gap, Job, Note
+from hangdoctor.model.facts import Raised
 from hangdoctor.model.ranks import doing, named
 
 NOTHING_RECORDED = Gap(
@@ -23,7 +25,8 @@ ONLY_PRETENDED = Gap("no rank was recorded, apart from those of a test backend",
 
 def gaps(replay: Replay, worlds: list[World], job: Job | None, *, explained: bool) -> Iterator[Gap]:
     """`explained` says that there is a finding, next to which a job's failure needs no word."""
-    if not worlds and not replay.unreadable:
+    crashed_first = job is not None and any(process.crash for process in replay.processes.values())
+    if not worlds and not replay.unreadable and not crashed_first:
         yield ONLY_PRETENDED if replay.registry.worlds else NOTHING_RECORDED
     yield from _incomplete(replay)
     rescaled = _rescaled(replay)
@@ -77,8 +80,8 @@ def _incomplete(replay: Replay) -> Iterator[Gap]:
 
 
 def missing_logs(world: World) -> Gap:
-    advice = "run every node under hangdoctor, and analyze the nodes' folders or output together"
-    return Gap(f"there is no log of {named(world.missing)} of {world.size}", advice)
+    help = "run every node under hangdoctor, and analyze the nodes' folders or output together"
+    return Gap(f"there is no log of {named(world.missing)} of {world.size}", help)
 
 
 def _of_world(world: World, explained: bool) -> Iterator[Gap]:
@@ -86,8 +89,8 @@ def _of_world(world: World, explained: bool) -> Iterator[Gap]:
         yield missing_logs(world)
     whole = [process for process in world.ranks if process.observes("exit") and not process.observes("excerpt")]
     if lossy := [world.ranks[process] for process in whole if process.lost_before]:
-        advice = "a log keeps only its newest calls, and loses some if `--dir` is slow or hangdoctor gets no CPU"
-        yield Gap(f"some calls of {named(lossy)} are not in the recording", advice)
+        help = "a log keeps only its newest calls, and loses some if `--dir` is slow or hangdoctor gets no CPU"
+        yield Gap(f"some calls of {named(lossy)} are not in the recording", help)
     for process, rank in world.ranks.items():
         if library := unseen_library(process):
             yield Gap(f"rank {rank} is inside {library}, whose communication is not recorded", "look at its stack")
@@ -95,8 +98,8 @@ def _of_world(world: World, explained: bool) -> Iterator[Gap]:
         rank for process, rank in world.ranks.items() if not process.log_is_complete and not process.recording_ended
     ]
     if unended:
-        advice = "the job may still be running, or its node was lost; analyze the folder again later"
-        yield Gap(f"the log of {named(unended)} does not say how it ended", advice)
+        help = "the job may still be running, or its node was lost; analyze the folder again later"
+        yield Gap(f"the log of {named(unended)} does not say how it ended", help)
     elif not explained and (cut := [rank for process, rank in world.ranks.items() if _was_cut(process, world)]):
         yield Gap(f"{doing(cut, 'was')} ended before finishing, and no call shows why", "see the job's own output")
 
@@ -114,8 +117,8 @@ def _of_job(replay: Replay, job: Job, rescaled: list[World]) -> Iterator[Gap]:
     crash = next((each.crash for each in replay.processes.values() if each.crash and each not in restarted), None)
     reasons = {each.completions.reason for each in replay.processes.values()} - {None}
     if reasons and job.ended == Ending.TIMEOUT:
-        advice = "run it with `NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=COLL`, and pass that log too"
-        yield Gap(f"it is not known which NCCL calls have completed, since {min(map(str, reasons))}", advice)
+        help = "run it with `NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=COLL`, and pass that log too"
+        yield Gap(f"it is not known which NCCL calls have completed, since {min(map(str, reasons))}", help)
     if job.ended is None and any(not p.gone and not p.stopped and not p.exiting for p in replay.processes.values()):
         yield Gap("the job has not ended", "analyze its folder again when it has")
     elif job.ended in (Ending.TIMEOUT, Ending.DEADLOCK) and not replay.gaps:
@@ -126,4 +129,13 @@ def _of_job(replay: Replay, job: Job, rescaled: list[World]) -> Iterator[Gap]:
         why = f": {crash.type}: {describe.first_line(crash.message)}" if crash else ""
         code = f" with exit code {job.exit_code}" if job.exit_code else ""
         cause = "in communication" if crash and is_of_communication(crash) else "for reasons of its own"
-        yield Gap(f"the job failed{code} {cause}{why}", "see the job's own output")
+        yield Gap(f"the job failed{code} {cause}{why}", _after_a_failure(replay, crash))
+
+
+def _after_a_failure(replay: Replay, crash: Raised | None) -> str:
+    if replay.judging.rehearsed:
+        return f"see the job's own output; {advice.ON_STAND_INS}"
+    if crash is not None and wants_a_gpu(crash):
+        return advice.REHEARSE
+    unseen = "" if replay.processes else "; if it wants a GPU and this machine has none, use `hangdoctor rehearse`"
+    return f"see the job's own output{unseen}"

@@ -67,7 +67,7 @@ def statements_of(sources: Mapping[str, str], file: str) -> list[Statement]:
 @lru_cache(maxsize=32)
 def _statements(text: str) -> dict[int, Statement]:
     by_line: dict[int, Statement] = {}
-    tree = _tree(text)
+    tree = tree_of(text)
     waiting = [Statement(node, tree) for node in reversed(tree.body)] if tree else []
     while waiting:
         statement = waiting.pop()
@@ -98,7 +98,7 @@ def _inner(outer: Statement) -> Iterator[Statement]:
 
 def enclosing(sources: Mapping[str, str], frame: Frame) -> Path:
     """The statements around a frame's line, within its function."""
-    node: ast.AST | None = _tree(sources.get(frame.file, ""))
+    node: ast.AST | None = tree_of(sources.get(frame.file, ""))
     path: Path = []
     while node is not None and frame.line:
         inside = (
@@ -120,7 +120,7 @@ def spans(node: ast.AST, line: int) -> bool:
 
 
 @lru_cache(maxsize=32)
-def _tree(text: str) -> ast.Module | None:
+def tree_of(text: str) -> ast.Module | None:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

@@ -57,6 +57,7 @@ function drawPage() {
     el("p", { class: "faint" }, `hangdoctor, on ${report.coverage}`),
     el("h1", {}, el("span", { class: report.verdict }, `${report.title}: `), prose(report.message)),
     first && findingBody(first),
+    report.covered && section("What was covered", el("p", {}, report.covered.text), list(report.covered.lines)),
     report.gaps.length > 0 && section("What the evidence lacks", list(report.gaps)),
     timeline && timelineSection(timeline),
     first?.graph && section("Who waits for whom", waitGraph(first.graph)),

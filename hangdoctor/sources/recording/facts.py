@@ -51,6 +51,7 @@ TYPES: dict[str, type[facts.Fact]] = {
     "tracing": facts.Tracing,
     "untraced": facts.Untraced,
     "counts": facts.PointsCounted,
+    "unsupported": facts.FeatureRefused,
     "blind": facts.RecordingEnded,
 }
 
