@@ -52,6 +52,8 @@ class Mark(IntEnum):
     SYNCHRONIZED = 11  # the host has waited for all calls up to this one on the GPU whose index is `value`
     ENDING_BATCH = 12  # the batch that ends with this call is being handed to the backend, which can block
     ENDED_BATCH = 13
+    AFTER = 15  # its stream makes it wait for the call whose id is `value` lower; `stack` is the line that asked
+    HOST_STOP = 16  # the thread now waits for it to complete; `value`: 1 if only because the launch queue is full
 
 
 @dataclass(frozen=True, slots=True)

@@ -50,8 +50,8 @@ class Rank:
         self.next_id += 1
         return self.next_id - 1
 
-    def mark(self, kind, call):
-        self.events.append((self.take_id(), kind, call))
+    def mark(self, kind, call, line=None, value=0):
+        self.events.append((self.take_id(), kind, call, line, value))
 
     def call(self, op):
         members, ops = self.program.members(op.group), self.program.ranks[self.rank]
@@ -64,7 +64,7 @@ class Rank:
             self.numbers[op.group],
             dtype=shapes and op.dtype,
             device=self.device,
-            stream=None if self.device == "cpu" else 0,
+            stream=None if self.device == "cpu" else op.stream,
             is_async=op.handle is not None,
             **{"outputs" if op.op == "scatter" else "inputs": shapes},
             **({"peer": peer, "tag": op.tag} if op.op in P2P else {"root": peer}),
@@ -82,8 +82,11 @@ class Rank:
         calls = [event for event in events if isinstance(event[1], Site)]
         sites = list(dict.fromkeys(event[1] for event in calls))
         rows = [(call, sites.index(site), index, 0, flags, call) for call, site, index, flags in calls]
-        marks = [(*event, 0, -1, 0) for event in events if not isinstance(event[1], Site)]
-        return Track(self.name, tuple(sites), np.array(rows, CALL), np.array(marks, MARK), after_loss=after_loss)
+        others = [event for event in events if not isinstance(event[1], Site)]
+        used = list(dict.fromkeys(line for *_, line, _ in others if line))
+        marks = [(*event, 0, used.index(line) if line else -1, value) for *event, line, value in others]
+        tables = np.array(rows, CALL), np.array(marks, MARK)
+        return Track(self.name, tuple(sites), *tables, tuple(map(at_line, used)), after_loss=after_loss)
 
 
 class History:

@@ -21,6 +21,7 @@ class Op:
     handle: str | None = None  # an async call's name, or the one that a `wait` is for
     batch: bool = False
     line: int | None = None
+    stream: int = 0
 
 
 @dataclass

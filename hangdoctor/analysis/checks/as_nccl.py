@@ -58,7 +58,9 @@ def _broken_rules(context: CheckContext, condition: BlockingCondition) -> list[W
 
 def notes(replay: Replay, *, truncated: bool) -> Iterator[Note]:
     memberships = (each for process in replay.processes.values() for each in process.memberships.values())
-    if groups := {each.group for each in memberships if each.stays_gloo and each.group}:
+    if groups := {
+        each.group for each in memberships if each.stays_gloo and each.group and not each.process.is_rehearsed
+    }:
         names = sorted(describe.group_text(group) for group in groups)
         more = f" and {len(names) - 4} more" if len(names) > 4 else ""
         yield Note(f"left on Gloo, as the job asked: {', '.join(names[:4])}{more}; `--as-all-groups` judges them too")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from hangdoctor.analysis.checks import unmatched_p2p
+from hangdoctor.analysis.checks import gpu_waits, unmatched_p2p
 from hangdoctor.analysis.divergence import point
 from hangdoctor.analysis.divergence.comparison import Comparison
 from hangdoctor.analysis.divergence.position import RankPosition
@@ -32,11 +32,13 @@ Explanation = Callable[[CheckContext, list[Wait]], Finding | None]
 
 def find(context: CheckContext, explanations: Sequence[Explanation]) -> Iterator[Finding]:
     for cycle in context.wait_graph.cycles:
-        if all(wait.process.log_is_complete for wait in cycle) and not timeouts.were_given_up([w.call for w in cycle]):
+        is_current = context.replay.predicting or all(wait.process.log_is_complete for wait in cycle)
+        if is_current and not timeouts.were_given_up([wait.call for wait in cycle]):
             specific = next(filter(None, (explain(context, cycle) for explain in explanations)), None)
             finding = specific or _plain_cycle(context, cycle)
             way_out = None if finding.certainty is not Certainty.LIKELY else _way_out(context, cycle)
-            yield replace(finding, details=(*finding.details, way_out)) if way_out else finding
+            more = filter(None, (gpu_waits.host_behind(context, cycle, finding), way_out))
+            yield replace(finding, details=(*finding.details, *more))
             return
 
 

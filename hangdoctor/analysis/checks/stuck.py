@@ -80,7 +80,8 @@ def activity_of_thread(context: CheckContext, process: Process, thread: ThreadSa
     state, kernel_wait = thread_waits.kernel_wait(process, thread.native_id) or ("", "")
     code = labels.line_of(context.sources, thread.stack.frames[0] if thread.stack.frames else None)
     busy = (thread_waits.cpu_share(process, thread.native_id) or 0) > thread_waits.BUSY_SHARE
-    return activities.of_sample(thread, code, state, kernel_wait, busy=busy, on_gpu=bool(process.devices))
+    found = activities.of_sample(thread, code, state, kernel_wait, busy=busy, on_gpu=bool(process.devices))
+    return Activity.STAND_IN_GPU if found is Activity.GPU and process.is_rehearsed else found
 
 
 def _thread_to_show(process: Process) -> ThreadSample | None:

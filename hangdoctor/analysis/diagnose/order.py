@@ -19,6 +19,7 @@ from hangdoctor.analysis.checks import (
     devices,
     exits,
     forks,
+    gpu_waits,
     group_creation,
     races,
     rendezvous,
@@ -67,6 +68,7 @@ CYCLE_EXPLANATIONS: list[cycles.Explanation] = [
     cycles.first_batch,  # it waits for a communicator, so it would pass for a skipped collective or message
     cycles.skipped_collective,  # the source or the history shows the skip
     cycles.queued_behind_message,  # all calls were made, so before any counting
+    gpu_waits.in_cycle,  # the call that would answer a message may be just behind a line that waits
     cycles.surplus_message,  # only counts, which any of the above would upset too
 ]
 _find_cycle = partial(cycles.find, explanations=CYCLE_EXPLANATIONS)

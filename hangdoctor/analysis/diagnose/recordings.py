@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from hangdoctor.analysis.checks import as_nccl, call_mismatch, forks
+from hangdoctor.analysis.checks import as_nccl, call_mismatch, forks, transport
 from hangdoctor.analysis.diagnose import further, order
 from hangdoctor.analysis.findings import describe
 from hangdoctor.analysis.findings.context import CheckContext
@@ -39,6 +39,8 @@ def diagnose(replay: Replay, job: Job | None = None) -> Diagnosis:
     worlds = [world for context in every_context for world in context.worlds]
     explained = bool(findings) or acceptances.explains
     gaps = [*limits.without_stand_in(replay), *replay.gaps, *coverage.gaps(replay, worlds, job, explained=explained)]
+    if not explained:
+        gaps = [*(gap for context in contexts for gap in transport.gaps(context)), *gaps]
     if not findings:
         gaps = limits.of_killed_job(replay, job) or gaps
     diagnosis = _diagnosis(replay, job, worlds, findings, gaps, [*acceptances.notes(), *notes])

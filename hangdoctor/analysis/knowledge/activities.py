@@ -35,6 +35,7 @@ class Activity(Enum):
         "waiting for the GPU",
         "no call holds it up, so a kernel is slow or never ends: see `nvidia-smi` and `dmesg` on its host",
     )
+    STAND_IN_GPU = "waiting for the work on its stand-in GPU", _SLOW
     INPUT = "waiting for input", "answer the prompt by a flag or a variable: nobody can type here"
     RUNNING = "running", _SLOW
     SPINNING = "spinning", "if it is only slow, raise the timeout; otherwise see why this loop never ends"

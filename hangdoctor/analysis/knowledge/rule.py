@@ -46,6 +46,7 @@ QUEUE = WaitRule("calls on one communicator run in the order of issue")
 STREAM = WaitRule("a synchronous call holds back the later calls on its stream")
 # Inferred, since which stream waits is not recorded.
 WAITED_STREAM = WaitRule("a wait holds back the later calls on its stream", inferred=True)
+STREAM_WAIT = WaitRule("a stream that waits for a call, an event or another stream holds back its later calls")
 HOST_WAIT = WaitRule("the host waits for this call")
 GPU_WAIT = WaitRule("a host that synchronises or reads a tensor waits for the calls before it")
 ONE_KERNEL = WaitRule(

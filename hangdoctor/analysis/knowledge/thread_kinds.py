@@ -45,6 +45,11 @@ def is_service(thread: ThreadSample) -> bool:
     return any(thread.stack.passes(file, function) for file, function in SERVICE_FUNCTIONS)
 
 
+def is_anonymous(thread: ThreadSample) -> bool:
+    """It was not started through `threading`, and runs nothing but the standard library."""
+    return thread.name is None and all(frame.package == PYTHON for frame in thread.stack.frames)
+
+
 def is_draining_a_queue(thread: ThreadSample) -> bool:
     """A service thread at work on one of the job's own queues. A `join` on that queue or thread will end."""
     return is_service(thread) and not thread.untimed and any(thread.stack.passes(*each) for each in QUEUE_CONSUMERS)

@@ -1,8 +1,8 @@
 """Whether a call has run to its end: done, pending or unknown. Nothing else in the analysis decides that.
 
 A backend such as NCCL returns before its calls have run, so each answer needs evidence. In order of trust: a wait that
-blocks the host has returned; the host has synchronised with the GPU; the group was destroyed or the process ended
-well; the Flight Recorder's entries.
+blocks the host has returned; the host has synchronised with the GPU or got past a stop for the call; the group was
+destroyed or the process ended well; the Flight Recorder's entries.
 """
 
 from __future__ import annotations
@@ -17,11 +17,12 @@ from hangdoctor.model.evidence import CallFlag
 from hangdoctor.model.ops import BARRIERS
 
 MOST_OPEN_CALLS = 4096  # a device's launch queue is shorter, so older calls have run
+_KNOWN_DONE = (State.COMPLETED | State.OUTWAITED).value
 
 
 def of(call: Call) -> Completion:
     process = call.process
-    if call.state & State.COMPLETED or _returned_after_blocking(call):
+    if call.state & _KNOWN_DONE or _returned_after_blocking(call):
         return Completion.DONE
     if not call.rules.queued or call.flags & CallFlag.CAPTURED:
         return Completion.UNKNOWN
@@ -54,8 +55,10 @@ def open_calls(process: Process) -> list[Call]:
     """The calls on a backend that queues which are not known to be done, oldest first."""
     history = process.history
     captured = history["flags"] & CallFlag.CAPTURED.value != 0
-    rows = np.flatnonzero((history["id"] > _all_done_up_to(process)) & ~history.having(State.COMPLETED) & ~captured)
-    calls = process.calls(rows[-MOST_OPEN_CALLS:])
+    rows = np.flatnonzero((history["id"] > _all_done_up_to(process)) & ~history.having(_KNOWN_DONE) & ~captured)
+    stopped_for = [call for stops in process.streams.newest_stops.values() for call in stops]
+    older = rows[:-MOST_OPEN_CALLS]
+    calls = process.calls(np.concatenate((older[np.isin(history["id"][older], stopped_for)], rows[-MOST_OPEN_CALLS:])))
     return [call for call in calls if call.rules.queued and of(call) is not Completion.DONE]
 
 

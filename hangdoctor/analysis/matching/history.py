@@ -40,6 +40,7 @@ class State(IntFlag):
     COMPLETED = 1 << Mark.COMPLETED
     ENDING_BATCH = 1 << Mark.ENDING_BATCH
     ENDED_BATCH = 1 << Mark.ENDED_BATCH
+    OUTWAITED = 1 << 14  # a host that stopped for it has gone on
 
 
 def is_waited(state: Any) -> Any:
@@ -78,7 +79,7 @@ class History:
             return
         calls = marks["call"].copy()
         rows = np.minimum(self["id"].searchsorted(calls), self.size - 1)
-        kinds = marks["kind"] * (self["id"][rows] == calls)
+        kinds = marks["kind"] * ((self["id"][rows] == calls) & (marks["kind"] <= Mark.ENDED_BATCH.value))
         for kind in (np.flatnonzero(np.bincount(kinds)[1:]) + 1).tolist():
             chosen = np.flatnonzero(kinds == kind)  # and a call that is waited for has returned
             self["state"][rows[chosen]] |= np.uint16(1 << kind | (kind == Mark.WAITING) << Mark.RETURNED)
@@ -86,6 +87,11 @@ class History:
                 first = chosen[self["wait_id"][rows[chosen]] == 0][::-1]
                 self["wait_id"][rows[first]] = marks["id"][first]
                 self["wait_thread"][rows[first]] = marks["thread"][first]
+
+    def mark_outwaited(self, calls: Table) -> None:
+        if self.size:
+            rows = np.minimum(self["id"].searchsorted(calls), self.size - 1)
+            self["state"][rows[self["id"][rows] == calls]] |= np.uint16(State.OUTWAITED)
 
     def row(self, call: int) -> int | None:
         row = int(np.searchsorted(self["id"], call))

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter, deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from hangdoctor.analysis.knowledge import thread_kinds
 from hangdoctor.analysis.matching.completion_reports import CompletionReports
 from hangdoctor.analysis.matching.history import History
+from hangdoctor.analysis.matching.stream_log import StreamLog
 from hangdoctor.analysis.matching.trace_log import TraceLog
 from hangdoctor.model import facts
 from hangdoctor.model.evidence import Mark, Site, Table, Track
@@ -34,10 +36,11 @@ class OpenWait:
 
 
 class ProcessLog:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, *, keeps_all: bool = False) -> None:
         self.name = name
         self.history = History()
         self.traces = TraceLog()
+        self.streams = StreamLog(keeps_all=keeps_all)
         self.started: facts.Started | None = None
         self.script_ended: facts.ScriptEnded | None = None
         self.exiting: facts.Exiting | None = None
@@ -62,6 +65,7 @@ class ProcessLog:
         self.failed_waits: list[OpenWait] = []
         self.polls: dict[int, tuple[int, Stack | None]] = {}  # by call: how often it was noted, and where
         self.newest: dict[int, int] = {}  # by thread: its newest call or mark
+        self.newest_fact: dict[int, int] = {}  # by thread: the newest fact that shows it to have moved
         self.last_id = 0  # of anything that it did
         self.lost_before = 0  # some calls below this id are missing
         self.counts: Counter[CallKey] = Counter()
@@ -70,6 +74,11 @@ class ProcessLog:
 
     def observes(self, what: str) -> bool:
         return self.started is not None and what in self.started.observes
+
+    @property
+    def is_rehearsed(self) -> bool:
+        """Whether it ran on stand-in GPUs, with no network."""
+        return self.observes("stand-in")
 
     def env_int(self, name: str) -> int | None:
         """The value of an environment variable at its start, if that is a whole number."""
@@ -105,6 +114,8 @@ class ProcessLog:
         rows = self.history.extend(track)
         self.history.mark(track.marks)
         self.traces.take_track(track)
+        if self.observes("streams"):
+            self.history.mark_outwaited(self.streams.take_track(track))
         self.completions.snapshots.clear()
         if len(self.counts) < MOST_SITES:
             for site, count in zip(track.sites, np.bincount(track.calls["site"]).tolist(), strict=False):
@@ -167,7 +178,7 @@ class ProcessLog:
             case facts.Raised():
                 self.errors.append(fact)
             case facts.Sampled():
-                self.samples.append(fact)
+                self.samples.append(_without_stand_in(fact) if self.is_rehearsed else fact)
             case facts.Vitals():
                 self.vitals.append(fact)
             case facts.ModelWrapped():
@@ -188,6 +199,8 @@ class ProcessLog:
                 self._take_store(fact)
         if isinstance(fact, _OWN_DOINGS):
             self.last_id = max(self.last_id, fact.at)
+        if isinstance(fact, (*_OWN_DOINGS, facts.Exiting, facts.Raised)):
+            self.newest_fact[fact.thread] = max(self.newest_fact.get(fact.thread, 0), fact.at)
 
     def _take_store(self, fact: facts.StoreUsed) -> None:
         if fact.action == "set":
@@ -201,6 +214,11 @@ class ProcessLog:
 
 
 _OWN_DOINGS = (facts.GroupOpening, facts.GroupOpened, facts.GroupClosing, facts.GroupClosed, facts.StoreUsed)
+
+
+def _without_stand_in(sample: facts.Sampled) -> facts.Sampled:
+    """Its threads play the GPU and NCCL, which have no Python on them in a real run."""
+    return replace(sample, threads=tuple(each for each in sample.threads if not thread_kinds.is_anonymous(each)))
 
 
 def _last(mask: Table) -> int:

@@ -28,8 +28,7 @@ class WorldRegistry:
         if isinstance(fact, facts.GroupNamed):
             self._named(membership, fact)
         elif isinstance(fact, facts.GroupOpened):
-            membership.opened = fact
-            membership._rules.clear()
+            membership.take_opened(fact)
             if fact.fingerprint is not None and membership.world is not None:
                 self._sort_by_fingerprint(membership, fact.fingerprint)
             if membership.ready and membership.group is None and membership.world_membership is None:

@@ -91,7 +91,7 @@ class Replay:
                 yield original, copy
 
     def _process(self, name: str) -> Process:
-        return self.processes.get(name) or self.processes.setdefault(name, Process(name))
+        return self.processes.get(name) or self.processes.setdefault(name, Process(name, keeps_all=self.predicting))
 
     def _moved(self, seen: bool) -> None:
         self.progress, self.completions = self.progress + seen, self.completions + seen
@@ -240,6 +240,7 @@ class Replay:
         yield from (wait.call for wait in (*process.waits.values(), *process.failed_waits))
         yield from (call for fact in process.unordered for call in (fact.call, fact.earlier_call))
         yield from process.polls
+        yield from (call for stops in process.streams.newest_stops.values() for call in stops)
         for queue in self.peer_queues.values():
             for side in (SENDS, RECEIVES):
                 if queue.process(side) is process:

@@ -29,6 +29,7 @@ class HostWait:
     timeout_s: float | None = None
     unrecorded: bool = False
     failed: bool = False
+    on_gpu: bool = False  # the line reads a tensor or synchronises, and the call is in the way
 
 
 def host_waits(process: Process) -> list[HostWait]:
@@ -41,9 +42,28 @@ def host_waits(process: Process) -> list[HostWait]:
         call = process.call(wait.call)
         if call and not completion.is_done(call) and not _recovered(process, call, wait.id):
             waits.append(HostWait(call.wait_thread, call, wait.stack or call.stack, wait.timeout_s, failed=True))
+    waits += host_stops(process)
     for thread in process.newest.keys() - {wait.thread for wait in waits}:
-        waits += _unrecorded(process, thread)
+        waits += [wait for wait in _unrecorded(process, thread) if not _would_have_left_a_mark(wait)]
     return waits
+
+
+def host_stops(process: Process) -> list[HostWait]:
+    """The recorded stops that nothing shows to be over. A stop has no closing mark."""
+    waits = []
+    for thread, stops in process.streams.newest_stops.items():
+        stack = _stack_of(process, thread)
+        for stop in stops.values():
+            seen_elsewhere = stack is not None and stop.stack is not None and stack.user[:1] != stop.stack.user[:1]
+            call = None if seen_elsewhere or process.newest_fact.get(thread, 0) > stop.id else process.call(stop.call)
+            if call and not completion.is_done(call):
+                waits.append(HostWait(thread, call, stop.stack, on_gpu=True))
+    return waits
+
+
+def _would_have_left_a_mark(wait: HostWait) -> bool:
+    rules = wait.call.rules
+    return wait.unrecorded and rules.queued and not rules.wait_blocks_host and wait.call.process.observes("streams")
 
 
 def _recovered(process: Process, call: Call, failed_at: int) -> bool:

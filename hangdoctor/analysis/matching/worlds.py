@@ -111,6 +111,7 @@ class Membership:
     closed: bool = False
     names: Counter[tuple[object, ...]] = field(default_factory=Counter)  # for a world: the groups made in it
     _rules: dict[str | None, BackendRules] = field(default_factory=dict)
+    _recorded_rules: dict[str | None, BackendRules] = field(default_factory=dict)
 
     @property
     def members(self) -> Sequence[int]:
@@ -143,25 +144,53 @@ class Membership:
 
     @property
     def stays_gloo(self) -> bool:
-        asked_for_gloo = backends.by_name(self.opening.backend) is backends.GLOO
-        return self.world_membership is not None and asked_for_gloo and not self.judging.as_all_groups
+        """A rehearsed job has the backends that it will have on the cluster, even in its default group."""
+        asked_for_gloo = self.world_membership is not None and backends.by_name(self.opening.backend) is backends.GLOO
+        return (asked_for_gloo or self.process.is_rehearsed) and not self.judging.as_all_groups
 
     def rules(self, device_type: str | None) -> BackendRules:
+        """Those by which it is judged."""
         if device_type not in self._rules or self.opened is None:
             self._rules[device_type] = self._choose(device_type)
         return self._rules[device_type]
 
+    def recorded_rules(self, device_type: str | None) -> BackendRules:
+        """Those of the backend on which it ran, whatever `--as nccl` asks for."""
+        if device_type not in self._recorded_rules or self.opened is None:
+            in_world = self.world_membership or self
+            self._recorded_rules[device_type] = backends.recorded(
+                *self._backend(device_type),
+                self.process.started,
+                bound=self.has_device_id or in_world.has_device_id,
+                world=in_world is self,
+            )
+        return self._recorded_rules[device_type]
+
+    def take_opened(self, fact: facts.GroupOpened) -> None:
+        self.opened = fact
+        self._rules.clear()
+        self._recorded_rules.clear()
+
     def _choose(self, device_type: str | None) -> BackendRules:
-        in_world, started = self.world_membership or self, self.process.started
-        listed = list(self.opened.backends if self.opened and self.opened.backends else self._asked_for())
-        _, name, cls = next((each for each in listed if each[0] == device_type), listed[-1])
-        bound = self.has_device_id or in_world.has_device_id
-        rules = backends.recorded(name, cls, started, bound=bound, world=in_world is self)
-        if self.judging.as_nccl and rules is backends.GLOO and not self.stays_gloo:
-            version = backends.release(self.judging.as_torch or (started and started.torch) or None)
-            rules = backends.profile(version, bound=bound or self.judging.as_device_id, world=in_world is self)
+        in_world, started, judging = self.world_membership or self, self.process.started, self.judging
+        rules = self.recorded_rules(device_type)
+        if judging.as_nccl and rules is backends.GLOO and not self.stays_gloo:
+            version = backends.release(judging.as_torch or (started and started.torch) or None)
+            bound = self.has_device_id or in_world.has_device_id or judging.as_device_id
+            rules = backends.profile(version, bound=bound, world=in_world is self)
             rules = replace(rules, cpu_tensors=True, shares_gpus=True)
+        elif started and self.process.is_rehearsed and (judging.as_torch or judging.as_device_id):
+            name, cls = self._backend(device_type)
+            if judging.as_torch:  # which class serves that name depends on the release
+                cls, started = None, replace(started, torch=judging.as_torch)
+            bound = judging.as_device_id or any(each.opening.device_id is not None for each in (self, in_world))
+            rules = backends.recorded(name, cls, started, bound=bound, world=in_world is self)
         return rules if in_world is self or in_world.rules("cuda").non_members_split else backends.without_splits(rules)
+
+    def _backend(self, device_type: str | None) -> tuple[str, str | None]:
+        """Its name and its class."""
+        listed = list(self.opened.backends if self.opened and self.opened.backends else self._asked_for())
+        return next((each for each in listed if each[0] == device_type), listed[-1])[1:]
 
     def _asked_for(self) -> Sequence[tuple[str, str, str | None]]:
         """Until it is open, its backend is the one that was asked for, or else the world's."""
@@ -175,8 +204,8 @@ class Membership:
 class Process(ProcessLog):
     """A recorded process, with the groups that it has made, through which its calls can be understood."""
 
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
+    def __init__(self, name: str, *, keeps_all: bool = False) -> None:
+        super().__init__(name, keeps_all=keeps_all)
         self.memberships: dict[int, Membership] = {}  # by the process's own number for the group
 
     @property

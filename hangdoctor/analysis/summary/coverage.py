@@ -115,7 +115,7 @@ def _was_cut(process: Process, world: World) -> bool:
 def _of_job(replay: Replay, job: Job, rescaled: list[World]) -> Iterator[Gap]:
     restarted = {process for world in rescaled for process in world.ranks}
     crash = next((each.crash for each in replay.processes.values() if each.crash and each not in restarted), None)
-    reasons = {each.completions.reason for each in replay.processes.values()} - {None}
+    reasons = {each.completions.reason for each in replay.processes.values() if not each.is_rehearsed} - {None}
     if reasons and job.ended == Ending.TIMEOUT:
         help = "run it with `NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=COLL`, and pass that log too"
         yield Gap(f"it is not known which NCCL calls have completed, since {min(map(str, reasons))}", help)

@@ -66,6 +66,9 @@ def _pending(replay: Replay, process: Process) -> Iterator[tuple[Hashable, bool]
                 yield (process.name, newest), unanswered and completion.is_pending(call) and call.is_awaited
         elif call.id == process.history["id"][-1] and call.wait_is_unobservable and not call.state & State.WAITED:
             yield (process.name, newest), unanswered and bool(call.flags & CallFlag.INTERNAL)
+    for stop in thread_waits.host_stops(process):
+        lags = stop.call.sequence >= 0 and replay.sequences[stop.call.sequence].lags(stop.call.index)
+        yield (process.name, process.newest[stop.thread]), lags and completion.is_pending(stop.call)
     for call in completion.oldest_pending(process):
         yield (process.name, "pending", call.id), False
     for membership in process.memberships.values():

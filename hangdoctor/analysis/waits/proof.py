@@ -141,7 +141,8 @@ def _stands_still(process: Process, wait_graph: WaitGraph, stuck: set[WaitStep],
     held_up = any(step.on_gpu for step in own if step in stuck) or any(call.is_awaited for call in calls)
     if process.sample is None or not held_up:
         return False
-    behind = [each.thread for each in process.sample.threads if thread_waits.may_wait_for_gpu(process, each)]
+    unmarked = () if process.observes("streams") else process.sample.threads
+    behind = [each.thread for each in unmarked if thread_waits.may_wait_for_gpu(process, each)]
     callers = {call.thread for call in calls} | {each.thread for each in process.sample.threads if _is_main(each)}
     waiting = [step for step in own if step.thread is not None]
     guessed = [WaitStep(process, thread=thread, on_gpu=True) for thread in behind if thread in callers - {None}]

@@ -34,6 +34,7 @@ class WaitStep:
     stack: Stack | None = None
     unrecorded: bool = False  # the wait shows only in its thread's stack
     on_gpu: bool = False  # its thread waits for the GPU, and may spin as it does
+    on_stream: bool = False  # a stream waits, as the line in `stack` has asked
     callback: bool = False  # a future's callback runs once it is taken
     failed: bool = False
     timeout_s: float | None = None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,6 +11,7 @@ from hangdoctor.analysis.knowledge import thread_kinds
 from hangdoctor.analysis.knowledge.rule import BlockingCondition, WaitRule
 from hangdoctor.analysis.matching import thread_waits
 from hangdoctor.analysis.matching.worlds import Call, Membership, Process, World
+from hangdoctor.analysis.waits.cycle_search import last_cycles
 from hangdoctor.analysis.waits.lowering import Lowered
 from hangdoctor.analysis.waits.solver import Absent, WaitStep, binds, unfinished
 from hangdoctor.model.grouping import group_by
@@ -25,6 +26,7 @@ class MissingRanks:
     rule: WaitRule
     mismatched: bool  # the calls there differ, so nobody's arrival would help
     any_of: bool  # one of them would be enough
+    arrivals: Mapping[Absent, WaitStep]  # of those that have made the call, which something holds back
 
     @property
     def ranks(self) -> list[int]:
@@ -110,7 +112,31 @@ class WaitGraph:
 
     def waits_of_missing(self, wait: Wait) -> list[list[Wait]]:
         """Of each rank that it lacks and that waits elsewhere, the waits, oldest first."""
-        return [self.by_process[each] for each in wait.missing.processes if each in self.by_process]
+        found = []
+        for absent in wait.missing.on:
+            if absent.process is not None and self._is_held_up(wait.missing, absent):
+                holding = {each for each, _ in self.holding_up(wait.missing, absent)}
+                own = self.by_process[absent.process]
+                found.append([each for each in own if each in holding] or own)
+        return found
+
+    def holding_up(self, missing: MissingRanks, absent: Absent) -> Iterator[tuple[Wait, list[WaitStep]]]:
+        """Where streams are recorded: the waits that keep the rank from coming.
+
+        Each comes with the nearest steps, if any, in which a line makes the host and a stream wait for it.
+        """
+        todo: list[tuple[WaitStep, WaitStep | None, WaitStep | None]]
+        todo = [(step, None, None) for step in self._held(missing, absent) or ()]
+        seen = set()
+        while todo:
+            step, on_host, on_stream = todo.pop()
+            if step not in seen:
+                seen.add(step)
+                if step in self._by_step:
+                    yield self._by_step[step], [line for line in (on_host, on_stream) if line]
+                for need in self._own_needs(step):
+                    stops = step.on_gpu and need.thread is None  # and does not merely come after another stop
+                    todo.append((need, step if stops else on_host, step if step.on_stream else on_stream))
 
     @cached_property
     def needed(self) -> set[Process | None]:
@@ -120,7 +146,7 @@ class WaitGraph:
     def by_process(self) -> dict[Process, list[Wait]]:
         """Oldest first. A process whose main thread is busy outside communication does not count as waiting."""
         grouped = group_by(self.waits, lambda wait: wait.process)
-        return {process: waits for process, waits in grouped.items() if not _main_is_elsewhere(process, waits)}
+        return {each: own for each, own in grouped.items() if not _main_is_elsewhere(each, (w.step for w in own))}
 
     @cached_property
     def blocking_ranks(self) -> dict[Absent, list[Wait]]:
@@ -128,30 +154,67 @@ class WaitGraph:
         found: dict[Absent, list[Wait]] = defaultdict(list)
         for wait in {wait.missing: wait for waits in self.by_process.values() for wait in reversed(waits)}.values():
             for absent in wait.missing.on:
-                if absent.process not in self.by_process:
+                if not self._is_held_up(wait.missing, absent):
                     found[absent].append(wait)
         return dict(found)
 
     @cached_property
     def cycles(self) -> list[list[Wait]]:
         """The waits of each cycle that leads to no other cycle, since the other one would be the cause."""
-        edges: dict[object, list[object]] = {}
-        for process, waits in self.by_process.items():
-            edges[process] = [wait.missing for wait in waits]
-            for wait in waits:
-                if wait.missing not in edges:
-                    sure = [absent.process for absent in wait.missing.on if absent.certain]
-                    open_ended = wait.missing.any_of and not all(other in self.by_process for other in sure)
-                    edges[wait.missing] = [] if open_ended else [other for other in sure if other in self.by_process]
-        cycles, leads_to_cycle = [], set()
-        for component in _components(edges):
-            beyond = any(other in leads_to_cycle for node in component for other in edges[node])
-            if beyond or len(component) > 1:
-                leads_to_cycle |= component
-            if len(component) > 1 and not beyond:
-                inside = [process for process in self.by_process if process in component]
-                cycles.append([wait for each in inside for wait in self.by_process[each] if wait.missing in component])
-        return cycles
+        edges: dict[object, Sequence[object]] = {}
+        todo: list[object] = list(reversed(self.by_process))
+        while todo:
+            if (node := todo.pop()) not in edges:
+                edges[node] = self._successors(node)
+                todo += reversed(edges[node])
+        waits = [wait for own in self.by_process.values() for wait in own]
+        return [
+            [wait for wait in waits if wait.missing in nodes and (wait.process in nodes or wait.step in nodes)]
+            for nodes in last_cycles(edges)
+        ]
+
+    def _successors(self, node: object) -> Sequence[object]:
+        """Any wait of a process may be why it does not come. Where streams are recorded, its steps say which is."""
+        if isinstance(node, Process):
+            return [wait.missing for wait in self.by_process[node]]
+        if isinstance(node, WaitStep):
+            return [self._by_step[node].missing] if node in self._by_step else self._own_needs(node)
+        assert isinstance(node, MissingRanks)
+        sure = [absent for absent in node.on if absent.certain]
+        held_up = [absent for absent in sure if self._is_held_up(node, absent)]
+        if node.any_of and len(held_up) < len(sure):
+            return []
+        found: list[object] = []
+        for absent in held_up:
+            found += self._held(node, absent) or [absent.process]
+        return found
+
+    def _is_held_up(self, missing: MissingRanks, absent: Absent) -> bool:
+        return absent.process in self.by_process and self._held(missing, absent) != []
+
+    def _held(self, missing: MissingRanks, absent: Absent) -> list[WaitStep] | None:
+        """The steps that the rank must take before it comes, or None if that is not known."""
+        if absent.process is None or not absent.process.observes("streams"):
+            return None
+        if absent in missing.arrivals:
+            return [missing.arrivals[absent]]
+        return None if self.replay.predicting else self._standing.get(absent.process, [])
+
+    @cached_property
+    def _standing(self) -> dict[Process | None, list[WaitStep]]:
+        """The steps in which hosts are stuck, of the processes whose main thread does not run on."""
+        steps = (step for step in self.steps if step.thread is not None and step in self.stuck)
+        grouped = group_by(steps, lambda step: step.process)
+        return {each: own for each, own in grouped.items() if each and not _main_is_elsewhere(each, own)}
+
+    @cached_property
+    def _by_step(self) -> dict[WaitStep, Wait]:
+        return {wait.step: wait for wait in self.waits}
+
+    def _own_needs(self, step: WaitStep) -> list[WaitStep]:
+        """The steps of its own process that hold it back."""
+        own = ((need, why) for need, why in step.needs if need is not step.sync_point)
+        return [need for need, why in own if isinstance(need, WaitStep) and self._holds(need, why)]
 
     def _holds(self, need: WaitStep | Absent, why: WaitRule) -> bool:
         holding = not self._may_come(need) if isinstance(need, Absent) else need in self.stuck
@@ -161,7 +224,8 @@ class WaitGraph:
         holding = [(need, why) for need, why in sync_point.needs if self._holds(need, why)]
         on = [need if isinstance(need, Absent) else _on_its_way(need) for need, _ in holding]
         ranks = tuple(absent for absent in on if absent.rank is not None)
-        return MissingRanks(ranks, holding[0][1], len(ranks) < len(on), sync_point.any_of)
+        arrivals = {absent: need for absent, (need, _) in zip(on, holding, strict=True) if isinstance(need, WaitStep)}
+        return MissingRanks(ranks, holding[0][1], len(ranks) < len(on), sync_point.any_of, arrivals)
 
 
 def _on_its_way(arrival: WaitStep) -> Absent:
@@ -169,41 +233,8 @@ def _on_its_way(arrival: WaitStep) -> Absent:
     return Absent(arrival.subject.rank, arrival.process)
 
 
-def _main_is_elsewhere(process: Process, waits: list[Wait]) -> bool:
+def _main_is_elsewhere(process: Process, steps: Iterable[WaitStep]) -> bool:
     main = thread_waits.main_thread(process)
     if main is None or not process.samples[-1].inside or thread_kinds.is_passive(main):
         return False
-    return all(wait.step.thread not in (None, main.thread) for wait in waits) and main.thread is not None
-
-
-def _components(edges: dict[object, list[object]]) -> Iterator[set[object]]:
-    """Tarjan's strongly connected components, without recursion. Each comes after those that it leads to.
-
-    networkx has this, but importing it would slow the start of every report.
-    """
-    order: dict[object, int] = {}
-    low: dict[object, int] = {}
-    open_nodes: list[object] = []
-    for start in edges:
-        path = [] if start in order else [(start, iter(edges[start]))]
-        while path:
-            node, successors = path[-1]
-            if node not in order:
-                order[node] = low[node] = len(order)
-                open_nodes.append(node)
-            for other in successors:
-                if other not in order:
-                    path.append((other, iter(edges[other])))
-                    break
-                low[node] = min(low[node], low.get(other, low[node]))
-            else:
-                path.pop()
-                if path:
-                    low[path[-1][0]] = min(low[path[-1][0]], low[node])
-                if low[node] == order[node]:
-                    component = set()
-                    while node not in component:
-                        component.add(open_nodes.pop())
-                    for member in component:
-                        del low[member]
-                    yield component
+    return all(step.thread not in (None, main.thread) for step in steps) and main.thread is not None
