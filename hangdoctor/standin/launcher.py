@@ -127,7 +127,7 @@ def _become_rank(rank: int, size: int, torch: Any) -> None:
         os.nice(NICENESS)
     _describe_rank(rank, size)
     # Ranks that were started apart draw different numbers, and some hangs come from just that.
-    torch.seed()
+    torch.default_generator.seed()
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
 
