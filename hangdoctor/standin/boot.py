@@ -10,7 +10,7 @@ from typing import Any
 from . import imports
 
 # Each has an `install()`. They run in this order.
-PARTS = ("recording", "devices", "tensors", "storages", "streams", "backend", "dispatch")
+PARTS = ("recording", "devices", "tensors", "factories", "storages", "stream_classes", "groups", "dispatch")
 options: dict[str, Any] = {}  # of this rehearsal, as the supervisor wrote them
 
 
