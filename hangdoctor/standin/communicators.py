@@ -99,7 +99,7 @@ def through_first(channel: Channel, own: bytes, answer: Callable[[list[bytearray
 
 class Communicator:
     def __init__(self, store: Any, key: str, rank: int, size: int, gpu: int) -> None:
-        """Blocks the host until all its ranks have come. As in NCCL, the first one says through the store where it is."""
+        """Blocks the host until all its ranks have come. As in NCCL, they find the first one through the store."""
         self.rank, self.queue = rank, streams.CallQueue(gpu)
         self._counts: Counter[str] = Counter()
         self._connected: set[tuple[int, int]] = set()

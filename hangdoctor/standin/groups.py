@@ -5,7 +5,7 @@ A group can only hold a backend that was written in C++, so it gets a placeholde
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -36,9 +36,9 @@ def _get_backend(original: Any, group: Any, device: Any) -> Any:
     return (placement.index_of(device) is not None and backend.of(group)) or original(group, device)
 
 
-def _start_coalescing(original: Any, group: Any, device: Any) -> None:
+def _start_coalescing(original: Any, group: Any, device: Any) -> Any:
     own = backend.of(group) if placement.index_of(device) is not None else None
-    return own.start_batch() if own else original(group, device)  # type: ignore[no-any-return]
+    return own.start_batch() if own else original(group, device)
 
 
 def _end_coalescing(original: Any, group: Any, device: Any) -> Any:
@@ -104,14 +104,15 @@ def install() -> None:
     c10d._NCCL_AVAILABLE = True
     c10d.default_pg_nccl_timeout = dist.constants.default_pg_nccl_timeout = backend.TIMEOUT
     patches.around(c10d, "_create_process_group_wrapper")(_wrap_for_debugging)
-    for name, replacement in {
+    replacements: dict[str, Callable[..., Any]] = {
         "_register_backend": _register_backend,
         "_get_backend": _get_backend,
         "get_backend": _get_backend,
         "_start_coalescing": _start_coalescing,
         "_end_coalescing": _end_coalescing,
         "split_group": _split_group,
-    }.items():
+    }
+    for name, replacement in replacements.items():
         patches.around(ProcessGroup, name)(replacement)
     for name in (
         "shutdown",

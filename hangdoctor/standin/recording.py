@@ -46,7 +46,7 @@ def fact(kind: str, **fields: Any) -> None:
 
 def here() -> list[list[Any]]:
     """The caller's stack, as facts hold one."""
-    return _module("frames").here() if recorder() else []  # type: ignore[no-any-return]
+    return _module("frames").here() if recorder() else []
 
 
 def newest_call() -> int:
@@ -80,7 +80,7 @@ def _event(kind: str, call: int, stack: int, value: int) -> None:
 def report_pending(pending_of: Callable[[Any], list[tuple[int, int]] | None]) -> None:
     """Take the place of NCCL's Flight Recorder.
 
-    `pending_of` gets a process group, and gives the times of the first and the last call of each run of unfinished ones.
+    `pending_of` gives, for a group, the times of the first and the last call of each run of unfinished ones.
     """
 
     class StandInReporter:

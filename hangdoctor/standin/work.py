@@ -162,14 +162,15 @@ def _calling(original: Any) -> Callable[..., Any]:
 
 
 def install() -> None:
-    for name, ours in {
+    methods: dict[str, Callable[..., Any]] = {
         "wait": StandInWork._wait,
         "synchronize": StandInWork._block_stream,
         "block_current_stream": StandInWork._block_stream,
         "is_completed": StandInWork._is_completed,
         "get_future": StandInWork._future,
         "boxed": hand_out,
-    }.items():
+    }
+    for name, ours in methods.items():
         _replace(dist.Work, name, _for_our_handles(ours))
     for name in list(vars(_native.ProcessGroup)):
         if name.lstrip("_").startswith((*_METHODS, "send", "recv", "barrier", "monitored_barrier")):

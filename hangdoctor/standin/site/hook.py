@@ -7,7 +7,7 @@ def _start_stand_in():
     import sys
 
     name, folder = "_hangdoctor_standin", os.path.dirname(os.path.abspath(__file__))
-    if sys.version_info[:2] >= (3, 10) and name not in sys.modules:  # noqa: UP036
+    if sys.version_info[:2] >= (3, 10) and name not in sys.modules:
         package = sys.modules[name] = type(sys)(name)
         package.__path__ = [os.path.join(folder, "modules", "standin")]
         __import__(name + ".boot", fromlist=["start"]).start(folder)
