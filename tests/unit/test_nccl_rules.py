@@ -1,15 +1,13 @@
 """NCCL's profiles, and which of them a recording gets."""
 
-import random
 from dataclasses import replace
 
 import pytest
 
 from hangdoctor.analysis.diagnose import recordings
 from hangdoctor.analysis.knowledge import backends
-from hangdoctor.analysis.matching import recording_prefix
 from hangdoctor.model import facts
-from hangdoctor.model.diagnosis import Certainty, Ending, Job, Verdict
+from hangdoctor.model.diagnosis import Certainty, Verdict
 from hangdoctor.settings import Judging
 from tests.support import programs
 from tests.support.histories import History, blamed, diagnose, kinds, lines, replayed
@@ -209,19 +207,3 @@ def test_only_one_hosts_restart_counts_tell_worlds_apart(hosts, worlds):
     found = replayed(history.evidence()).registry.worlds
 
     assert (len(found), found[-1].id.attempt) == (worlds, 1)
-
-
-@pytest.mark.parametrize(("healthy_calls", "expected"), [(2, ["wait-cycle"]), (8, [])], ids=["within", "beyond"])
-@pytest.mark.parametrize("seed", range(10))
-def test_the_limit_of_calls_is_the_same_however_the_logs_are_read(monkeypatch, seed, healthy_calls, expected):
-    monkeypatch.setattr(recording_prefix, "PREDICTED_CALLS", 6)
-    crossed = [[recv(1 - rank, handle="r"), send(1 - rank), wait("r")] for rank in range(2)]
-    history = History(program(*([all_reduce()] * healthy_calls + ops for ops in crossed))).finished()
-    whole, in_pieces = (
-        recordings.diagnose(replayed(*pieces, judging=PROFILES["LAZY"]), Job(Ending.EXITED, 0))
-        for pieces in ([history.evidence()], history.pieces(random.Random(seed)))
-    )
-
-    assert kinds(whole) == expected
-    assert (in_pieces.findings, in_pieces.notes, in_pieces.verdict) == (whole.findings, whole.notes, whole.verdict)
-    assert any("calls of each rank" in note.message for note in whole.notes) == (not expected)

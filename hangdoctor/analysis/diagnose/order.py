@@ -112,9 +112,10 @@ WHILE_RUNNING: list[Check] = [call_mismatch.find_passed, tags.find]
 NOTES: list[Callable[[CheckContext], Iterator[Note]]] = [group_creation.notes, races.notes, unwaited.notes]
 
 # In a run that passed on Gloo, under `--as nccl`. The order and its reasons are those of CAUSES.
+PREDICTED_HANGS: list[Check] = [group_creation.find, _find_cycle, exits.find]
 AS_NCCL: list[Check] = [
     partial(as_nccl.find_forbidden, checks=[devices.find, races.find, tags.find]),
-    partial(as_nccl.find_hang, checks=[group_creation.find, _find_cycle, exits.find]),
+    partial(as_nccl.find_hang, checks=PREDICTED_HANGS),
 ]
 
 # In logs: a message names the fault. These also add to what a recording shows.

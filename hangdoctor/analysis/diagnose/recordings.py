@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from hangdoctor.analysis.checks import as_nccl, call_mismatch, forks, transport
 from hangdoctor.analysis.diagnose import further, order
 from hangdoctor.analysis.findings import describe
 from hangdoctor.analysis.findings.context import CheckContext
 from hangdoctor.analysis.knowledge import thread_kinds
+from hangdoctor.analysis.knowledge.rule import BlockingCondition
 from hangdoctor.analysis.matching import completion
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.matching.worlds import Process, World
@@ -29,11 +31,13 @@ def diagnose(replay: Replay, job: Job | None = None) -> Diagnosis:
     if not found:
         notes += [note for context in contexts for note in _caught_failures(context)]
     notes += [*coverage.notes(replay), *rehearsed.notes(replay)]
-    if replay.recording_prefix is not None and not found:
-        prediction = replay.prediction()
-        for context in _sure(_contexts(prediction, job)):
-            found += [(context, each) for each in acceptances.sift(order.first_findings(order.AS_NCCL, context))]
-        notes += as_nccl.notes(prediction, truncated=replay.recording_prefix.truncated)
+    if replay.recording is not None and not found:
+        prediction = replay.prediction(replay.judging)
+        predicted = [(each, order.first_findings(order.AS_NCCL, each)) for each in _sure(_contexts(prediction, job))]
+        found = [(context, each) for context, own in predicted for each in acceptances.sift(own)]
+        groups = as_nccl.left_on_gloo(prediction)
+        hang = _hang_with_all_groups(replay, job) if groups and not any(own for _, own in predicted) else None
+        notes = [*as_nccl.notes(groups, hang), *notes] if hang else [*notes, *as_nccl.notes(groups, None)]
 
     findings = tuple(finding for _, finding in found)
     worlds = [world for context in every_context for world in context.worlds]
@@ -45,6 +49,13 @@ def diagnose(replay: Replay, job: Job | None = None) -> Diagnosis:
         gaps = limits.of_killed_job(replay, job) or gaps
     diagnosis = _diagnosis(replay, job, worlds, findings, gaps, [*acceptances.notes(), *notes])
     return overview.added_to(diagnosis, found[0][0] if found else contexts[0]) if contexts else diagnosis
+
+
+def _hang_with_all_groups(replay: Replay, job: Job | None) -> Finding | None:
+    """One that would always happen if no group were left on Gloo."""
+    contexts = _sure(_contexts(replay.prediction(replace(replay.judging, as_all_groups=True)), job))
+    hangs = (as_nccl.hang_under(BlockingCondition.ALWAYS, context, order.PREDICTED_HANGS) for context in contexts)
+    return next(filter(None, hangs), None)
 
 
 def _up_to_a_limit(

@@ -17,6 +17,7 @@ from hangdoctor.analysis.matching.worlds import Call, Process, World
 from hangdoctor.analysis.waits import lowering
 from hangdoctor.analysis.waits.proof import find_proof
 from hangdoctor.analysis.waits.wait_graph import Wait, WaitGraph
+from hangdoctor.analysis.waits.windows import Playback
 from hangdoctor.model.diagnosis import Certainty, Edge, Excerpt, Finding, Job, Kind, Label, Place
 from hangdoctor.model.grouping import group_by
 from hangdoctor.model.stacks import Frame
@@ -54,12 +55,13 @@ class CheckContext:
 
     @cached_property
     def wait_graph(self) -> WaitGraph:
-        condition = BlockingCondition.ALWAYS if self.replay.predicting else BlockingCondition.UNBUFFERED
-        return self._graph or WaitGraph(lowering.lower(self.replay, self.processes), condition)
+        if self._graph is None and self.replay.predicting:
+            return next(self.playback.stalls(BlockingCondition.ALWAYS))
+        return self._graph or WaitGraph(lowering.lower(self.replay, self.processes))
 
-    def with_condition(self, condition: BlockingCondition) -> CheckContext:
-        """The same calls, under the rules of up to that strength."""
-        return CheckContext(self.replay, self.worlds, self.job, WaitGraph(self.wait_graph.lowered, condition))
+    @cached_property
+    def playback(self) -> Playback:
+        return Playback(self.replay, self.processes)
 
     @cached_property
     def sequences(self) -> list[CollectiveSequence]:

@@ -75,9 +75,8 @@ class CollectiveSequence:
         process = self.group.world.process(rank)
         if process is None or self.reached.get(rank, 0) < position:
             return None
-        rows = process.history.on(self.number)
-        found = rows[process.history["index"][rows] == position]
-        return process.call_at(int(found[-1])) if len(found) else None
+        row = process.history.row_at(self.number, position)
+        return None if row is None else process.call_at(row)
 
     def calls(self, position: int) -> list[Call]:
         return [call for rank in sorted(self.reached) if (call := self.call(rank, position))]

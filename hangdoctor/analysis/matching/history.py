@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from enum import IntFlag
 from typing import Any
 
@@ -54,12 +54,14 @@ class History:
         self.size = 0
         self.total = 0
         self._columns = {name: np.zeros(0, kind) for name, kind in COLUMNS.items()}
+        self._by_position: dict[int, tuple[Table, Table]] = {}  # a cache, by sequence: sorted positions, their rows
 
     def __getitem__(self, column: str) -> Table:
         return self._columns[column][: self.size]
 
     def extend(self, track: Track) -> slice:
         """Add a track's calls, and return their rows."""
+        self._by_position.clear()
         rows = slice(self.size, self.size + len(track.calls))
         if rows.stop > len(self._columns["id"]):
             self._move(np.arange(self.size), max(rows.stop, self.size * 3 // 2))
@@ -101,6 +103,20 @@ class History:
         """One call, in the order of COLUMNS."""
         return [column.item(row) for column in self._columns.values()]
 
+    def rows(self, rows: Table) -> Iterator[tuple[Any, ...]]:
+        """As `values`, for many calls."""
+        return zip(*(column[rows].tolist() for column in self._columns.values()), strict=True)
+
+    def row_at(self, sequence: int, position: int) -> int | None:
+        """Of the newest call at that position of a sequence."""
+        if sequence not in self._by_position:
+            rows = self.on(sequence)
+            rows = rows[np.argsort(self["index"][rows], kind="stable")]
+            self._by_position[sequence] = self["index"][rows], rows
+        positions, rows = self._by_position[sequence]
+        place = int(positions.searchsorted(position, "right")) - 1
+        return int(rows[place]) if place >= 0 and positions[place] == position else None
+
     def having(self, state: int) -> Table:
         """A mask of the calls with any of those bits."""
         return np.asarray(self["state"] & np.uint16(state) != 0)
@@ -123,6 +139,7 @@ class History:
         self._move(np.flatnonzero(keep), 2 * KEPT_CALLS)
 
     def _move(self, rows: Table, capacity: int) -> None:
+        self._by_position.clear()
         for name, old in self._columns.items():
             self._columns[name] = np.zeros(max(capacity, len(rows)), old.dtype)
             self._columns[name][: len(rows)] = old[rows]

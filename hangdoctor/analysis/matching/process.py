@@ -39,7 +39,7 @@ class ProcessLog:
     def __init__(self, name: str, *, keeps_all: bool = False) -> None:
         self.name = name
         self.history = History()
-        self.traces = TraceLog()
+        self.traces = TraceLog(keeps_all=keeps_all)
         self.streams = StreamLog(keeps_all=keeps_all)
         self.started: facts.Started | None = None
         self.script_ended: facts.ScriptEnded | None = None
@@ -105,6 +105,12 @@ class ProcessLog:
             return False
         looked_at = bool(self.vitals) and self.vitals[-1].at > self.last_id
         return self.gone or self.stopped or self.exiting is not None or self.sample is not None or looked_at
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether it might have made more calls, had it been left to run or to be recorded."""
+        by_itself = self.exiting is not None or (self.ended is not None and self.ended.code == 0)
+        return not by_itself or self.crash is not None or not self.log_is_complete
 
     def take_track(self, track: Track) -> slice:
         if track.after_loss:

@@ -15,8 +15,8 @@ from hangdoctor.analysis.knowledge.backends import BackendRules
 from hangdoctor.analysis.matching.collectives import CollectiveSequence
 from hangdoctor.analysis.matching.history import MESSAGE, UNPAIRED, State
 from hangdoctor.analysis.matching.messages import RECEIVES, SENDS, PeerQueue, Route, pair_runs
+from hangdoctor.analysis.matching.packed_recording import PackedRecording
 from hangdoctor.analysis.matching.process import MOST_KEPT
-from hangdoctor.analysis.matching.recording_prefix import RecordingPrefix
 from hangdoctor.analysis.matching.registry import WorldRegistry
 from hangdoctor.analysis.matching.worlds import Call, Group, Membership, Process
 from hangdoctor.model import facts
@@ -49,12 +49,12 @@ class Replay:
         self.mismatches = 0  # rises whenever calls may have disagreed
         self.completions = 0  # rises whenever something has completed, or queued calls have paired off
         self.progress = 0  # rises whenever communication may have moved
-        self.recording_prefix = RecordingPrefix() if judging.as_nccl and not predicting else None
+        self.recording = PackedRecording() if judging.as_nccl and not predicting else None
         self._sequences: dict[tuple[Group, str | None], CollectiveSequence] = {}
 
     def advance(self, evidence: Evidence) -> None:
-        if self.recording_prefix is not None:
-            self.recording_prefix.add(evidence)
+        if self.recording is not None:
+            self.recording.add(evidence)
         for fact in evidence.facts:
             self._take_fact(fact)
         for track in evidence.tracks:
@@ -63,11 +63,12 @@ class Replay:
         self.unreadable |= evidence.unreadable
         self.job = evidence.job or self.job
 
-    def prediction(self) -> Replay:
-        """The first calls, paired by NCCL's rules as if none had run yet."""
-        assert self.recording_prefix is not None
-        replay = Replay(self.judging, predicting=True)
-        replay.advance(self.recording_prefix.evidence())
+    def prediction(self, judging: Judging) -> Replay:
+        """All calls, paired by NCCL's rules as if none had run yet."""
+        assert self.recording is not None
+        replay = Replay(judging, predicting=True)
+        for evidence in self.recording.evidence():
+            replay.advance(evidence)
         return replay
 
     def sequence(self, group: Group, device_type: str | None) -> CollectiveSequence:

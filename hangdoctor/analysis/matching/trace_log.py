@@ -1,4 +1,4 @@
-"""One process's recent traces, and what is known of the older ones. Memory stays bounded."""
+"""One process's recent traces, and what is known of the older ones. Memory stays bounded unless it keeps all."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ MOST_PARTS = 256
 
 
 class TraceLog:
-    def __init__(self) -> None:
+    def __init__(self, *, keeps_all: bool) -> None:
+        self.keeps_all = keeps_all
         self.tracing: facts.Tracing | None = None  # the newest
         self.untraced: list[facts.Untraced] = []
         self.counted: facts.PointsCounted | None = None
@@ -37,7 +38,8 @@ class TraceLog:
         if len(track.traces):
             self._parts.append(track.traces)
             self._size += len(track.traces)
-            if (self._size > 2 * KEPT_CALLS or len(self._parts) > MOST_PARTS) and len(self.rows) > 2 * KEPT_CALLS:
+            crowded = not self.keeps_all and (self._size > 2 * KEPT_CALLS or len(self._parts) > MOST_PARTS)
+            if crowded and len(self.rows) > 2 * KEPT_CALLS:
                 self._keep(self.rows[-KEPT_CALLS:].copy())
 
     def take_fact(self, fact: facts.Tracing | facts.Untraced | facts.PointsCounted) -> None:

@@ -20,6 +20,8 @@ from hangdoctor.model.ops import Signature
 from hangdoctor.model.stacks import Stack
 from hangdoctor.settings import Judging
 
+_BATCHED, _REJECTED = CallFlag.BATCHED.value, State.REJECTED.value  # plain integers are many times as fast
+
 
 @dataclass(eq=False, slots=True)
 class World:
@@ -224,14 +226,15 @@ class Process(ProcessLog):
 
     def call_at(self, row: int) -> Call | None:
         """None for a call on a group that is not known."""
-        site, *values = self.history.values(row)
-        membership = self.memberships.get(site.signature.group)
-        if membership is None or membership.group is None:
-            return None
-        return Call(self, membership, values[0], site, *values[1:])
+        return self._call(*self.history.values(row))
 
     def calls(self, rows: Table | range) -> list[Call]:
-        return [call for row in rows if (call := self.call_at(int(row))) and not call.state & State.REJECTED]
+        calls = (self._call(*values) for values in self.history.rows(np.asarray(rows, np.int64)))
+        return [call for call in calls if call and not call.state & _REJECTED]
+
+    def _call(self, site: Site, call: int, *values: int) -> Call | None:
+        membership = self.memberships.get(site.signature.group)
+        return None if membership is None or membership.group is None else Call(self, membership, call, site, *values)
 
     def calls_before(self, at: int, count: int, thread: int | None = None) -> list[Call]:
         """The last few calls below that id, oldest first."""
@@ -290,7 +293,7 @@ class Call:
 
     @property
     def batched(self) -> bool:
-        return bool(self.flags & CallFlag.BATCHED)
+        return bool(self.flags & _BATCHED)
 
     @property
     def returned(self) -> bool:

@@ -99,13 +99,17 @@ class ProcessLowering:
             else:
                 self._set_up.create(item)
 
+    def forget_taken(self) -> None:
+        self.steps.forget_taken()
+        self._ends = {call: end for call, end in self._ends.items() if not end.taken}
+
     def _issue(self, batch: list[Call]) -> None:
         """On a backend that queues, a call starts after its host, its communicator and its stream have got to it."""
         first, steps = batch[0], self.steps
         rules, signature, thread = first.rules, first.signature, first.thread
         if not rules.queued:
             for call in batch:
-                steps.arrive(self.sync_points.key(call), thread, call)
+                self.sync_points.arrive_for(call, steps.add(call, steps.host(thread)))
                 if call.signature.is_async is False or (call.flags & CallFlag.INTERNAL and not call.signature.label):
                     self._wait(call, thread, rule.STREAM)
             return
@@ -123,7 +127,7 @@ class ProcessLowering:
             start.needs.append((self._queues[device], rules.one_kernel))
         finishes = []
         for call in batch:
-            self.sync_points.arrive(self.sync_points.key(call), call.rank, start)
+            self.sync_points.arrive_for(call, start)
             finishes.append(self._run(call, start))
         end = finishes[0] if len(batch) == 1 else steps.add(first, *((step, rule.PROGRAM) for step in finishes))
         for call in batch:

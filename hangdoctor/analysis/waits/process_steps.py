@@ -39,6 +39,9 @@ class ProcessSteps:
         step.thread, self._hosts[thread] = thread, step
         return step
 
+    def forget_taken(self) -> None:
+        self.made = [step for step in self.made if not step.taken]
+
     def arrive(self, key: object, thread: int, subject: Call | Membership) -> None:
         """The thread comes to a sync point."""
         self.sync_points.arrive(key, subject.rank, self.add(subject, self.host(thread)))

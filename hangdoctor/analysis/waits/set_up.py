@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from hangdoctor.analysis.knowledge import rule
 from hangdoctor.analysis.knowledge.rule import WaitRule
-from hangdoctor.analysis.matching.worlds import Call, Membership
+from hangdoctor.analysis.matching.worlds import Call, Membership, Process
 from hangdoctor.analysis.waits.process_steps import ProcessSteps
 from hangdoctor.analysis.waits.solver import WaitStep
 from hangdoctor.analysis.waits.sync_points import graded
@@ -80,10 +80,18 @@ class SetUpLowering:
             why = graded(rule.SPLIT, in_world.rules("cuda"))
 
             def has(rank: int) -> bool | None:
-                return False if world.process(rank) else None
+                process = world.process(rank)
+                return None if process is None else process in self.sync_points.unread and self._may_split(process)
 
             sync_point = self.sync_points.require_cached(key, world, range(world.size), has, why)
             self.steps.block(thread, subject, sync_point=sync_point)
+
+    def _may_split(self, process: Process) -> bool:
+        """Whether the part of its log that a prediction has yet to read can hold a split."""
+        read, memberships = self.sync_points.read_up_to.get(process, 0), process.memberships.values()
+        return any(
+            each.opening.at >= read or each.rules("cuda").members_split == "at first use" for each in memberships
+        )
 
     def _meet(self, places: Sequence[tuple[Call, tuple[object, ...], Sequence[int]]], why: WaitRule) -> None:
         for call, key, _ in places:

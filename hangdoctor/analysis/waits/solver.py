@@ -19,6 +19,7 @@ class Absent:
     process: Process | None = None  # None where the rank was not recorded
     certain: bool = True  # false where its log may have lost the call
     never_comes: bool = False  # it is destroying the group or has ended well, and a backend that queues waits on
+    unread: bool = False  # it does make the call, but a prediction has not got that far yet
 
 
 @dataclass(eq=False, slots=True)
@@ -38,6 +39,7 @@ class WaitStep:
     callback: bool = False  # a future's callback runs once it is taken
     failed: bool = False
     timeout_s: float | None = None
+    taken: bool = False  # a prediction has got past it, so it holds nothing up
 
     @property
     def place(self) -> Stack | None:
@@ -59,7 +61,8 @@ def unfinished(
         holding = [
             need
             for need, rule in step.needs
-            if binds(rule, condition, trust_inferred) and not (isinstance(need, Absent) and may_come(need))
+            if binds(rule, condition, trust_inferred)
+            and not (may_come(need) if isinstance(need, Absent) else need.taken)
         ]
         open_needs[step] = int(len(holding) == len(step.needs) > 0) if step.any_of else len(holding)
         for need in holding:

@@ -21,6 +21,8 @@ from hangdoctor.analysis.waits.solver import Absent, WaitStep
 from hangdoctor.model.ops import RECV, SEND, numel
 
 Has = Callable[[int], bool | None]  # whether a rank has been there; None if that cannot be told
+Position = tuple[object, int]  # what pairs calls in order, and a call's place in that
+NOBODY = Absent(None)
 
 
 def graded(what: WaitRule, rules: BackendRules) -> WaitRule:
@@ -33,12 +35,21 @@ class SyncPoints:
 
     def __init__(self, replay: Replay) -> None:
         self.replay = replay
+        self.unread: set[Process] = set()  # those that a prediction has not read to their end
+        self.read_up_to: dict[Process, int] = {}
         self._arrivals: dict[object, dict[int, WaitStep]] = defaultdict(dict)
+        self._calls: dict[tuple[object, int], WaitStep] = {}  # the arrivals of calls, with their ranks
+        self._reached: dict[tuple[object, int], int] = {}  # by queue and rank: the position of the newest of those
         self._steps: dict[object, WaitStep] = {}
-        self._open: list[Callable[[], None]] = []
+        self._fills: dict[WaitStep, Callable[[], None]] = {}
 
     def arrive(self, key: object, rank: int, step: WaitStep) -> None:
         self._arrivals[key].setdefault(rank, step)
+
+    def arrive_for(self, call: Call, step: WaitStep) -> None:
+        key, rank = self.key(call), call.rank
+        self._calls.setdefault((key, rank), step)
+        self._reached[key[0], rank] = max(key[1], self._reached.get((key[0], rank), 0))
 
     def require(
         self,
@@ -53,17 +64,22 @@ class SyncPoints:
         sync_point = WaitStep()
 
         def fill() -> None:
+            needs = sync_point.needs = [need for need in sync_point.needs if need[0] is NOBODY]
             for rank in ranks:
-                if rank in self._arrivals[key]:
-                    sync_point.needs.append((self._arrivals[key][rank], why(rank)))
+                if arrival := self._arrivals[key].get(rank) if call is None else self._calls.get((key, rank)):
+                    needs.append((arrival, why(rank)))
                 elif not (been := has(rank)):
                     never_comes = call is not None and call.rules.queued and _will_never_call(call.group, rank)
-                    absent = Absent(rank, world.process(rank), been is not None, never_comes)
-                    sync_point.needs.append((absent, why(rank)))
+                    needs.append((Absent(rank, world.process(rank), been is not None, never_comes), why(rank)))
+                elif world.process(rank) in self.unread and not (call and self._has_passed(call, rank)):
+                    needs.append((Absent(rank, world.process(rank), certain=False, unread=True), why(rank)))
 
-        self._open.append(fill)
-        self._steps[sync_point] = sync_point
+        self._fills[sync_point] = fill
         return sync_point
+
+    def _has_passed(self, call: Call, rank: int) -> bool:
+        queue, position = self.key(call)
+        return self._reached.get((queue, rank), 0) >= position
 
     def cached(self, name: object, make: Callable[[], WaitStep]) -> WaitStep:
         """One step for all who need the same, which keeps the graph linear in the ranks."""
@@ -76,16 +92,22 @@ class SyncPoints:
         return self.cached((key, tuple(ranks[:2])), lambda: self.require(key, world, ranks, has, lambda _: why))
 
     def close(self) -> list[WaitStep]:
-        for fill in self._open:
+        """A prediction does this again whenever it has read more."""
+        for fill in self._fills.values():
             fill()
-        return list(dict.fromkeys(self._steps.values()))
+        return list(self._fills)
 
-    def key(self, call: Call) -> object:
+    def forget_taken(self) -> None:
+        self._calls = {key: step for key, step in self._calls.items() if not step.taken}
+        self._steps = {name: step for name, step in self._steps.items() if not step.taken}
+        self._fills = {step: fill for step, fill in self._fills.items() if not step.taken}
+
+    def key(self, call: Call) -> Position:
         if call.sequence >= 0:
             return call.sequence, call.index
         on_pair = on_pair_communicator(call.rules, call.batched)
         fifo = call.signature.tag if call.rules.tags else on_pair
-        return (self._peer_queue(call), fifo, call.fifo_index) if call.fifo_index else (call.process, call.id)
+        return ((self._peer_queue(call), fifo), call.fifo_index) if call.fifo_index else (call.process, call.id)
 
     def for_call(self, call: Call, *, least: bool = False) -> WaitStep | None:
         """What a call needs of other ranks in order to complete. With `least`, only what it needs in every case."""
@@ -128,11 +150,11 @@ class SyncPoints:
                 calls = sequence.calls(position)
                 term = signatures.differing_term(calls)
                 if term and not rules.queued and term in ("op", "root") and signatures.never_completes(calls):
-                    sync_point.needs.append((Absent(None), rule.MISMATCH))
+                    sync_point.needs.append((NOBODY, rule.MISMATCH))
                 elif term and rules.queued and _hangs_on_every_member(calls):
-                    sync_point.needs.append((Absent(None), graded(rule.MISMATCH, rules)))
+                    sync_point.needs.append((NOBODY, graded(rule.MISMATCH, rules)))
                 elif term and (rules.queued or not self.replay.predicting):
-                    sync_point.needs.append((Absent(None), rule.UNDEFINED))
+                    sync_point.needs.append((NOBODY, rule.UNDEFINED))
             return sync_point
 
         return self.cached((self.key(call), sources, least), make)
@@ -161,9 +183,8 @@ class SyncPoints:
             process = call.group.world.process(rank)
             return None if process is None or process.lost_before or call.process.lost_before else False
 
-        sync_point = self.require(
-            self.key(call), call.group.world, [] if coming else others, has, lambda _: rule.RECEIVE
-        )
+        ranks = [] if coming else others
+        sync_point = self.require(self.key(call), call.group.world, ranks, has, lambda _: rule.RECEIVE)
         sync_point.any_of = True
         return sync_point
 

@@ -82,11 +82,11 @@ class WaitGraph:
 
     @cached_property
     def stuck(self) -> set[WaitStep]:
-        return unfinished(self.steps, self._may_come, self.condition)
+        return unfinished(self.steps, self.may_come, self.condition)
 
-    def _may_come(self, absent: Absent) -> bool:
+    def may_come(self, absent: Absent) -> bool:
         """A prediction rests only on calls that are known never to be made."""
-        never = absent.rank is None or bool(absent.certain and absent.process and absent.process.log_is_complete)
+        never = absent.rank is None or bool(absent.certain and absent.process and not absent.process.is_cut_short)
         return absent.process in self.excused or (self.replay.predicting and not never)
 
     @cached_property
@@ -217,7 +217,7 @@ class WaitGraph:
         return [need for need, why in own if isinstance(need, WaitStep) and self._holds(need, why)]
 
     def _holds(self, need: WaitStep | Absent, why: WaitRule) -> bool:
-        holding = not self._may_come(need) if isinstance(need, Absent) else need in self.stuck
+        holding = not self.may_come(need) if isinstance(need, Absent) else need in self.stuck
         return holding and binds(why, self.condition)
 
     def _missing(self, sync_point: WaitStep) -> MissingRanks:
