@@ -7,19 +7,24 @@ import json
 import os
 from typing import Any
 
-from . import imports
+from . import gaps, imports
 
 # Each has an `install()`. They run in this order.
 PARTS = ("recording", "devices", "tensors", "factories", "storages", "stream_classes", "groups", "dispatch")
+FEATURES = ("generators", "autocast", "precision", "kernels", "compilers", "memory", "gpu_only")
 options: dict[str, Any] = {}  # of this rehearsal, as the supervisor wrote them
 
 
 def start(folder: str) -> None:
     with open(os.path.join(folder, "rehearsal.json")) as file:
         options.update(json.load(file))
+    gaps.watch()
     imports.after("torch", _install)
 
 
-def _install(_: Any) -> None:
-    for name in PARTS:
-        importlib.import_module(f".{name}", __package__).install()
+def _install(torch: Any) -> None:
+    try:
+        for name in (*PARTS, *FEATURES):
+            importlib.import_module(f".{name}", __package__).install()
+    except Exception as error:
+        gaps.refuse_torch(torch, error)

@@ -19,6 +19,7 @@ from .patches import constant
 
 CUDA_RELEASE = "12.8"  # what a CPU build claims
 NCCL_RELEASE = (2, 28, 9)
+CUDNN_RELEASE = 91002
 MEMORY_BYTES = 80 << 30
 PROPERTIES = {
     "name": "NVIDIA H100 80GB HBM3",
@@ -122,6 +123,7 @@ def _claim_cuda_build() -> None:
     major, minor, patch = NCCL_RELEASE
     torch.version.cuda, torch.version.hip = CUDA_RELEASE, None
     torch.backends.cuda.is_built = constant(True)
+    torch.backends.cudnn.version = constant(CUDNN_RELEASE)
     torch._C._nccl_version = constant(major << 32 | minor << 16 | patch)
     torch._C._nccl_version_suffix = constant(b"")
     torch._C._cuda_getCompiledVersion = constant(12080)
@@ -163,6 +165,7 @@ def _replace_python() -> None:
         list_gpu_processes=constant(""),
         **dict.fromkeys(SENSORS, constant(0)),
     )
+    torch.backends.cudnn.is_acceptable = constant(False)  # or an RNN would hand its weights to cuDNN
     torch.cuda.random.device_count = placement.gpu_count
     torch.cuda.graphs._cuda_isCurrentStreamCapturing = constant(False)
     ranges = "rangePushA rangePop rangeStartA rangeEnd markA deviceRangeStart deviceRangeEnd".split()

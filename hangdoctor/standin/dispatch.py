@@ -121,7 +121,7 @@ class StandInMode(TorchDispatchMode):  # type: ignore[misc]
             return operators.dispatch(operator, args, kwargs)
         source = next((gpu for gpu in map(gpu_of, tensors_in(args)) if gpu is not None), None)
         target = _retarget(kwargs, source) if kwargs or _destination.gpu is not None else source
-        if subclasses or kind is OperatorKind.REPOINTS:
+        if subclasses or kind is OperatorKind.REPOINTS or (source is None and _makes_fakes()):
             return operator._op(*args, **kwargs)
         if kind is OperatorKind.COMPOSES:
             with _active():
@@ -139,6 +139,11 @@ class StandInMode(TorchDispatchMode):  # type: ignore[misc]
 
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 _mode = StandInMode()
+
+
+def _makes_fakes() -> bool:
+    """DTensor works out shapes on fake tensors, which have no memory to place."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 def _retarget(kwargs: dict[str, Any], source: int | None) -> int | None:

@@ -49,6 +49,10 @@ def here() -> list[list[Any]]:
     return _module("frames").here() if recorder() else []
 
 
+def raised_at(error: BaseException) -> list[list[Any]]:
+    return _module("frames").raised_at(error.__traceback__) if recorder() else []
+
+
 def newest_call() -> int:
     """The id of this thread's newest call, or 0."""
     own = recorder()
