@@ -28,6 +28,7 @@ from hangdoctor.sources.foreign import ForeignReader
 from hangdoctor.sources.recording import reader
 from hangdoctor.supervisor import inject
 from hangdoctor.supervisor.collector import salvage
+from hangdoctor.watch import provoke
 from hangdoctor.watch.attach import collect
 from hangdoctor.watch.cluster.peers import key_of
 from hangdoctor.watch.outcome import Listener, Outcome
@@ -57,7 +58,9 @@ def run(
     """
     if isinstance(command, str) or not command:
         raise UsageError("no command to run", help="give the job's words as a list, as in `['torchrun', 'job.py']`")
-    return supervise(list(command), settings or Settings(), listener or _SilentListener(), own_process=own_process)
+    settings = settings or Settings()
+    watch = provoke.rehearse if settings.rehearsal and settings.rehearsal.provoke else supervise
+    return watch(list(command), settings, listener or _SilentListener(), own_process=own_process)
 
 
 def analyze(

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import TextIO
 
+from hangdoctor.cli.status_line import StatusLine
 from hangdoctor.errors import HangdoctorError, UsageError
 from hangdoctor.model.diagnosis import Diagnosis, Ending, Verdict
 from hangdoctor.report import FORMATS
@@ -25,6 +26,7 @@ class Output:
         if list(self.files.values()).count("-") > 1:
             raise UsageError("two reports cannot both go to standard output", help="give one of them a file")
         self.stream: TextIO = sys.stderr if around_job or "-" in self.files.values() else sys.stdout
+        self._status = StatusLine(sys.stderr)
 
     def check_files(self) -> None:
         """Before a job is started, rather than after it has run for an hour."""
@@ -38,6 +40,9 @@ class Output:
     def say(self, line: str) -> None:
         with contextlib.suppress(OSError, ValueError):
             print(f"hangdoctor: {one_line(line)}", file=sys.stderr, flush=True)
+
+    def status(self, line: str | None) -> None:
+        self._status.show(line and f"hangdoctor: {line}")
 
     def report(self, diagnosis: Diagnosis, *, stall: bool = False) -> None:
         from rich.console import Console

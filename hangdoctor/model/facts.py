@@ -150,6 +150,8 @@ class Ended(Fact):
 class Stopped(Fact):
     """hangdoctor stops the job here. What the process does afterwards is our doing, and no evidence."""
 
+    finished: bool = False  # it has taken the steps that a rehearsal asked for
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ModelWrapped(Fact):
@@ -272,6 +274,40 @@ class RecordingEnded(Fact):
     """From here on the process was not recorded."""
 
     reason: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StepsTaken(Fact):
+    """The steps of training that a rehearsed process's GPU has got through."""
+
+    count: int
+    held: bool = False  # its host has got through all that were asked for, and now waits for the other ranks
+    # Under `--provoke`, what it had used when its host got through them: DataLoader batches, and forward passes.
+    batches: int = 0
+    passes: int = 0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Chance(Fact):
+    """An accident of `--provoke` could strike here."""
+
+    accident: str
+    step: int
+    place: str = ""  # any text by which a repeat finds the place again
+    # For the end of a DataLoader: what sets its length (stream, whole, padded or sampled), the samples in a whole
+    # data set, and whether steps were taken during it.
+    source: str | None = None
+    size: int | None = None
+    trains: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Provoked(Fact):
+    """The accident has struck."""
+
+    accident: str
+    step: int
+    stack: Stack | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

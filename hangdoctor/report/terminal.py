@@ -85,7 +85,8 @@ def _page(diagnosis: Diagnosis, width: int, limits: Limits) -> Page:
         page.gap()
         _other_threads(page, diagnosis)
         page.gap()
-    for finding in page.first(diagnosis.findings[len(in_full) :], limits.items, "findings"):
+    accidents = len({finding.premise for finding in diagnosis.findings})  # each is a fault of its own
+    for finding in page.first(diagnosis.findings[len(in_full) :], max(limits.items, accidents - 1), "findings"):
         _brief(page, diagnosis, finding)
     for observation in page.first(wording.observations(diagnosis) if in_full else [], limits.items, "lines of the log"):
         page.paragraph("log: ", observation, lead_style="bold")
@@ -145,7 +146,8 @@ def _excerpt(page: Page, excerpt: Excerpt, *, name_file: bool) -> None:
 
 
 def _brief(page: Page, diagnosis: Diagnosis, finding: Finding) -> None:
-    place = wording.fault_line(finding)
+    handler = finding.excerpts[0] if finding.premise and finding.excerpts else None
+    place = (handler.file, handler.line) if handler else wording.fault_line(finding)
     message = wording.statement(finding) + (f" ({wording.file_and_line(*place, page.root)})" if place else "")
     page.paragraph(f"also {wording.title(diagnosis, finding)}: ", message, lead_style="bold red", hang=2)
 

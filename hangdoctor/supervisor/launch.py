@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import IO
 
 import psutil
 
@@ -19,10 +20,16 @@ from hangdoctor.errors import CannotRunError, CommandNotFoundError
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def start(command: Sequence[str], environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
-    """The job shares our terminal, process group and every descriptor that we inherited."""
+def start(
+    command: Sequence[str], environment: Mapping[str, str], output: IO[bytes] | None = None
+) -> subprocess.Popen[bytes]:
+    """The job shares our terminal, process group and every descriptor that we inherited, unless `output` is given."""
+
+    def popen(words: Sequence[str]) -> subprocess.Popen[bytes]:
+        return subprocess.Popen(words, env=environment, close_fds=False, stdout=output, stderr=output)
+
     try:
-        return subprocess.Popen(command, env=environment, close_fds=False)
+        return popen(command)
     except FileNotFoundError:
         if os.path.exists(command[0]) and os.sep in command[0]:
             raise CannotRunError(f"cannot run `{command[0]}`", help="check the `#!` line at its top") from None
@@ -31,7 +38,7 @@ def start(command: Sequence[str], environment: Mapping[str, str]) -> subprocess.
         raise CommandNotFoundError(f"command not found: `{command[0]}`", help=advice) from None
     except OSError as error:
         if error.errno == errno.ENOEXEC:  # a script with no `#!` line, which a shell would run
-            return subprocess.Popen(["/bin/sh", "-c", 'exec "$@"', "sh", *command], env=environment, close_fds=False)
+            return popen(["/bin/sh", "-c", 'exec "$@"', "sh", *command])
         advice = "make it executable, or put its interpreter before it"
         raise CannotRunError(f"cannot run `{command[0]}`: {error.strerror}", help=advice) from None
 
@@ -77,6 +84,22 @@ def end(find: Callable[[], list[psutil.Process]], grace_s: float) -> None:
             for process in known:
                 _signal(process, signal.SIGKILL)
         time.sleep(0.05)
+
+
+def kill(find: Callable[[], list[psutil.Process]]) -> None:
+    """Ends them without a word. All are stopped first, parents before children, so that none sees another die."""
+    known = sorted(find(), key=_depth)
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for process in known:
+            _signal(process, number)
+    end(lambda: [*known, *find()], 0)
+
+
+def _depth(process: psutil.Process) -> int:
+    try:
+        return len(process.parents())
+    except psutil.Error:
+        return 0
 
 
 def _signal(process: psutil.Process, *numbers: int) -> None:

@@ -16,11 +16,12 @@ LONGEST_STEP_S = 2.0
 class Clock:
     def __init__(self) -> None:
         self.now_s = 0.0
+        self.rate = 1.0  # below 1, it runs slow
         self._real_s = time.monotonic()
 
     def advance(self) -> None:
         earlier, self._real_s = self._real_s, time.monotonic()
-        self.now_s += min(self._real_s - earlier, LONGEST_STEP_S)
+        self.now_s += min(self._real_s - earlier, LONGEST_STEP_S) * self.rate
 
 
 class Ages:
@@ -62,10 +63,12 @@ class SlowExit:
 class Timeouts:
     """`--timeout` and `--startup-timeout`."""
 
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self) -> None:
+        self.clock = clock = Clock()
         self.silence, self.no_world, self.collectives = Ages(clock), Ages(clock), Ages(clock)
 
     def update(self, own: Progress, others: list[NodeProgress], settings: Settings) -> None:
+        self.clock.advance()
         nodes: list[Progress | NodeProgress] = [own, *others]
         has_world = any(node.has_world for node in nodes)
         is_timed = settings.gate or all(node.sees_progress for node in nodes)  # a gate always ends

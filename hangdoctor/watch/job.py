@@ -16,10 +16,12 @@ from hangdoctor.rundir import Run
 from hangdoctor.settings import Settings
 from hangdoctor.supervisor import launch
 from hangdoctor.supervisor.collector import Collector
+from hangdoctor.supervisor.hold import Hold
 from hangdoctor.supervisor.signals import ENDING, Forwarder
 from hangdoctor.watch.cluster.watcher import RAS_S, VERDICT_S, JobWatcher
 from hangdoctor.watch.disk_wait import DiskWait, GaveUp
-from hangdoctor.watch.outcome import Listener, Outcome, inconclusive
+from hangdoctor.watch.outcome import Listener, Outcome, inconclusive, show_status
+from hangdoctor.watch.rehearsal import RehearsalWatcher
 from hangdoctor.watch.reports import ReportWriter
 
 PATIENCE_S = 10.0  # for disk work that no longer advances
@@ -28,11 +30,20 @@ GATE_PATIENCE_S = 600.0  # a gate is worth nothing without its verdict
 
 class Supervision:
     def __init__(
-        self, run: Run, settings: Settings, collector: Collector, listener: Listener, signals: Forwarder
+        self,
+        run: Run,
+        settings: Settings,
+        collector: Collector,
+        listener: Listener,
+        signals: Forwarder,
+        hold: Hold | None = None,
     ) -> None:
         self.run, self.settings, self.collector = run, settings, collector
         self.listener, self.signals = listener, signals
-        self.watcher = JobWatcher(run, settings, collector, self)
+        if settings.rehearsal:
+            self.watcher: JobWatcher = RehearsalWatcher(run, settings, collector, self, hold)
+        else:
+            self.watcher = JobWatcher(run, settings, collector, self)
         self.reports = ReportWriter(run, settings.on_hang, listener)
         self.restarted: list[Diagnosis] = []  # of the attempts that we ended for the launcher to restart
         self.done = threading.Event()
@@ -58,6 +69,9 @@ class Supervision:
 
     def say(self, line: str) -> None:
         self.listener.say(line)
+
+    def status(self, line: str | None) -> None:
+        show_status(self.listener, line)
 
     def report(self, diagnosis: Diagnosis, *, stall: bool) -> None:
         self.listener.report(diagnosis, stall=stall)
@@ -133,6 +147,8 @@ class Supervision:
         self.watcher.begin_attempt()
 
     def _after_stop(self, child: subprocess.Popen[bytes], diagnosis: Diagnosis) -> Diagnosis:
+        if diagnosis.job and diagnosis.job.ended is Ending.EXITED:
+            return self._after_last_step(child, diagnosis)
         if not self.settings.gate and self.watcher.node.reporter is None:
             self._report_stop(diagnosis)
         self._disk_wait().call(lambda: self.reports.save(diagnosis))
@@ -144,6 +160,13 @@ class Supervision:
         child.poll()
         self._disk_wait().call(self.collector.settle)
         self.reports.await_hooks(max(self.settings.grace_s, PATIENCE_S))
+        return diagnosis
+
+    def _after_last_step(self, child: subprocess.Popen[bytes], diagnosis: Diagnosis) -> Diagnosis:
+        launch.kill(self._processes)
+        child.poll()
+        self._disk_wait().call(lambda: self.reports.save(diagnosis))
+        self._disk_wait().call(self.collector.settle)
         return diagnosis
 
     def _after_exit(self, child: subprocess.Popen[bytes], gave_up: GaveUp | None) -> Diagnosis:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from hangdoctor.model.diagnosis import Diagnosis, Gap, Job, Verdict
 
@@ -15,6 +15,17 @@ class Listener(Protocol):
 
     def report(self, diagnosis: Diagnosis, *, stall: bool) -> None:
         """A report on a job that is left running: it has stalled, or computes wrong results."""
+
+
+@runtime_checkable
+class StatusListener(Listener, Protocol):
+    def status(self, line: str | None) -> None:
+        """How far a rehearsal has come, in place of the line before. None says that it is over."""
+
+
+def show_status(listener: Listener, line: str | None) -> None:
+    if isinstance(listener, StatusListener):
+        listener.status(line)
 
 
 @dataclass(frozen=True, slots=True)

@@ -80,7 +80,7 @@ class Watcher:
         self.stalls = 0  # counts up each time that a stall is over
         self.confirmation: Confirmation | None = None  # of a deadlock that has been reported
         self._reader, self._clock = RunReader(run), Clock()
-        self.timeouts, self._pending = Timeouts(self._clock), Ages(self._clock)
+        self.timeouts, self._pending = Timeouts(), Ages(self._clock)
         self._slow_exit, self._sampled_s = SlowExit(self._clock), 0.0
         self._unsupervised = UnsupervisedRanks(run, collector, self.poll)
         self._told: set[object] = set()

@@ -96,6 +96,9 @@ CAUSES: list[Check] = [
     transport.find,  # only once no code is to blame
     teardown.find,  # only once no rank waits for another
 ]
+# In a job that `--steps` ended. It was moving, so whoever waits just then is no sign of a fault.
+_OF_WAITS = (rendezvous.find_store_wait, group_creation.find, _find_cycle, stuck.find, transport.find, teardown.find)
+CAUSES_WHILE_MOVING: list[Check] = [check for check in CAUSES if check not in _OF_WAITS]
 # Among the ranks that a cause leaves over. A slow rank is none of these: it may only have been caught in a pause.
 FURTHER_CAUSES: list[Check] = [wrong_group.find, call_mismatch.find, exits.find, _find_cycle]
 # All of these run. They spoil results without stopping anything, so they stand beside a cause ...

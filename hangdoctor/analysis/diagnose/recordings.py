@@ -14,7 +14,7 @@ from hangdoctor.analysis.knowledge.rule import BlockingCondition
 from hangdoctor.analysis.matching import completion
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.matching.worlds import Process, World
-from hangdoctor.analysis.summary import coverage, limits, overview, rehearsed
+from hangdoctor.analysis.summary import coverage, limits, overview, rehearsed, step_limit
 from hangdoctor.analysis.summary.accepted import AcceptanceFilter
 from hangdoctor.model.diagnosis import Certainty, Diagnosis, Finding, Gap, Job, Note, Verdict
 
@@ -30,7 +30,7 @@ def diagnose(replay: Replay, job: Job | None = None) -> Diagnosis:
     notes = [note for context in contexts for check in order.NOTES for note in check(context)]
     if not found:
         notes += [note for context in contexts for note in _caught_failures(context)]
-    notes += [*coverage.notes(replay), *rehearsed.notes(replay)]
+    notes += [*coverage.notes(replay), *rehearsed.notes(replay), *step_limit.notes(replay)]
     if replay.recording is not None and not found:
         prediction = replay.prediction(replay.judging)
         predicted = [(each, order.first_findings(order.AS_NCCL, each)) for each in _sure(_contexts(prediction, job))]
@@ -46,7 +46,7 @@ def diagnose(replay: Replay, job: Job | None = None) -> Diagnosis:
     if not explained:
         gaps = [*(gap for context in contexts for gap in transport.gaps(context)), *gaps]
     if not findings:
-        gaps = limits.of_killed_job(replay, job) or gaps
+        gaps = limits.of_killed_job(replay, job) or gaps or step_limit.gaps(replay)
     diagnosis = _diagnosis(replay, job, worlds, findings, gaps, [*acceptances.notes(), *notes])
     return overview.added_to(diagnosis, found[0][0] if found else contexts[0]) if contexts else diagnosis
 
@@ -122,7 +122,8 @@ def _waits_for_a_pending_call(process: Process) -> bool:
 
 
 def _findings(context: CheckContext, acceptances: AcceptanceFilter) -> list[Finding]:
-    findings = acceptances.sift(order.first_findings(order.CAUSES, context), causes=True)
+    causes = order.CAUSES_WHILE_MOVING if any(each.finished for each in context.processes) else order.CAUSES
+    findings = acceptances.sift(order.first_findings(causes, context), causes=True)
     if findings and context.was_rescaled:  # a rank that was awaited just then may only have been slow
         findings = [finding for finding in findings if finding.certainty is not Certainty.LIKELY]
     findings += acceptances.sift(further.find(context, findings, order.FURTHER_CAUSES), causes=True)

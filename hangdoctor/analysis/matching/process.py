@@ -47,6 +47,11 @@ class ProcessLog:
         self.ended: facts.Ended | None = None
         self.stopped = False
         self.stopped_ns: int | None = None  # when its log was ended, at a stop or a stall
+        self.finished = False  # it was stopped because it had taken the steps of a rehearsal
+        self.steps: facts.StepsTaken | None = None
+        self.held_at = 0  # the id at which it began to wait for the others to take theirs
+        self.chances: list[facts.Chance] = []
+        self.provoked: facts.Provoked | None = None
         self.recording_ended: facts.RecordingEnded | None = None
         self.crash: facts.Raised | None = None
         self.errors: deque[facts.Raised] = deque(maxlen=MOST_KEPT)  # of calls, waits and helper threads
@@ -176,7 +181,14 @@ class ProcessLog:
             case facts.Ended():
                 self.ended = self.ended or fact
             case facts.Stopped():
-                self.stopped, self.stopped_ns = True, fact.time_ns
+                self.stopped, self.stopped_ns, self.finished = True, fact.time_ns, fact.finished
+            case facts.StepsTaken():
+                self.steps = fact if self.steps is None or fact.count >= self.steps.count else self.steps
+                self.held_at = fact.at if fact.held else self.held_at
+            case facts.Chance():
+                self.chances.append(fact)
+            case facts.Provoked():
+                self.provoked = fact
             case facts.RecordingEnded():
                 self.recording_ended = self.recording_ended or fact
             case facts.Raised(ends="process"):

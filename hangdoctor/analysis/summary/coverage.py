@@ -106,7 +106,7 @@ def _of_world(world: World, explained: bool) -> Iterator[Gap]:
 
 def _was_cut(process: Process, world: World) -> bool:
     running = not process.gone and not process.stopped and process.exiting is None
-    if running or any(membership.closed for membership in world.claims[world.ranks[process]]):
+    if running or process.finished or any(membership.closed for membership in world.claims[world.ranks[process]]):
         return False
     well = process.exiting is not None and not process.exiting.code and process.crash is None
     return not well and not (process.ended is not None and process.ended.code == 0)

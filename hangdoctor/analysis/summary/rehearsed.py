@@ -44,10 +44,9 @@ def notes(replay: Replay) -> Iterator[Note]:
 
 
 def _steps(process: Process) -> int | None:
-    counted = process.traces.counted
-    if counted is None:
+    if process.steps is None:
         return 0 if process.exiting is not None else None
-    return sum(count for point, count in counted.points if point.kind is PointKind.OPTIMIZER_STEP)
+    return process.steps.count
 
 
 def _has_every_stack(process: Process) -> bool:

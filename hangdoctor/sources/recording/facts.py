@@ -53,6 +53,9 @@ TYPES: dict[str, type[facts.Fact]] = {
     "counts": facts.PointsCounted,
     "unsupported": facts.FeatureRefused,
     "blind": facts.RecordingEnded,
+    "steps": facts.StepsTaken,
+    "chance": facts.Chance,
+    "provoked": facts.Provoked,
 }
 
 
