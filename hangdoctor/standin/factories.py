@@ -15,22 +15,27 @@ _MORE = "empty_like zeros_like ones_like full_like rand_like randn_like randint_
 _METHODS = ("new_empty", "new_zeros", "new_ones", "new_full", "new_empty_strided")
 
 
+class _DefaultType:
+    device: str | None = None  # unlike the default device, that of `set_default_tensor_type` holds for all threads
+
+
 def _default_device() -> Any:
-    """That of `torch.set_default_device`, or of `with torch.device(...)`."""
+    """That of `torch.set_default_device`, of `with torch.device(...)`, or of the default type."""
     modes = torch.overrides._get_current_function_mode_stack() if torch._C._len_torch_function_stack() else ()
-    return next((each.device for each in reversed(modes) if isinstance(each, torch.utils._device.DeviceContext)), None)
+    devices = (each.device for each in reversed(modes) if isinstance(each, torch.utils._device.DeviceContext))
+    return next(devices, None if scheduler.is_inside_kernel() else _DefaultType.device)
 
 
 def _make(original: Any, *args: Any, **kwargs: Any) -> Any:
     device = kwargs.get("device")
-    gpu = index_of(device)
+    is_new = not (args and isinstance(args[0], torch.Tensor)) and "out" not in kwargs
+    gpu = index_of(_default_device() if device is None and is_new else device)
     if kwargs.get("pin_memory"):
         kwargs["pin_memory"] = False
     if gpu is not None:
         return original(*args, **{**kwargs, "device": Device("cuda", gpu)})
     if device is None:
         made = original(*args, **kwargs)
-        is_new = not (args and isinstance(args[0], torch.Tensor)) and "out" not in kwargs
         return _on_host(made) if is_new else made
     with dispatch.results_on(dispatch.HOST):
         return _on_host(original(*args, **kwargs))
@@ -80,7 +85,7 @@ def _new(original: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _set_default_tensor_type(original: Any, kind: Any) -> None:
     name = kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
-    torch.set_default_device("cuda" if ".cuda." in name else None)
+    _DefaultType.device = "cuda" if ".cuda." in name else None
     original(name.replace(".cuda.", "."))
 
 

@@ -3,98 +3,7 @@
 import pytest
 
 from tests.support import jobs
-
-WARM = "x = torch.ones(8, device=device)\ndist.all_reduce(x)\n"
-SIDE = "side = dist.new_group()\ndist.all_reduce(x, group=side)\n"
-EXCHANGE = """
-def exchange(*ops):
-    for work in dist.batch_isend_irecv([dist.P2POp(op, x.clone(), 1 - rank) for op in ops]):
-        work.wait()
-"""
-# Ranks, body, the kinds that are right, culprits, a line that the finding must show.
-DEADLOCKS = {
-    "a size mismatch, with hosts far ahead": (
-        3,
-        """
-for step in range(20):
-    dist.all_reduce(torch.ones(9 if (rank, step) == (2, 3) else 8, device=device))
-float(x[0])
-""",
-        ["argument-mismatch"],
-        [2],
-        "dist.all_reduce(torch.ones(9 if (rank, step) == (2, 3) else 8, device=device))",
-    ),
-    "a call of rank 0 meets a barrier": (
-        3,
-        """
-if rank == 0:
-    dist.all_reduce(x)
-    print(x)
-dist.barrier()
-""",
-        ["missing-call"],
-        [0],
-        "dist.all_reduce(x)",
-    ),
-    "a call of rank 0 on another group": (
-        3,
-        f"""{SIDE}
-if rank == 0:
-    dist.broadcast(x, 1, group=side)
-    x.sum().item()
-dist.barrier()
-""",
-        ["missing-call"],
-        [0],
-        "dist.broadcast(x, 1, group=side)",
-    ),
-    "one rank runs out of batches and ends": (
-        3,
-        """
-model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8).to(device))
-for step in range(5 if rank == 1 else 6):
-    loss = model(x).sum()
-    loss.backward()
-    loss.item()
-dist.destroy_process_group()
-""",
-        ["uneven-inputs"],
-        [1],
-        "loss.backward()",
-    ),
-    "barriers in opposite order": (
-        2,
-        f"""{SIDE}
-for group in (side, None)[:: 1 - 2 * rank]:
-    dist.barrier(group)
-""",
-        ["wait-cycle", "group-mismatch"],
-        None,
-        "dist.barrier(group)",
-    ),
-    "batches that block while they connect": (
-        2,
-        f"""{EXCHANGE}
-exchange(dist.irecv)
-exchange(dist.isend)
-""",
-        ["wait-cycle"],
-        [],
-        "exchange(dist.irecv)",
-    ),
-    "batches that hang on connected streams": (
-        2,
-        f"""{EXCHANGE}
-exchange(dist.isend, dist.irecv)
-exchange(dist.irecv)
-exchange(dist.isend)
-torch.cuda.synchronize()
-""",
-        ["wait-cycle"],
-        [],
-        "exchange(dist.irecv)",
-    ),
-}
+from tests.support.nccl_jobs import DEADLOCKS, FAILURES, REPAIRED, WARM, receive_posted_ahead
 
 
 @pytest.mark.parametrize("name", DEADLOCKS)
@@ -108,35 +17,25 @@ def test_a_deadlock_is_proven_and_stopped(gpusim, tmp_path, name):
 
 
 def test_their_repaired_twins_are_clean(gpusim, tmp_path):
-    body = f"""{SIDE}{EXCHANGE}
-for step in range(20):
-    dist.all_reduce(torch.ones(8, device=device))
-dist.broadcast(x, 1, group=side)
-x.sum().item()
-for group in (side, None):
-    dist.barrier(group)
-for op in (dist.irecv, dist.isend)[:: 1 - 2 * rank]:
-    exchange(op)
-dist.destroy_process_group()
-"""
-    result = gpusim.check(tmp_path, jobs.ranks(2, gpusim.script(tmp_path, WARM + body)), "--confirm", "0")
+    result = gpusim.check(tmp_path, jobs.ranks(2, gpusim.script(tmp_path, WARM + REPAIRED)), "--confirm", "0")
 
     assert (result.code, result.report["verdict"]) == (0, "clean"), result.err
+
+
+@pytest.mark.torch(before=(2, 15))
+@pytest.mark.parametrize("name", FAILURES)
+def test_a_job_that_fails_instead_gets_its_cause(gpusim, tmp_path, name):
+    body, kind, culprits = FAILURES[name]
+    result = gpusim.check(tmp_path, jobs.ranks(2, gpusim.script(tmp_path, WARM + body)))
+
+    assert (result.report["job"]["ended"], result.first["kind"]) == ("exited", kind), result.err
+    assert result.first["culprits"] == culprits
 
 
 @pytest.mark.torch(since=(2, 9))
 @pytest.mark.parametrize("group", ["None", "dist.new_group()"])
 def test_a_receive_that_is_posted_ahead_holds_back_its_groups_collectives(gpusim, tmp_path, group):
-    body = f"""
-y, group = torch.ones(8, device=device), {group}
-dist.recv(y, 1, group) if rank == 0 else dist.send(y, 0, group)
-work = dist.irecv(y, 1, group) if rank == 0 else None
-dist.all_reduce(x)
-x.sum().item()
-work.wait() if rank == 0 else dist.send(y, 0, group)
-dist.destroy_process_group()
-"""
-    script = gpusim.script(tmp_path, WARM + body, init="device_id=device")
+    script = gpusim.script(tmp_path, WARM + receive_posted_ahead(group), init="device_id=device")
     result = gpusim.check(tmp_path, jobs.ranks(2, script), "--confirm", "0")
 
     if group == "None":
