@@ -105,9 +105,14 @@ class ProcessGroupNCCL:
     def comm_split_count(self) -> int:
         return self.splits
 
+    def own_gpu(self, otherwise: int) -> int:
+        """The one that it is bound to, or has used."""
+        return next(
+            (gpu for gpu in (self.bound_gpu, *(key[0] for key in self.communicators)) if gpu is not None), otherwise
+        )
+
     def barrier_gpu(self, device_ids: Sequence[int]) -> int:
-        known = [*device_ids, self.bound_gpu, *(key[0] for key in self.communicators)]
-        return next((gpu for gpu in known if gpu is not None), self._global_rank % placement.gpu_count())
+        return device_ids[0] if device_ids else self.own_gpu(self._global_rank % placement.gpu_count())
 
     def _communicator(self, gpu: int, peer: int | None = None) -> Communicator:
         pair = () if peer is None else tuple(sorted({self._rank, peer}))
@@ -161,7 +166,7 @@ class ProcessGroupNCCL:
             return channel, collectives.exchange(channel, *((moved, {}) if request.sending else ({}, moved)))
 
         communicator.connect(direction(each) for each in requests if isinstance(each, Message))
-        stream.make_room()
+        communicator.queue.launched.make_room()
         task = communicators.task_of(list(map(transfer, requests)))
         while self._unfinished and self._unfinished[0][0].done:
             self._unfinished.popleft()

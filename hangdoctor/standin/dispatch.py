@@ -162,7 +162,7 @@ def _retarget(kwargs: dict[str, Any], source: int | None) -> int | None:
 
 
 def _run_on_stream(operator: Any, kind: OperatorKind, args: Any, kwargs: dict[str, Any], gpu: Any) -> Any:
-    run = operator._op
+    run, placement.current.newest = operator._op, gpu
     for adapt in _adapters_of(operator):
         run = adapt(run, args, kwargs, gpu)
     if not any(gpu_of(each) is not None for each in tensors_in((*args, *kwargs.values()))):

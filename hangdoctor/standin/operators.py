@@ -164,13 +164,14 @@ def dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     position = [each.name for each in operator._schema.arguments].index("process_group")
     group, tensors = dist.ProcessGroup.unbox(args[position]), list(tensors_in(args))
     gpu = next((gpu for gpu in map(placement.gpu_of, tensors) if gpu is not None), None)
-    if backend.of(group) is None or (gpu is None and _goes_to_the_cpu(group, tensors)):
+    own = backend.of(group)
+    if own is None or (gpu is None and _goes_to_the_cpu(group, tensors)):
         if gpu is not None:  # Gloo copies them to the host
             streams.stop_host(streams.using(tensors, gpu).end)
         return operator._op(*args, **kwargs)
     for tensor in tensors:
         if placement.gpu_of(tensor) is None:
-            placement.place(tensor, placement.current.device if gpu is None else gpu)
+            placement.place(tensor, own.own_gpu(placement.current.newest) if gpu is None else gpu)
     _register(operator)
     keys = torch._C.DispatchKeySet(_KEY)
     if operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.BackendSelect):

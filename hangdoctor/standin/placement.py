@@ -18,6 +18,7 @@ _storage_of = torch._C.TensorBase.untyped_storage
 
 class _CurrentDevice(threading.local):
     device = 0  # as on CUDA, each new thread starts on the first GPU
+    newest = 0  # the one on which its newest operator ran
 
 
 current = _CurrentDevice()

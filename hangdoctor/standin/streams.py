@@ -22,11 +22,31 @@ MOST_PROMISED = 1024
 PATIENCE_S, MOST_PATIENCE_S = 0.25, 20.0
 
 
+class LaunchQueue:
+    """Work that finishes in the order of its launch. The host blocks while too much of it is outstanding."""
+
+    def __init__(self) -> None:
+        self._ends: deque[StreamPoint] = deque()
+
+    def add(self, end: StreamPoint) -> None:
+        self._ends.append(end)
+
+    def make_room(self) -> None:
+        with scheduler.state.lock:
+            while self._ends and self._ends[0].is_reached:
+                self._ends.popleft()
+            oldest = self._ends[0] if len(self._ends) >= LAUNCH_QUEUE else StreamPoint()
+        _record_stop((launch for launch, _ in oldest.awaited.values() if not launch.task.done), for_room=True)
+        for task in oldest.tasks:
+            scheduler.wait(task)
+
+
 @dataclass(eq=False)
 class CallQueue:
     """The calls of one communicator, which run in the order of issue."""
 
     gpu: int
+    launched: LaunchQueue = field(default_factory=LaunchQueue)
     last: Launch | None = None
     last_needed: Launch | None = None  # the last one that does more than receive
     known_done: int = 0  # the host has waited for the launches up to this number
@@ -63,7 +83,7 @@ class StreamQueue:
     def __init__(self, gpu: int, number: int) -> None:
         self.gpu, self.number = gpu, number
         self.end = StreamPoint()
-        self._launched: deque[tuple[Task, StreamPoint]] = deque()  # each with what it starts after
+        self._launched = LaunchQueue()
         self._deferred: Task | None = None
 
     def wait_for(self, point: StreamPoint, stack: int | None = None) -> None:
@@ -92,18 +112,20 @@ class StreamQueue:
         return True
 
     def defer(self, action: Callable[[], None]) -> None:
-        self.make_room()
+        self._launched.make_room()
         with scheduler.state.lock:
-            self._deferred = self._submit(Task(lambda _: action()), ())
+            self._deferred = scheduler.submit(Task(lambda _: action()), self.end.tasks)
             self.end = StreamPoint((self._deferred,), self.end.awaited)
+            self._launched.add(self.end)
 
     def launch(self, queue: CallQueue, task: Task, call: int, *, needed_by_peers: bool) -> Launch:
         """Queue a call after what this stream holds. The stream does not wait for it."""
         with scheduler.state.lock:
             earlier = queue.last
-            self._submit(task, [earlier.task] if earlier else [])
+            scheduler.submit(task, (*self.end.tasks, *([earlier.task] if earlier else [])))
             queue.last = Launch(queue, earlier.number + 1 if earlier else 1, call, task, queue.follows)
             queue.last_needed = queue.last if needed_by_peers else queue.last_needed
+            queue.launched.add(end_of(queue.last))
             _process.queues.add(queue)
             return queue.last
 
@@ -113,20 +135,6 @@ class StreamQueue:
             if other is not queue and launch.number > max(other.known_done, queue.follows.get(other, 0)):
                 recording.starts_after(call, launch.call, stack)
                 queue.follows = {**queue.follows, other: launch.number}
-
-    def make_room(self) -> None:
-        while self._launched and (self._launched[0][0].done or len(self._launched) >= LAUNCH_QUEUE):
-            task, before = self._launched[0]
-            if not task.done:
-                _record_stop((launch for launch, _ in before.awaited.values() if not launch.task.done), for_room=True)
-                scheduler.wait(task)
-            with scheduler.state.lock:
-                if self._launched and self._launched[0][0] is task:
-                    self._launched.popleft()
-
-    def _submit(self, task: Task, also_after: Iterable[Task]) -> Task:
-        self._launched.append((task, self.end))
-        return scheduler.submit(task, (*self.end.tasks, *also_after))
 
 
 class _ProcessStreams:

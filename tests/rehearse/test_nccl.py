@@ -11,7 +11,7 @@ JOBS = Path(__file__).with_name("jobs")
 
 
 def rehearse(folder, size, script, *arguments):
-    options = ("--ranks", str(size), "--confirm", "0")
+    options = ("--ranks", str(size), "--confirm", "0", "--timeout", "60")
     return jobs.finish(folder, jobs.start(folder, "rehearse", [str(script), *arguments], *options))
 
 
@@ -72,6 +72,34 @@ dist.barrier()
     result = rehearse(tmp_path, 3, script(tmp_path, body))
 
     assert (result.report["job"]["ended"], result.first["culprits"]) == ("deadlock", [0]), result.err
+
+
+def test_a_message_of_another_size_than_its_receive_does_not_delay_it_either(tmp_path):
+    body = """
+x = torch.ones(8 + rank, device=device)
+dist.recv(x, 0) if rank else dist.send(x, 1)
+x.sum().item()
+dist.barrier()
+"""
+    result = rehearse(tmp_path, 2, script(tmp_path, body))
+
+    assert (result.report["job"]["ended"], result.first["kind"]) == ("deadlock", "argument-mismatch"), result.err
+
+
+@pytest.mark.torch(before=(2, 15))  # later, messages share the communicator of the collectives
+def test_a_receive_that_stays_posted_does_not_fill_the_launch_queue(tmp_path):
+    body = """
+x, stop = torch.ones(8, device=device), torch.ones(1, device=device)
+dist.send(stop, 0) if rank else dist.recv(stop, 1)
+posted = None if rank else dist.irecv(stop, 1)
+for _ in range(1100):
+    dist.all_reduce(x, dist.ReduceOp.MAX)
+dist.send(stop, 0) if rank else posted.wait()
+dist.destroy_process_group()
+"""
+    result = rehearse(tmp_path, 2, script(tmp_path, body))
+
+    assert (result.code, result.report["verdict"]) == (0, "clean"), result.err
 
 
 def test_an_error_of_a_deferred_operator_is_raised_at_the_next_read(tmp_path):

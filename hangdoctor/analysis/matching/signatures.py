@@ -39,11 +39,17 @@ def differ_on_the_wire(calls: Sequence[Call]) -> bool:
 
 
 def _transfer(call: Call) -> tuple[object, ...]:
-    op, root, dtype, size, _ = terms_of(call)
+    op, root, _, size, _ = terms_of(call)
     if op in BARRIERS or (op == "all_reduce" and size == 1):  # a barrier is an all-reduce of one element
         return ("barrier",)
+    return op, root, bits_of(call)
+
+
+def bits_of(call: Call) -> object:
+    """How much it moves; or, where that is not one number, whatever stands for its size."""
+    _, _, dtype, size, _ = terms_of(call)
     bits = re.search(r"\d+", str(dtype))
-    return op, root, size * (int(bits[0]) if bits else 8) if isinstance(size, int) else size
+    return size * (int(bits[0]) if bits else 8) if isinstance(size, int) else size
 
 
 def never_completes(calls: Sequence[Call]) -> bool:

@@ -169,7 +169,10 @@ class SyncPoints:
             return False if _knows_peer_queue(queue, RECEIVES if sends else SENDS, call) else None
 
         ranks = [peer] if peer != call.rank else []
-        return self.require(self.key(call), call.group.world, ranks, has, lambda _: why, call)
+        sync_point = self.require(self.key(call), call.group.world, ranks, has, lambda _: why, call)
+        if _gets_another_size(call, queue):
+            sync_point.needs.append((NOBODY, rule.MISMATCH))
+        return sync_point
 
     def _any_source(self, call: Call) -> WaitStep:
         others = [rank for rank in call.group.members if rank != call.rank]
@@ -211,8 +214,17 @@ class SyncPoints:
 
 
 def _hangs_on_every_member(calls: list[Call]) -> bool:
+    """In a rehearsal it is known to hang on those that wait in it, even if another's part has gone into a buffer."""
     everyone = len(calls) == len(calls[0].group.members)
-    return everyone and all(map(completion.is_pending, calls)) and signatures.differ_on_the_wire(calls)
+    pending = (any if calls[0].process.is_rehearsed else all)(map(completion.is_pending, calls))
+    return everyone and pending and signatures.differ_on_the_wire(calls)
+
+
+def _gets_another_size(call: Call, queue: PeerQueue) -> bool:
+    """Whether it is a pending receive that does not fit its send. Only of a rehearsal is it known that this hangs."""
+    sends = (sent for sent, received in queue.disagreements.values() if received.id == call.id)
+    is_waiting = call.process.is_rehearsed and call.signature.op == RECV and completion.is_pending(call)
+    return is_waiting and any(signatures.bits_of(sent) != signatures.bits_of(call) for sent in sends)
 
 
 def _will_never_call(group: Group, rank: int) -> bool:
