@@ -18,7 +18,7 @@ from hangdoctor.analysis.waits.wait_graph import Wait
 from hangdoctor.model.diagnosis import Edge, Finding, Kind, Label
 from hangdoctor.model.ops import RECV, SEND
 from hangdoctor.model.ranks import doing, named
-from hangdoctor.model.stacks import Stack
+from hangdoctor.model.stacks import PYTHON, Stack
 
 MOST_LINKS = 1024
 RECENT_CALLS = 256
@@ -62,13 +62,14 @@ def in_cycle(context: CheckContext, cycle: list[Wait]) -> Finding | None:
     links = [link for link in _links(context, cycle) if _is_to_blame(link)]
     if not links:
         return None
-    link = max(links, key=lambda each: (_runs_beside(each.call), each.line.on_gpu))
+    link = max(links, key=lambda each: (_runs_beside(each.call), each.line.on_gpu, -each.call.rank))
     alike = [each for each in links if each.stack == link.stack]
     ranks, world = {each.call.rank for each in alike}, link.awaited.world
     waits = [wait for wait in cycle if wait.world is world]
     code, who = _code(context, link), "the host" if link.line.on_gpu else "a stream"
     text = f"{code} ({who} waits for {describe.api(link.call)})".replace("`", "")
-    needing = doing((each.needing.rank for each in alike), "needs")
+    others = {each.needing.rank for each in alike}
+    needing = "another of them needs" if others == ranks else doing(others, "needs")
     finding = context.finding(
         Kind.WAIT_CYCLE,
         context.certainty,
@@ -111,10 +112,14 @@ def _is_to_blame(link: HeldCall) -> bool:
     caller = next((frame for frame in frames if not frame.file.endswith(_STREAM_METHODS)), None)
     if link.line.on_stream:  # a wait for a handle or inside a library is part of the call, whose order is the fault
         return caller is not None and caller.package is None and caller not in process.streams.handle_waits
-    if link.stack.passes(stack_patterns.C10D):  # the stop is part of a call, or of the teardown
+    if _is_at_exit(link) or link.stack.passes(stack_patterns.C10D):  # or it is part of a call, or of the teardown
         return False
     standing = process.streams.newest_stops.get(link.line.thread or 0, {}).values()
     return not any(stop.queue_full for stop in standing if link.later is None) and not _is_held_anyway(link)
+
+
+def _is_at_exit(link: HeldCall) -> bool:
+    return not link.stack.frames or link.stack.frames[0].package == PYTHON
 
 
 def _is_held_anyway(link: HeldCall) -> bool:
@@ -166,7 +171,8 @@ def _sentence(link: HeldCall) -> str:
     who = "the host" if link.line.on_gpu else "a stream"
     call = f"{describe.title(link.call)} at {describe.place(link.call.stack)}"
     needs = f", which needs {named(link.awaited.missing.ranks)}" if link.awaited.missing.ranks else ""
-    return f"at {describe.place(link.stack)}, {who} of rank {link.call.rank} waits for its {call}{needs}"
+    where = "its exit" if _is_at_exit(link) else describe.place(link.stack)
+    return f"at {where}, {who} of rank {link.call.rank} waits for its {call}{needs}"
 
 
 def _why_it_waits(context: CheckContext, link: HeldCall) -> str | None:
