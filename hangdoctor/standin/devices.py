@@ -90,16 +90,24 @@ def install() -> None:
 
 
 def set_device(index: int) -> None:
+    torch.cuda.init()  # a device mesh chooses the rank's GPU only if nothing has done this yet
     if index >= placement.gpu_count():
         raise getattr(torch, "AcceleratorError", RuntimeError)("CUDA error: invalid device ordinal")
     if index >= 0:
         placement.current.device = index
 
 
+def _current_device() -> int:
+    torch.cuda.init()
+    return placement.current.device
+
+
 def _exchange_device(index: int) -> int:
+    if index < 0:
+        return -1
     before = placement.current.device
     set_device(index)
-    return before if index >= 0 else -1
+    return before
 
 
 def _hide_real_gpus() -> None:
@@ -135,14 +143,14 @@ def _replace_native() -> None:
     native.update({name: constant(answer) for name, answer in ANSWERS.items()})
     native.update(
         _cuda_getDeviceCount=placement.gpu_count,
-        _cuda_getDevice=lambda: placement.current.device,
+        _cuda_getDevice=_current_device,
         _cuda_setDevice=set_device,
         _cuda_exchangeDevice=_exchange_device,
         _cuda_maybeExchangeDevice=_exchange_device,
         _cuda_memoryStats=_memory_statistics,
         _cuda_hostMemoryStats=dict,
         _cuda_memorySnapshot=lambda *_: {"segments": [], "device_traces": []},
-        _accelerator_getDeviceIndex=lambda: placement.current.device,
+        _accelerator_getDeviceIndex=_current_device,
         _accelerator_setDeviceIndex=set_device,
         _accelerator_exchangeDevice=_exchange_device,
         _accelerator_maybeExchangeDevice=_exchange_device,
@@ -153,7 +161,6 @@ def _replace_native() -> None:
 def _replace_python() -> None:
     """The names that torch bound while it was imported, and those that would ask NVML or the runtime."""
     vars(torch.cuda).update(
-        _initialized=True,
         _is_in_bad_fork=constant(False),
         _exchange_device=_exchange_device,
         _maybe_exchange_device=_exchange_device,

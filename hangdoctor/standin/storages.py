@@ -42,6 +42,7 @@ def _saved_location(storage: Any) -> str | None:
 def _restore(storage: Any, location: str) -> Any:
     if not location.startswith("cuda"):
         return None
+    torch.cuda.init()
     storage.gpu = placement.index_of(location)
     return storage
 

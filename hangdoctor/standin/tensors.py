@@ -47,6 +47,7 @@ def to(tensor: Any, *args: Any, **kwargs: Any) -> Any:
         return Base.to(tensor, copy=copy, **options)
     if device.type == "meta" or (here is None and there is None) or type(tensor).__name__ == "FakeTensor":
         return Base.to(tensor, device if there is None else CPU, copy=copy, **options)
+    torch.cuda.init()
     if there is not None and not 0 <= there < placement.gpu_count():
         torch.cuda.set_device(there)  # raises as CUDA does
     if tensor.requires_grad and torch.is_grad_enabled():

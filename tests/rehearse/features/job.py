@@ -12,8 +12,10 @@ import torch
 import torch.distributed as dist
 
 device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-torch.cuda.set_device(device)
 dist.init_process_group("nccl", device_id=device)
+assert not torch.cuda.is_initialized()
+several_gpus.mesh()  # which therefore chooses the rank's GPU
+assert torch.cuda.is_initialized() and torch.cuda.current_device() == device.index
 endings = {}
 for module in (one_gpu, several_gpus):
     for name, trial in list(vars(module).items()):
