@@ -1,7 +1,8 @@
 """Does a rehearsal hang exactly where torch's real NCCL backend does on gpusim, and does it then say why?
 
 Generates programs of two ranks with streams, events, waits and host stops, whose lines are then shuffled a little. Each
-runs bare on gpusim, and under `rehearse`. It needs a CUDA build. usage: python -m benchmarks.gpusim_agreement [PROGRAMS]
+runs bare on gpusim, and under `rehearse`. It needs a CUDA build.
+usage: python -m benchmarks.gpusim_agreement [PROGRAMS]
 """
 
 import random
@@ -48,7 +49,7 @@ def lines_of(rank, calls, choose):
     """The rank's part of those calls, in an order that may differ from the other rank's."""
     order = list(enumerate(calls))
     place = choose.randrange(len(order) - 1)
-    if choose.random() < 0.7:
+    if rank == 1:
         order[place : place + 2] = order[place + 1], order[place]
     lines, unwaited = [], []
     for number, (group, sender) in order:
@@ -56,7 +57,7 @@ def lines_of(rank, calls, choose):
         message = f"isend({on}, dst={1 - rank})" if sender == rank else f"irecv({on}, src={1 - rank})"
         lines.append(f"works[{number}] = dist.{f'all_reduce({on}, async_op=True)' if sender is None else message}")
         unwaited.append(number)
-        while unwaited and choose.random() < 0.5:
+        while unwaited and choose.random() < 0.7:
             lines.append(f"works[{unwaited.pop()}].wait()")
         lines += choose.sample(BETWEEN_CALLS, choose.randrange(3))
     lines += [f"works[{number}].wait()" for number in unwaited]
@@ -65,7 +66,7 @@ def lines_of(rank, calls, choose):
 
 def program(seed):
     choose = random.Random(seed)
-    calls = [(choose.randrange(3), choose.choice((None, None, 0, 1))) for _ in range(choose.randint(2, 5))]
+    calls = [(choose.randrange(3), choose.choice((None, None, None, None, 0, 1))) for _ in range(choose.randint(2, 5))]
     text = STARTED.format(options=choose.choice(("", ", device_id=device"))) + SET_UP
     for rank in (0, 1):
         text += f"if rank == {rank}:\n" + "".join(f"    {line}\n" for line in lines_of(rank, calls, choose))
@@ -93,6 +94,7 @@ def compare(seed):
         options = ("--ranks", "2", "--confirm", "0", "--timeout", "20")
         result = jobs.finish(folder, jobs.start(folder, "rehearse", [str(script)], *options))
     rehearsed = {"deadlock": "hangs", "exited": "passes"}.get(result.report["job"]["ended"], "hangs unproven")
+    rehearsed = "crashes" if result.report["job"]["exit_code"] else rehearsed
     said_always = any("hangs always" in detail for each in result.report["findings"] for detail in each["details"])
     if rehearsed != real or (real == "passes" and said_always) or (real == "hangs" and not result.report["findings"]):
         print(f"seed {seed}: on gpusim it {real}, and rehearsed it {rehearsed}:\n{result.err}", flush=True)

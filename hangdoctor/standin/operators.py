@@ -134,7 +134,7 @@ def _all_to_all(call: _CallArguments) -> Iterator[Request]:
 def _message(call: _CallArguments) -> Iterator[Request]:
     peer = call.named.get("dst", call.named.get("src"))
     if peer is None:
-        raise NotImplementedError("ProcessGroupNCCL does not support recvAnysource")
+        raise RuntimeError("ProcessGroupNCCL does not support recvAnysource")
     if not 0 <= peer < call.size:
         raise ValueError(f"invalid peer rank: {peer}")
     yield Message(peer, "dst" in call.named, call.tensors[0][-1])
