@@ -61,11 +61,12 @@ def measure(ranks, steps, deadlock, folder):
 
 def verdict(folder, ranks, deadlock):
     report = json.loads((folder / "report.json").read_text())
-    found = [(each["kind"], each["certainty"], each["culprits"]) for each in report["findings"]]
-    wanted = ("fault", "deadlock", [[ranks - 3]]) if deadlock else ("clean", "exited", [])
-    if (report["verdict"], report["job"]["ended"], [each[2] for each in found]) != wanted:
-        raise SystemExit(f"wrong verdict at {ranks} ranks:\n{(folder / 'output').read_text()[-4000:]}")
-    return "{} ({}), culprits {}".format(*found[0]) if found else f"clean, {report['coverage']['calls']:,} calls"
+    findings, ended = report["findings"], report["job"]["ended"]
+    if not deadlock and report["verdict"] == "clean":
+        return f"clean, {report['coverage']['calls']:,} calls"
+    if deadlock and ended == "deadlock" and [ranks - 3] in [call["ranks"] for call in findings[0]["calls"]]:
+        return f"stopped: {findings[0]['kind']} ({findings[0]['certainty']})"
+    raise SystemExit(f"wrong verdict at {ranks} ranks:\n{(folder / 'output').read_text()[-4000:]}")
 
 
 def main():

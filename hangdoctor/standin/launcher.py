@@ -45,7 +45,6 @@ def launch(size: int) -> None:
     with contextlib.suppress(OSError):
         os.setsid()  # Ctrl-C then reaches the ranks once, through us
     _end_with_parent(signal.SIGTERM)
-    _allow_more_files()
     # The ranks can connect at once, though the store's thread must not start before the last fork.
     listener = socket.create_server((HOST, 0), backlog=socket.SOMAXCONN)
     _describe_job(size, listener.getsockname()[1])
@@ -69,14 +68,6 @@ def launch(size: int) -> None:
 def _end_with_parent(number: int) -> None:
     if sys.platform == "linux":
         _libc.prctl(_PR_SET_PDEATHSIG, int(number), 0, 0, 0)
-
-
-def _allow_more_files() -> None:
-    import resource
-
-    with contextlib.suppress(ValueError, OSError):
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _describe_job(size: int, port: int) -> None:
@@ -125,6 +116,8 @@ def _become_rank(rank: int, size: int, torch: Any) -> None:
     _end_with_parent(signal.SIGKILL)
     if size > RANKS_PER_NODE:
         os.nice(NICENESS)
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+        score.write("1000")  # if the job does not fit, the supervisor must live to say so
     _describe_rank(rank, size)
     # Ranks that were started apart draw different numbers, and some hangs come from just that.
     torch.default_generator.seed()

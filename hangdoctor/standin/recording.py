@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -12,6 +13,8 @@ from . import patches
 
 PROBE = "_hangdoctor_probe"
 QUIET_S = 0.5
+# The probe's background thread wakes less often in a large job, whose ranks all share this machine.
+TICK_PER_RANK_S, LONGEST_TICK_S = 0.005, 1.0
 
 
 def _module(name: str) -> Any:
@@ -27,6 +30,9 @@ def install() -> None:
     if recorder() is None:
         return
     recorder().observes += ["stand-in", "streams"]
+    if (size := os.environ.get("WORLD_SIZE", "")).isdecimal():
+        background = _module("background")
+        background.TICK_S = min(max(background.TICK_S, int(size) * TICK_PER_RANK_S), LONGEST_TICK_S)
 
     @patches.around(_module("dispatcher"), "_bucket")
     def past_our_frames(original: Any, state: Any, caller: FrameType | None) -> Any:

@@ -24,6 +24,7 @@ PERIOD_S = 0.25  # the fastest loop of calls needs about twice as long to fill a
 BUSY_PERIOD_S = 0.1
 STARTING_PERIOD_S = 0.02  # only a rank that was seen alive has an exit status, and one may die in its first step
 STARTING_S = 3  # for this long after one rank has appeared, more are expected
+LONGEST_PERIOD_S = 1.0
 DYING_S = 0.5
 
 
@@ -52,6 +53,7 @@ class Collector:
         self.errors: dict[str, str] = {}  # by process: why its log stopped
         self.copied = 0  # rises whenever records have been copied
         self.holds_exits = False  # a rank of a job on several nodes waits at its exit for `release_exits`
+        self.period_per_rank_s = 0.0  # above 0 for ranks that share their cores, and so write slowly
         self._ranks: dict[str, Rank] = {}
         self._adopted_at = 0.0
         self._lock = threading.RLock()
@@ -134,7 +136,11 @@ class Collector:
                 busy = any(rank.copier.ring.cursor - cursor > spool.SLOTS // 32 for rank, cursor in before.items())
                 starting = not self._ranks or time.monotonic() - self._adopted_at < STARTING_S
             # A death wakes us at once: the order of deaths shows who failed first, and only a zombie has a status.
-            self._selector.select(STARTING_PERIOD_S if starting else BUSY_PERIOD_S if busy else PERIOD_S)
+            period_s = STARTING_PERIOD_S if starting else BUSY_PERIOD_S if busy else PERIOD_S
+            self._selector.select(max(period_s, 0 if busy else self._least_period_s()))
+
+    def _least_period_s(self) -> float:
+        return min(len(self._ranks) * self.period_per_rank_s, LONGEST_PERIOD_S)
 
     def _collect(self) -> None:
         for path in copier.spools_in(self.folder):

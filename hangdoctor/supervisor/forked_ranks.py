@@ -15,6 +15,7 @@ from hangdoctor.errors import CommandNotFoundError, UsageError
 
 LAUNCHERS = frozenset("accelerate colossalai deepspeed fabric mpiexec mpirun srun torchrun torchx tune".split())
 LAUNCHER_MODULES = ("torch.distributed.run", "torch.distributed.launch", "accelerate.commands.", "deepspeed.launcher.")
+FILES_PER_RANK, SPARE_FILES, USUAL_FILES = 6, 128, 8192
 _PYTHON = re.compile(r"python[\d.]*t?")
 _OPTIONS_WITH_VALUE = ("-W", "-X")
 _IS_FIT = "import importlib.util as u, sys; sys.exit(sys.version_info < (3, 10) or not u.find_spec('torch'))"
@@ -42,6 +43,20 @@ def parse(command: Sequence[str], ranks: int) -> ForkedJob:
         words[:1] = ["-m", words[0][2:]]
     _check_program(words)
     return ForkedJob(ranks, (_python(named), *options), tuple(words))
+
+
+def allow_files(ranks: int | None) -> None:
+    """Raises our limit on open files, which the job inherits. The usual 1,024 last for about 200 ranks."""
+    import resource
+
+    needed = FILES_PER_RANK * (ranks or 0) + SPARE_FILES
+    soft, hard = (sys.maxsize if each < 0 else each for each in resource.getrlimit(resource.RLIMIT_NOFILE))
+    if hard < needed and ranks:
+        message = f"{ranks} ranks need {needed} open files, and the limit is {hard}"
+        raise UsageError(message, help="raise `ulimit -Hn`, or ask for fewer `--ranks`")
+    wanted = min(max(needed, USUAL_FILES), hard)
+    if soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
 
 
 def _check_program(words: list[str]) -> None:

@@ -16,6 +16,7 @@ from hangdoctor.supervisor import discovery, procfs, pyspy
 from hangdoctor.supervisor.collector import Collector, Rank
 
 ANSWER_S = 1.0
+ANSWER_PER_RANK_S = 0.03  # hundreds of rehearsed ranks look for a request less often, and answer one after another
 MOST_WORKERS = 4
 
 
@@ -43,9 +44,10 @@ def take(collector: Collector, round: int, thorough: bool, unclear: Collection[s
 
 def _await_answers(collector: Collector, round: int) -> list[Rank]:
     """Returns the ranks that have given none."""
-    deadline = time.monotonic() + ANSWER_S
+    patience_s = max(ANSWER_S, ANSWER_PER_RANK_S * len(collector.processes()))
+    deadline = time.monotonic() + patience_s
     while True:
-        time.sleep(0.05)
+        time.sleep(patience_s / 20)
         with collector.ranks() as ranks:
             silent = [rank for rank in ranks if rank.copier.answered != round]
             busy = any(rank.copier.ring.answering for rank in ranks)

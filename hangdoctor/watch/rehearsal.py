@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+
 from hangdoctor.analysis.summary import nodes
 from hangdoctor.model.diagnosis import Diagnosis, Ending, Job
 from hangdoctor.model.ranks import doing
@@ -10,11 +12,17 @@ from hangdoctor.settings import Settings
 from hangdoctor.supervisor.collector import Collector
 from hangdoctor.supervisor.hold import Hold
 from hangdoctor.supervisor.load import Load
+from hangdoctor.watch.clock import Ages
 from hangdoctor.watch.cluster.watcher import JobWatcher
 from hangdoctor.watch.outcome import StatusListener
 from hangdoctor.watch.step_limit import StepLimit
 
 LEAST_SHARE = 0.1  # ranks that spin for ever must still run into the timeout
+OWN_SHARE = 0.05  # of a core, for reading the logs; the ranks need the rest
+LONGEST_PAUSE_S = 2.0
+COPY_PERIOD_PER_RANK_S = 0.005
+STILL_S = 0.5
+BETWEEN_LOOKS_S = 5.0  # at a job that moves, where some ranks may be deadlocked all the same
 
 
 class RehearsalWatcher(JobWatcher):
@@ -22,15 +30,24 @@ class RehearsalWatcher(JobWatcher):
         self, run: Run, settings: Settings, collector: Collector, listener: StatusListener, hold: Hold | None
     ) -> None:
         super().__init__(run, settings, collector, listener)
+        collector.period_per_rank_s = COPY_PERIOD_PER_RANK_S
         self._show, self._load = listener.status, Load()
+        self._still, self._poll_cost_s, self._look_at_s = Ages(self._clock), 0.0, 0.0
         steps = settings.rehearsal.steps if settings.rehearsal else None
         self._limit = StepLimit(steps, hold, self.timeouts.clock, settings.timeout_s) if steps and hold else None
 
+    @property
+    def pause_s(self) -> float:
+        return max(super().pause_s, min(self._poll_cost_s / OWN_SHARE, LONGEST_PAUSE_S))
+
     def poll(self, *, last: bool = False) -> None:
+        began_s = time.thread_time()
         self._load.update(self.collector.processes())
         self.timeouts.clock.rate = max(self._load.share, LEAST_SHARE)  # waiting for a core is no hang
         super().poll(last=last)
+        self._still.update([sum(process.last_id for process in self.replay.processes.values())])
         self._show(self._status())
+        self._poll_cost_s = time.thread_time() - began_s
 
     def tick(self) -> Ending | None:
         ended, limit = super().tick(), self._limit
@@ -50,6 +67,14 @@ class RehearsalWatcher(JobWatcher):
         self.collector.note_all({"type": "stopped", "finished": True})
         self.poll(last=True)
         return self.role.diagnose(Job(ended, 0))
+
+    def _is_worth_a_look(self) -> bool:
+        """Where many ranks share a core, some are always waiting, and a look at all of them is dear."""
+        now_s = self.timeouts.clock.now_s
+        if self._still.oldest_s < STILL_S and now_s < self._look_at_s:
+            return False
+        self._look_at_s = now_s + BETWEEN_LOOKS_S
+        return True
 
     def _steps(self) -> dict[int, int]:
         """By rank, in the largest world."""

@@ -40,6 +40,7 @@ def supervise(
     if forked and settings.judging.expect_ranks is None:
         settings = replace(settings, judging=replace(settings.judging, expect_ranks=forked.ranks))
     if rehearsal:
+        forked_ranks.allow_files(rehearsal.ranks)
         environment = inject.without_real_gpus(environment, forked=forked is not None)
     with contextlib.ExitStack() as stack:
         forwarder = stack.enter_context(Forwarder(own_process=own_process))

@@ -114,9 +114,9 @@ class Watcher:
                 return Ending.DEADLOCK
         elif self.stalled_s < SUSPECT_AFTER_S:
             self._end_stall()
-        elif self._deadlocked():
-            return Ending.DEADLOCK
-        else:
+        elif self._is_worth_a_look():
+            if self._deadlocked():
+                return Ending.DEADLOCK
             self._leave_stacks()
         if not self.settings.gate and self.confirmation is None:
             self._warn()
@@ -159,6 +159,9 @@ class Watcher:
 
     def has_reported(self, diagnosis: Diagnosis) -> bool:
         return self._told >= set(map(_place_of, diagnosis.findings))
+
+    def _is_worth_a_look(self) -> bool:
+        return True
 
     def _end_stall(self) -> None:
         self.stalls += 1
