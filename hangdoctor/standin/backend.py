@@ -183,6 +183,7 @@ class ProcessGroupNCCL:
     def shutdown(self) -> None:
         lasts = (each.queue.last for each in self.communicators.values())
         streams.stop_host(streams.joined(streams.end_of(last) for last in lasts if last))
+        self.store = None  # it may be a server, whose port and keys a later world must not find
 
     def abort(self) -> None:
         streams.abandon(each.queue for each in self.communicators.values())

@@ -42,6 +42,7 @@ class OperatorKind(Enum):
     REPOINTS = auto()  # it gives a tensor another's storage, and with that its place
     COMMUNICATES = auto()
     COMPOSES = auto()  # it is made of other operators, which have to pass through here themselves
+    DECOMPOSES = auto()  # the same for one of torch's own
     IGNORED = auto()
 
 
@@ -71,6 +72,8 @@ def _kind_of(operator: Any) -> OperatorKind:
         return OperatorKind.IGNORED
     if name in ("set_", "set_data"):
         return OperatorKind.REPOINTS
+    if _is_decomposed(operator):
+        return OperatorKind.DECOMPOSES
     if operator.is_view or name in _WITHOUT_VALUES or torch.Tag.inplace_view in operator.tags:
         return OperatorKind.VIEWS
     if operator.namespace not in ("aten", "prims") and _composing_key(operator) is not None:
@@ -79,6 +82,13 @@ def _kind_of(operator: Any) -> OperatorKind:
         return OperatorKind.COPIES
     reads = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}.intersection(operator.tags)
     return OperatorKind.READS if reads else OperatorKind.COMPUTES
+
+
+def _is_decomposed(operator: Any) -> bool:
+    """autograd takes such an operator apart before it gets here, except under `inference_mode`."""
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
+    is_dispatched = torch._C._dispatch_has_kernel(operator.name())
+    return bool(is_dispatched and has_kernel(_KEYS.CompositeImplicitAutograd) and not has_kernel(_KEYS.CPU))
 
 
 @functools.cache
@@ -119,6 +129,9 @@ class StandInMode(TorchDispatchMode):  # type: ignore[misc]
             return None
         if kind is OperatorKind.COMMUNICATES and not subclasses:
             return operators.dispatch(operator, args, kwargs)
+        if kind is OperatorKind.DECOMPOSES and not subclasses:
+            with _active():
+                return operator._op_dk(_KEYS.CompositeImplicitAutograd, *args, **kwargs)
         source = next((gpu for gpu in map(gpu_of, tensors_in(args)) if gpu is not None), None)
         target = _retarget(kwargs, source) if kwargs or _destination.gpu is not None else source
         if subclasses or kind is OperatorKind.REPOINTS or (source is None and _makes_fakes()):

@@ -26,8 +26,10 @@ def install_once() -> None:
 
     @patches.around(os, "_exit")
     def leave(original: Any, status: int) -> None:
-        if not status:  # a child of multiprocessing always ends this way
+        caller = sys._getframe(2).f_globals.get("__name__", "")
+        if not status and caller.startswith("multiprocessing."):  # its forked children always end this way
             _finish()
+        transport.flush()
         original(status)
 
     atexit.register(_finish)

@@ -83,6 +83,13 @@ def _new(original: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     return placement.place(original(tensor, *args, **kwargs), gpu)
 
 
+def _one_hot(original: Any, tensor: Any, num_classes: int = -1) -> Any:
+    """On the CPU torch reads the values to check them, which would pass for a wait of the host."""
+    if num_classes < 0 or gpu_of(tensor) is None or tensor.dtype != torch.long:
+        return original(tensor, num_classes)
+    return tensor.new_zeros(*tensor.shape, num_classes).scatter_(-1, tensor.unsqueeze(-1), 1)
+
+
 def _set_default_tensor_type(original: Any, kind: Any) -> None:
     name = kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
     _DefaultType.device = "cuda" if ".cuda." in name else None
@@ -120,6 +127,7 @@ def install() -> None:
         patches.around(torch.Tensor, name)(_make)
     patches.around(torch.Tensor, "new_tensor")(_from_data)
     patches.around(torch.Tensor, "new")(_new)
+    patches.around(torch.nn.functional, "one_hot")(_one_hot)
     patches.around(torch, "set_default_tensor_type")(_set_default_tensor_type)
     if not torch._C._has_cuda:
         torch.device = _DeviceType("device", (), {"__module__": "torch"})

@@ -43,7 +43,7 @@ def _start_coalescing(original: Any, group: Any, device: Any) -> Any:
 
 def _end_coalescing(original: Any, group: Any, device: Any) -> Any:
     own = backend.of(group) if placement.index_of(device) is not None else None
-    return work.StandInWork(own.end_batch()) if own else original(group, device)
+    return work.StandInWork(own.end_batch(), own.options._timeout) if own else original(group, device)
 
 
 def _also_on_the_stand_in(name: str) -> None:

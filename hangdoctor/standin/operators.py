@@ -209,7 +209,7 @@ def _issue(call: _CallArguments, requests: list[Request], *, is_barrier: bool) -
     gpu = own.barrier_gpu(call.named["device_ids"]) if is_barrier else placement.gpu_of(tensors[0])
     assert gpu is not None
     streams.using(tensors, gpu)
-    handle = work.StandInWork(own.issue(requests, gpu), is_barrier=is_barrier)
+    handle = work.StandInWork(own.issue(requests, gpu), own.options._timeout, is_barrier=is_barrier)
     if not call.named.get("async_op", True):
         handle.finish_synchronous()
     return handle

@@ -104,9 +104,6 @@ class Event:
         """By the host's clock, and never 0, since jobs divide by it."""
         return max((end_event._recorded_s - self._recorded_s) * 1000, 0.001)
 
-    def __deepcopy__(self, memo: object) -> Event:
-        return self
-
 
 def _current_stream(device: Any = None) -> Stream:
     queue = streams.current(_gpu(device))

@@ -43,10 +43,10 @@ _python_call = _PythonCall()
 class StandInWork(dist.Work):  # type: ignore[misc]
     """The methods that the probe records are replaced on the base class, since an override here would hide them."""
 
-    def __init__(self, launch: Launch | None, *, is_barrier: bool = False) -> None:
-        """`launch` is None for a call that waits for the end of its batch."""
+    def __init__(self, launch: Launch | None, timeout: datetime.timedelta, *, is_barrier: bool = False) -> None:
+        """`launch` is None for a call that waits for the end of its batch. `timeout` is its group's."""
         super().__init__()
-        self.launch, self.is_barrier = launch, is_barrier
+        self.launch, self.timeout, self.is_barrier = launch, timeout, is_barrier
         self.outputs: list[Any] = []
         self.is_kept = False
         self.is_synchronous = False
@@ -72,12 +72,14 @@ class StandInWork(dist.Work):  # type: ignore[misc]
             streams.current(self.launch.queue.gpu).wait_for(streams.end_of(self.launch), stack)
 
     def _block_host(self, timeout: datetime.timedelta | None) -> None:
-        if self.launch is None or not (self.is_barrier or timeout or _waits_block()):
+        timeout = timeout or (self.timeout if _waits_block() else None)
+        if self.launch is None or not (self.is_barrier or timeout):
             return
         tasks = streams.current(self.launch.queue.gpu).end.tasks if self.is_barrier else ()
         if not all(
             scheduler.wait(task, timeout.total_seconds() if timeout else -1) for task in (self.launch.task, *tasks)
         ):
+            streams.abandon([self.launch.queue])
             raise dist.DistBackendError(f"Timed out: the collective operation ran for {timeout} before timing out")
 
     def _is_completed(self) -> bool:

@@ -46,7 +46,7 @@ def train(wrap, held_back):
     model = wrap(nn.Sequential(*layers).cuda())
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.1, foreach=wrap is not tensor_parallel)
     torch.manual_seed(1 + rank)
-    tokens = torch.empty(6, dtype=torch.long)
+    tokens, counts = torch.empty(6, dtype=torch.long), []
     for step in range(4):
         late = held_back and step >= 2  # DDP's first steps do make the host wait
         if late and rank == 1:
@@ -55,9 +55,12 @@ def train(wrap, held_back):
         nn.functional.cross_entropy(model(batch), batch).backward()
         optimizer.step()
         optimizer.zero_grad()
+        with torch.inference_mode():
+            dist.all_reduce(seen := nn.functional.one_hot(batch, 5).sum(0))
+            counts.append(seen.to(torch.float64).reshape(1, 5) * 2)
         if late and rank == 0:
             dist.barrier(gate)
-    return [getattr(each, "to_local", each.detach)().tolist() for each in model.parameters()]
+    return [getattr(each, "to_local", each.detach)().tolist() for each in (*model.parameters(), *counts)]
 
 
 for wrap in (DistributedDataParallel, ddp_with_a_hook, fsdp1, fsdp2, tensor_parallel):
