@@ -102,6 +102,9 @@ def install() -> None:
     for module in (_native, c10d, dist):
         vars(module).update(classes)
     c10d._NCCL_AVAILABLE = True
+    # From torch 2.14 they carry the backend to split from, and C++ would accept none of ours.
+    options = _native._DistributedBackendOptions
+    c10d._DistributedBackendOptions = type(options.__name__, (options,), {"split_from": None})
     c10d.default_pg_nccl_timeout = dist.constants.default_pg_nccl_timeout = backend.TIMEOUT
     patches.around(c10d, "_create_process_group_wrapper")(_wrap_for_debugging)
     replacements: dict[str, Callable[..., Any]] = {

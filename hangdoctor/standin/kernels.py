@@ -1,16 +1,14 @@
-"""CPU kernels for the operators that torch has only for CUDA, and for DeepSpeed's optimizer."""
+"""CPU kernels for the operators that torch has only for CUDA."""
 
 from __future__ import annotations
 
 import functools
-import types
 import warnings
 from typing import Any
 
 import torch
 
 from . import imports, placement
-from .patches import constant
 
 aten = torch.ops.aten
 _libraries: list[Any] = []  # a library's kernels last as long as it does
@@ -35,7 +33,6 @@ def install() -> None:
                 library.impl(name, kernel, key)
     _keep_math_attention()
     imports.after("torch.distributed.tensor", _use_flash_attention_for_shards)
-    imports.after("deepspeed.ops.adam.fused_adam", _replace_fused_adam)
 
 
 def _all_but_channels(values: Any) -> list[int]:
@@ -143,21 +140,3 @@ def _additive(mask: Any, query: Any) -> Any:
     if mask is None or mask.dtype != torch.bool:
         return mask
     return torch.zeros_like(mask, dtype=query.dtype).masked_fill(~mask, float("-inf"))
-
-
-def _replace_fused_adam(module: Any) -> None:
-    """DeepSpeed would compile this one kernel for its default optimizer."""
-    built = types.SimpleNamespace(multi_tensor_adam=_multi_tensor_adam)
-    module.FusedAdamBuilder = constant(types.SimpleNamespace(load=constant(built)))
-
-
-def _multi_tensor_adam(_chunk: int, _overflow: Any, lists: Any, *settings: Any) -> None:
-    rate, beta1, beta2, eps, step, decouples_decay, corrects_bias, decay = settings
-    first, second = (1 - beta1**step, 1 - beta2**step) if corrects_bias else (1, 1)
-    with torch.no_grad():
-        for gradient, parameter, mean, square in zip(*lists, strict=True):
-            gradient = gradient if decouples_decay else gradient + decay * parameter
-            mean.mul_(beta1).add_(gradient, alpha=1 - beta1)
-            square.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
-            update = (mean / first) / ((square / second).sqrt() + eps)
-            parameter.sub_(rate * (update + decay * parameter if decouples_decay else update))
