@@ -131,7 +131,7 @@ class Supervision:
         if self.signalled and not self.signal_noted:
             self.signal_noted, job = True, Job(Ending.SIGNAL, None, self.signalled[0])
             self.watcher.signalled(job)
-            self.reports.save(recordings.diagnose(self.watcher.replay, job))
+            self.reports.save(recordings.diagnose(self.watcher.replay, job, interim=True))
 
     def _restart(self, diagnosis: Diagnosis) -> None:
         stem = f"report-attempt-{len(self.restarted)}"

@@ -66,8 +66,8 @@ class SingleNodeRole:
             self.watcher.take_round(self.watcher.rounds_taken + 1, thorough and not remaining)
             time.sleep(BETWEEN_ROUNDS_S if remaining else 0)
 
-    def diagnose(self, job: Job) -> Diagnosis:
-        return recordings.diagnose(self.view, job)
+    def diagnose(self, job: Job, *, interim: bool = False) -> Diagnosis:
+        return recordings.diagnose(self.view, job, interim=interim)
 
 
 class Watcher:
@@ -263,12 +263,12 @@ class Watcher:
         if self.stalled_s >= SUSPECT_AFTER_S and stalls == self.stalls and not paused_ranks(self.role.view):
             if recordings.anybody_waits(self.role.view):
                 self.listener.say(f"ranks have been waiting for {no_progress_s:.0f} s; the job is left running")
-                self._report_stall(self.role.diagnose(Job()))
+                self._report_stall(self.role.diagnose(Job(), interim=True))
 
     def _warn_of_exit(self) -> None:
         if (lingered_s := self._slow_exit.due_s(self.progress, self.settings.warn_after_s)) is not None:
             self._sample(3)
-            diagnosis = self.role.diagnose(Job())
+            diagnosis = self.role.diagnose(Job(), interim=True)
             if endings.explains_slow_exit(diagnosis) and not self.has_reported(diagnosis):
                 self.listener.say(f"ranks have been about to exit for {lingered_s:.0f} s; the job is left running")
                 self._report_stall(diagnosis)

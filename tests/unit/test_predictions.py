@@ -51,6 +51,13 @@ def test_a_late_hang_is_found_however_the_logs_are_read(seed):
     assert in_pieces == whole
 
 
+def test_a_report_in_between_does_not_wait_for_a_prediction():
+    replay = replayed(History(program(crossed(0), crossed(1))).finished().evidence(), judging=LAZY)
+
+    assert kinds(recordings.diagnose(replay, ENDED, interim=True)) == []
+    assert kinds(recordings.diagnose(replay, ENDED)) == ["wait-cycle"]
+
+
 def test_a_late_hang_that_always_happens_outranks_an_early_one_that_needs_full_buffers():
     def ops(rank, last):
         return [*greeting(rank), *crossed(rank, send, recv, line=400), *[barrier(line=8)] * 40, *last(rank)]

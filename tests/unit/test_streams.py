@@ -134,6 +134,14 @@ def test_a_host_that_waits_in_threading_is_not_freed_by_its_signal_handler():
     assert find_proof(replayed(made.evidence())).covers_all_ranks
 
 
+def test_a_rehearsal_is_not_left_waiting_for_a_watchdog_that_it_does_not_have():
+    made = StreamHistory(pipeline(*HANGS["read"][0])).stalled()
+    for rank in made.ranks:
+        rank.facts = [replace(f, timeout_s=300) if isinstance(f, facts.GroupOpening) else f for f in rank.facts]
+
+    assert find_proof(replayed(made.evidence())).own_timeout_s is None
+
+
 def test_a_thread_of_the_job_still_rules_out_a_proof():
     made = StreamHistory(pipeline(*HANGS["read"][0])).stalled()
     own = made.ranks[0].facts

@@ -19,7 +19,8 @@ from hangdoctor.analysis.summary.accepted import AcceptanceFilter
 from hangdoctor.model.diagnosis import Certainty, Diagnosis, Finding, Gap, Job, Note, Verdict
 
 
-def diagnose(replay: Replay, job: Job | None = None) -> Diagnosis:
+def diagnose(replay: Replay, job: Job | None = None, *, interim: bool = False) -> Diagnosis:
+    """An `interim` diagnosis leaves out the prediction of `--as nccl`, which takes long after a long run."""
     job = job or replay.job
     acceptances = AcceptanceFilter(replay.judging.accepted, job)
     every_context = _contexts(replay, job)
@@ -31,7 +32,7 @@ def diagnose(replay: Replay, job: Job | None = None) -> Diagnosis:
     if not found:
         notes += [note for context in contexts for note in _caught_failures(context)]
     notes += [*coverage.notes(replay), *rehearsed.notes(replay), *step_limit.notes(replay)]
-    if replay.recording is not None and not found:
+    if replay.recording is not None and not found and not interim:
         prediction = replay.prediction(replay.judging)
         predicted = [(each, order.first_findings(order.AS_NCCL, each)) for each in _sure(_contexts(prediction, job))]
         found = [(context, each) for context, own in predicted for each in acceptances.sift(own)]

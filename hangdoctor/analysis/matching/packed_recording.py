@@ -17,7 +17,15 @@ from hangdoctor.model.evidence import CALL, MARK, Evidence, Table, Track
 PACKED_ROWS = 4096  # calls and marks
 PACKED_TRACKS = 64
 # A long job writes these again and again, and a prediction needs only the newest.
-_REPEATED = (facts.Sampled, facts.Vitals, facts.CompletionStatus, facts.Counters, facts.StoreUsed, facts.PointsCounted)
+_REPEATED = (
+    facts.Sampled,
+    facts.Vitals,
+    facts.CompletionStatus,
+    facts.Counters,
+    facts.StoreUsed,
+    facts.PointsCounted,
+    facts.StepsTaken,
+)
 _Item = TypeVar("_Item")
 
 

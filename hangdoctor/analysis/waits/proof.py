@@ -51,13 +51,18 @@ def find_proof(replay: Replay, wait_graph: WaitGraph | None = None) -> Proof | N
         return None
     live = [process for process in wait_graph.processes if not process.gone and process.exiting is None]
     worlds = {membership.world for process in inside for membership in process.memberships.values() if membership.world}
-    own_timeouts_s = filter(None, (timeouts.own_of_step(step) for step in stuck if step.process))
+    own_timeouts_s = filter(None, (timeouts.own_of_step(step) for step in stuck if _may_time_out(step)))
     return Proof(
         identity=frozenset((process.name, process.last_id) for process in inside),
         covers_all_ranks=all(each in inside or not any(each in world.ranks for world in worlds) for each in live),
         own_timeout_s=min(own_timeouts_s, default=None),
         needs_dumps=any(isinstance(step.subject, Call) and step.subject.rules.queued for step in waits),
     )
+
+
+def _may_time_out(step: WaitStep) -> bool:
+    """Stand-in GPUs have no watchdog, so there only the timeout of a wait itself fires."""
+    return step.process is not None and not (step.process.is_rehearsed and _is_queued(step) and step.timeout_s is None)
 
 
 def _wait_graph(replay: Replay) -> WaitGraph:

@@ -69,8 +69,8 @@ class Leader(SingleNodeRole):
         if judged:
             self._view = self._new_view()
 
-    def diagnose(self, job: Job) -> Diagnosis:
-        diagnosis = super().diagnose(job)
+    def diagnose(self, job: Job, *, interim: bool = False) -> Diagnosis:
+        diagnosis = super().diagnose(job, interim=interim)
         if self._view is None:
             return diagnosis
         others = sum(peer.status.progress.calls for peer in self.peers.peers)
