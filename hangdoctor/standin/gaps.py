@@ -44,6 +44,7 @@ MESSAGES = {  # a pattern of an exception's text: the feature and the way round
     r"Operator (\S+_for_cpu\S*) does not have a sharding strategy": ("the operator `{}` on a DTensor", REPORT),
     r"module 'torch\._C[\w.]*' has no attribute '(_(?:cuda|nccl|cudnn)\w+)'": ("`torch._C.{}`", REPORT),
     r"Tried to instantiate dummy base class (\w+)": ("torch's CUDA class `{}`", REPORT),
+    r"(?s)incompatible function arguments.*<_hangdoctor_standin\.\w+\.(\w+) object": ("`{}` in torch's C++", REPORT),
     r"must be (?:a CUDA tensor|on CUDA)|Expected \S+is_cuda\(\) to be true": ("a custom CUDA kernel", PLAIN),
     r"CUDA_HOME (?:does not exist|environment variable is not set)": ("a CUDA extension", PLAIN),
     r"(lib(?:cu|nv|nccl)[\w.-]+): cannot open shared object file": ("the CUDA library `{}`", PLAIN),

@@ -46,7 +46,7 @@ class StandInWork(dist.Work):  # type: ignore[misc]
     def __init__(self, launch: Launch | None, timeout: datetime.timedelta, *, is_barrier: bool = False) -> None:
         """`launch` is None for a call that waits for the end of its batch. `timeout` is its group's."""
         super().__init__()
-        self.launch, self.timeout, self.is_barrier = launch, timeout, is_barrier
+        self.launch, self.group_timeout, self.is_barrier = launch, timeout, is_barrier
         self.outputs: list[Any] = []
         self.is_kept = False
         self.is_synchronous = False
@@ -72,7 +72,7 @@ class StandInWork(dist.Work):  # type: ignore[misc]
             streams.current(self.launch.queue.gpu).wait_for(streams.end_of(self.launch), stack)
 
     def _block_host(self, timeout: datetime.timedelta | None) -> None:
-        timeout = timeout or (self.timeout if _waits_block() else None)
+        timeout = timeout or (self.group_timeout if _waits_block() else None)
         if self.launch is None or not (self.is_barrier or timeout):
             return
         tasks = streams.current(self.launch.queue.gpu).end.tasks if self.is_barrier else ()
