@@ -25,6 +25,7 @@ import socket
 import threading
 import time
 import types
+import weakref
 from importlib.machinery import SourceFileLoader
 from typing import Any, NoReturn
 
@@ -106,6 +107,8 @@ def _import_torch() -> Any:
     for name in SHARED_MODULES:
         with contextlib.suppress(Exception):  # a job that needs it will meet the error itself
             importlib.import_module(name)
+    for finalizer in list(vars(weakref.finalize)["_registry"]):
+        finalizer.atexit = False  # torch takes its operators apart at exit, which would copy 30 MB in each rank
     gc.freeze()  # a collection in a rank would otherwise write to, and so copy, every page of objects
     gc.enable()
     return torch
