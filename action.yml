@@ -6,10 +6,13 @@ branding:
 
 inputs:
   command:
-    description: The shell command that starts the job. Its Python and torch are your own.
+    description: The shell command that starts the job. Its Python and torch are your own. With `--ranks`, a script and its arguments.
     required: true
+  mode:
+    description: "`check`, or `rehearse` for a job that was written for GPUs."
+    default: check
   options:
-    description: Options of `hangdoctor check`, separated by white space, such as `--as nccl --expect-ranks 4`.
+    description: Options of that command, separated by white space, such as `--as nccl --expect-ranks 4`.
     default: ""
   working-directory:
     description: Where the command runs, and where the search for `pyproject.toml` starts.
@@ -44,15 +47,24 @@ runs:
       working-directory: ${{ inputs.working-directory }}
       env:
         ACTION_COMMAND: ${{ inputs.command }}
+        ACTION_MODE: ${{ inputs.mode }}
         ACTION_OPTIONS: ${{ inputs.options }}
       run: |
+        if [ "$ACTION_MODE" != check ] && [ "$ACTION_MODE" != rehearse ]; then
+          echo "::error title=hangdoctor::the input mode must be check or rehearse"
+          exit 2
+        fi
         bin="$RUNNER_TEMP/hangdoctor/bin"
         reports=$(mktemp -d "$RUNNER_TEMP/hangdoctor-reports.XXXXXX")
         echo "reports=$reports" >> "$GITHUB_OUTPUT"
         read -r -a options <<< "${ACTION_OPTIONS//$'\n'/ }"
+        job=(bash -eo pipefail -c "$ACTION_COMMAND")
+        if [[ " ${options[*]} " =~ \ --ranks[\ =] ]]; then  # hangdoctor is then the launcher, and needs the words
+          eval "job=($ACTION_COMMAND)"
+        fi
         status=0
-        "$bin/hangdoctor" check --json "$reports/report.json" --html "$reports/report.html" \
-          --junit "$reports/junit.xml" "${options[@]}" -- bash -eo pipefail -c "$ACTION_COMMAND" || status=$?
+        "$bin/hangdoctor" "$ACTION_MODE" --json "$reports/report.json" --html "$reports/report.html" \
+          --junit "$reports/junit.xml" "${options[@]}" -- "${job[@]}" || status=$?
         if [ -s "$reports/report.json" ]; then
           "$bin/python" -c 'import json, sys; print("verdict=" + json.load(sys.stdin)["verdict"])' \
             < "$reports/report.json" >> "$GITHUB_OUTPUT"

@@ -30,6 +30,7 @@ class Result(TypedDict, total=False):
     accepted: list[str]
     unmatched: list[str]  # the acceptances that matched no finding
     gaps: list[str]
+    unsupported: str  # the limit of a rehearsal that it has met, and the way round
     broken: str  # why nothing is being watched any more
 
 

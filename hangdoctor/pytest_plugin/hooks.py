@@ -22,23 +22,42 @@ from hangdoctor.pytest_plugin.summary import Summary
 from hangdoctor.settings import Settings
 
 Wrapper = Generator[None, Any, None]
+WATCHING = "hangdoctor-watching"
 WATCHED_BY = "HANGDOCTOR_WATCHED_BY"  # the pid of the pytest whose tests started this process
 
 
 def register(config: pytest.Config) -> None:
+    is_watching = config.pluginmanager.has_plugin(WATCHING) or _register_hooks(config, config.option)
+    if is_watching and not hasattr(config, "workerinput"):
+        config.pluginmanager.register(Summary(), "hangdoctor-summary")
+
+
+def register_early(config: pytest.Config) -> None:
+    """Starts watching before the first conftest is imported, unless this is xdist's controller, which runs no test."""
+    options = config.known_args_namespace
+    distributes = getattr(options, "numprocesses", None) or getattr(options, "tx", None)
+    if distributes and "PYTEST_XDIST_WORKER" not in os.environ:
+        return
+    if hooks := _register_hooks(config, options):
+        capture = config.pluginmanager.getplugin("capturemanager")
+        with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():  # the sidecar's stderr
+            hooks.start(config)
+
+
+def _register_hooks(config: pytest.Config, options: Any) -> PytestHooks | None:
     if os.name != "posix":
         raise pytest.UsageError(f"--hangdoctor cannot watch ranks on {sys.platform}; run it on Linux")
     if os.environ.get(WATCHED_BY) and own_process.has_probe():
-        return  # Lightning starts each further rank by running pytest's command line again
-    flags = {name: config.getoption(f"hangdoctor_{name}") for name in ("as", "timeout", "confirm", "dir")}
+        return None  # Lightning starts each further rank by running pytest's command line again
+    flags = {name: getattr(options, f"hangdoctor_{name}") for name in ("as", "timeout", "confirm", "dir")}
     try:
-        settings = stored.load("pytest", config.rootpath, **flags).settings
+        settings = stored.load("pytest", config.rootpath, rehearsed=options.hangdoctor_rehearse, **flags).settings
     except HangdoctorError as error:
         raise _usage_error(error) from None
     folder = settings.dir and config.invocation_params.dir / settings.dir.expanduser()
-    config.pluginmanager.register(PytestHooks(replace(settings, dir=folder)), "hangdoctor-watching")
-    if not hasattr(config, "workerinput"):
-        config.pluginmanager.register(Summary(), "hangdoctor-summary")
+    hooks = PytestHooks(replace(settings, dir=folder))
+    config.pluginmanager.register(hooks, WATCHING)
+    return hooks
 
 
 def _usage_error(error: HangdoctorError) -> pytest.UsageError:
@@ -56,8 +75,12 @@ class PytestHooks:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
-        if session.config.pluginmanager.has_plugin("dsession"):  # xdist's controller runs no test
-            return
+        is_controller = session.config.pluginmanager.has_plugin("dsession")  # of xdist; it runs no test
+        if self._client is None and not is_controller:
+            self.start(session.config)
+
+    def start(self, config: pytest.Config) -> None:
+        config.add_cleanup(self._close)
         self._client = SidecarClient()
         self._undo.callback(self._client.close)
         try:
@@ -66,7 +89,10 @@ class PytestHooks:
             raise _usage_error(error) from None
         patch = self._undo.enter_context(pytest.MonkeyPatch.context())
         for name, value in {**variables, WATCHED_BY: str(self._pid)}.items():
-            patch.setenv(name, value)
+            if value is None:
+                patch.delenv(name, raising=False)
+            else:
+                patch.setenv(name, value)
         patch.setattr(os, "kill", self._sparing_pytest(os.kill))
         own_process.load_probe(probe)
         self._undo.callback(own_process.stop_recording)
@@ -74,7 +100,7 @@ class PytestHooks:
             earlier = signal.signal(interrupt_signal(), self._interrupt)
             self._undo.callback(signal.signal, interrupt_signal(), earlier or signal.SIG_DFL)
 
-    def pytest_unconfigure(self) -> None:
+    def _close(self) -> None:
         if os.getpid() == self._pid:
             self._undo.close()
 
@@ -102,7 +128,7 @@ class PytestHooks:
                     item.session._setupstate.teardown_exact(None)
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(self) -> Wrapper:
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Wrapper:
         report: pytest.TestReport = (yield).get_result()
         if report.when != "setup" and own_process.is_rank() and self._ask("alone"):
             own_process.end_log()
@@ -113,6 +139,8 @@ class PytestHooks:
         self._stopped |= result.get("stopped", False)
         if failure := result.pop("failure", None):
             _fail(report, failure, stopped=result.get("stopped", False))
+        if "unsupported" in result and (report.failed or result.get("stopped")):
+            _skip(report, item, result["unsupported"])
         if not report.failed:
             result.pop("commands", None)
         if result:
@@ -153,6 +181,13 @@ class PytestHooks:
     def _interrupt(self, *_: object) -> None:
         if self._in_phase and self._client and os.getpid() == self._pid and self._client.is_interrupted():
             pytest.fail("hangdoctor has stopped the ranks that this test waits for")
+
+
+def _skip(report: pytest.TestReport, item: pytest.Item, reason: str) -> None:
+    """The test has failed only because the stand-in GPUs lack something."""
+    file, line, _ = item.reportinfo()
+    report.__dict__.pop("wasxfail", None)
+    report.outcome, report.longrepr = "skipped", (os.fspath(file), (line or 0) + 1, f"Skipped: {reason}")
 
 
 def _fail(report: pytest.TestReport, text: str, *, stopped: bool) -> None:

@@ -32,6 +32,8 @@ def load_probe(folder: str) -> None:
         if name in sys.modules:
             _hook._imported(sys.modules[name])
     _export_wrappers()
+    if hasattr(_hook, "_start_stand_in"):  # of a rehearsal; it needs the probe in place if torch is imported already
+        _hook._start_stand_in()
 
 
 def has_probe() -> bool:

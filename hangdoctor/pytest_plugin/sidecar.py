@@ -20,6 +20,7 @@ from hangdoctor.pytest_plugin.client import STOPPING, Result, interrupt_signal
 from hangdoctor.report import github, terminal
 from hangdoctor.report.escape import one_line
 from hangdoctor.report.wording import headline
+from hangdoctor.settings import Settings
 from hangdoctor.supervisor import inject
 from hangdoctor.supervisor.collector import Collector
 from hangdoctor.watch.suite import Suite
@@ -96,14 +97,17 @@ class Sidecar:
         # Whether an acceptance matches nothing is known only after the last test.
         unmatched = {accepted.unmatched(acceptance) for acceptance in self.settings.judging.accepted}
         notes = tuple(note for note in diagnosis.notes if note not in unmatched)
-        failed = diagnosis.verdict == Verdict.FAULT or self.suite.stopped is not None
-        watched = failed or 0 < diagnosis.ranks_seen == diagnosis.ranks_expected
+        limit = None if diagnosis.findings else next(iter(diagnosis.limits), None)
+        failed = diagnosis.verdict == Verdict.FAULT or (self.suite.stopped is not None and limit is None)
+        watched = failed or (limit is None and 0 < diagnosis.ranks_seen == diagnosis.ranks_expected)
         result = Result(
             watched=watched,
             accepted=[one_line(note.message) for note in notes if note.accepted],
             unmatched=[one_line(note.message) for note in diagnosis.notes if note in unmatched],
             gaps=[] if watched else [one_line(gap.message) for gap in diagnosis.gaps],
         )
+        if limit is not None and (self.suite.stopped or self.suite.has_new_trouble):
+            result["unsupported"] = one_line(f"{limit.message}; {limit.help}")
         if failed and (self.suite.stopped or not skipped):  # ranks may skip a test by an exit code, as torch's do
             diagnosis = replace(diagnosis, notes=notes)
             try:
@@ -124,6 +128,12 @@ class _Console:
         self.say(": ".join(headline(diagnosis)))
 
 
+def _variables(run: rundir.Run, settings: Settings) -> dict[str, str | None]:
+    """What the ranks need in their environment. None stands for a variable that must go."""
+    kept = os.environ if settings.rehearsal is None else inject.without_real_gpus(os.environ, forked=False)
+    return {**dict.fromkeys(os.environ.keys() - kept.keys()), **inject.variables(run, os.environ)}
+
+
 def main(connection: Connection, runner: psutil.Process) -> None:
     _, settings = connection.recv()
     with contextlib.ExitStack() as stack:
@@ -133,12 +143,14 @@ def main(connection: Connection, runner: psutil.Process) -> None:
             discarding.callback(rundir.discard, run)
             collector = stack.enter_context(Collector())
             inject.install(run, collector.folder, settings.trace)
+            if settings.rehearsal is not None:
+                inject.add_stand_in(run, {"steps": None})
         except OSError as error:
             advice = "pass a `--hangdoctor-dir` that can be written"
             connection.send(HangdoctorError(f"cannot record: {error}", help=advice))
             return
         suite = Suite(run, settings, collector, _Console(), runner)
-        connection.send((str(run.probe), inject.variables(run, os.environ)))
+        connection.send((str(run.probe), _variables(run, settings)))
         try:
             Sidecar(connection, suite).serve()
         except (EOFError, ConnectionError):  # pytest was killed, and nobody else knows of its ranks

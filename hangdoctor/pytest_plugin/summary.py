@@ -23,6 +23,7 @@ class Summary:
         self._accepted: dict[str, None] = {}
         self._unmatched: list[str] | None = None
         self._gaps: dict[str, str] = {}
+        self._unsupported: dict[str, str] = {}
         self._broken: str | None = None
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -31,7 +32,9 @@ class Summary:
         self._broken = self._broken or result.get("broken")
         if "commands" in result:
             self._faults.setdefault(report.nodeid, result)
-        if result.get("gaps"):
+        if "unsupported" in result and report.when != "teardown":  # where ranks are killed on purpose
+            self._unsupported.setdefault(report.nodeid, result["unsupported"])
+        elif result.get("gaps"):
             self._gaps[report.nodeid] = result["gaps"][0]
         if result.get("watched"):
             self._watched.add(report.nodeid)
@@ -50,6 +53,7 @@ class Summary:
         count = f"watched {len(self._watched)} of {len(self._ran)} tests, and found a fault in {len(self._faults)}"
         terminalreporter.write_sep("=", f"hangdoctor: {count}", red=bool(problem or self._faults), bold=True)
         gaps = [f"{test} was not watched: {gap}" for test, gap in self._gaps.items() if test not in self._watched]
+        gaps[:0] = (f"{test} was not judged: {limit}" for test, limit in self._unsupported.items())
         for label, lines in (("note", [*self._accepted, *(self._unmatched or ())]), ("gap", gaps[:MOST_LINES])):
             for line in lines:
                 terminalreporter.write_line(f"{label}: {line}")

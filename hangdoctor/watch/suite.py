@@ -38,7 +38,9 @@ class Suite:
         self.phase: str | None = None  # setup, call or teardown
         self.exempt = True  # between phases, and in a test that is marked `no_hangdoctor`
         self.stopped: Diagnosis | None = None  # why this phase's ranks were stopped
+        self.has_new_trouble = False  # in the phase that has ended, a rank died or was refused a feature
         self.before_stop: Callable[[], None] = lambda: None
+        self._judged = (0, 0, 0)  # the state at the end of the previous phase
         self._start_afresh()
         self._progress_before, self._children_before = 0, set(runner.children())
 
@@ -78,6 +80,7 @@ class Suite:
             if time.monotonic() > deadline and self._watcher.confirmation is None:
                 break
         diagnosis = self.stopped or (self._judge(passed) if self._moved() and not self._frozen else None)
+        self.has_new_trouble = self._state()[1:] != self._judged[1:]
         self._judged, self.phase, self.exempt = self._state(), None, True
         return diagnosis
 
@@ -87,6 +90,9 @@ class Suite:
         with self.collector.ranks():
             shutil.copytree(self.run.logs, kept.logs, dirs_exist_ok=True)
             shutil.copytree(self.run.sources, kept.sources, dirs_exist_ok=True)
+        if self.run.rehearsal.exists():
+            kept.rehearsal.parent.mkdir()
+            shutil.copyfile(self.run.rehearsal, kept.rehearsal)
         job = diagnosis.job or Job()
         kept.save_json(kept.ending.name, {"ended": job.ended, "exit_code": job.exit_code})
         for name, format in (("report.txt", "text"), ("report.json", "json"), ("report.html", "html")):
@@ -118,9 +124,10 @@ class Suite:
         self._frozen = self._debugging = False
         self._progress_before, self._judged = 0, self._state()
 
-    def _state(self) -> tuple[int, int]:
-        replay = self._watcher.replay
-        return replay.progress, sum(process.gone for process in replay.processes.values())
+    def _state(self) -> tuple[int, int, int]:
+        processes = self._watcher.replay.processes.values()
+        gone, refusals = sum(each.gone for each in processes), sum(len(each.refusals) for each in processes)
+        return self._watcher.replay.progress, gone, refusals
 
     def _moved(self) -> bool:
         return self._state() != self._judged
@@ -140,7 +147,7 @@ class Suite:
         if self.other_ranks():  # they may be waiting for the next test, which looks like being stuck
             findings = tuple(finding for finding in findings if finding.certainty != Certainty.LIKELY)
             if diagnosis.ranks_seen == diagnosis.ranks_expected:  # nor is it a gap that their logs have no end
-                diagnosis = replace(diagnosis, gaps=())
+                diagnosis = replace(diagnosis, gaps=diagnosis.limits)
         findings = self._new(findings)
         if self.phase == "teardown":  # where ranks are ended, by whatever means
             findings = tuple(finding for finding in findings if finding.kind not in _RANK_ENDINGS)

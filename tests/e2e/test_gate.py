@@ -33,7 +33,7 @@ def accept(folder, *places):
     (folder / "pyproject.toml").write_text("".join(entries))
 
 
-def test_action_annotates_the_line_and_keeps_the_reports(tmp_path):
+def run_action(tmp_path, mode, command, options):
     """Its second step, as a runner would run it, with this environment in the place of the one that it installs."""
     (tmp_path / "repo" / "jobs").mkdir(parents=True)
     shutil.copy(BROKEN, tmp_path / "repo" / "jobs" / "train.py")
@@ -44,12 +44,28 @@ def test_action_annotates_the_line_and_keeps_the_reports(tmp_path):
         GITHUB_ACTIONS="true",
         GITHUB_WORKSPACE=str(tmp_path / "repo"),
         RUNNER_TEMP=str(tmp_path),
-        ACTION_COMMAND=shlex.join(jobs.ranks(3, "train.py")),
-        ACTION_OPTIONS=f"--expect-ranks 3\n--dir {tmp_path / 'runs'}",
+        ACTION_MODE=mode,
+        ACTION_COMMAND=command,
+        ACTION_OPTIONS=f"{options}\n--dir {tmp_path / 'runs'}",
     )
     step = yaml.safe_load(ACTION.read_text())["runs"]["steps"][-1]
     shell = ["bash", "--noprofile", "--norc", "-eo", "pipefail", "-c", step["run"]]
-    done = subprocess.run(shell, cwd=tmp_path / "repo" / "jobs", env=runner, capture_output=True, text=True)
+    return subprocess.run(shell, cwd=tmp_path / "repo" / "jobs", env=runner, capture_output=True, text=True)
+
+
+def test_action_refuses_an_unknown_mode(tmp_path):
+    done = run_action(tmp_path, "run", "true", "")
+
+    assert (done.returncode, "must be check or rehearse" in done.stdout) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("mode", "command", "options"),
+    [("check", shlex.join(jobs.ranks(3, "train.py")), "--expect-ranks 3"), ("rehearse", "'train.py'\n", "--ranks 3")],
+    ids=["check", "rehearse"],
+)
+def test_action_annotates_the_line_and_keeps_the_reports(tmp_path, mode, command, options):
+    done = run_action(tmp_path, mode, command, options)
 
     line = 1 + next(n for n, text in enumerate(BROKEN.read_text().splitlines()) if text.endswith("# fault"))
     outputs = dict(pair.split("=", 1) for pair in (tmp_path / "GITHUB_OUTPUT").read_text().splitlines())

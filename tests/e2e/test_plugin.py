@@ -215,3 +215,17 @@ def test_run_fails_if_the_sidecar_dies(tmp_path):
 
     assert process.wait(jobs.DEADLINE_S) == 1
     assert "the process that watches the ranks has died" in (tmp_path / "output.txt").read_text()
+
+
+def test_rehearsed_suite_has_gpus_from_its_conftest_on(tmp_path):
+    line = install(tmp_path, "on_gpus")
+    (tmp_path / "conftest.py").write_text("import torch\nHAS_GPUS = torch.cuda.is_available()\n")
+    session = run_pytest(tmp_path, "--hangdoctor-rehearse", "--hangdoctor-confirm=0", CUDA_VISIBLE_DEVICES="")
+
+    assert f"test_on_gpus.py:{line}" in session.failures.pop("test_hang"), session.output
+    assert "rehearse cannot stand in for CUDA graphs" in session.failures.pop("test_graph"), session.output
+    assert session.failures == {"test_spawned": None, "test_as_a_rank": None}, session.output
+    assert "1 failed, 2 passed, 1 skipped" in session.output
+    assert "gap: test_on_gpus.py::test_graph was not judged" in session.output
+    (kept,) = (tmp_path / "state" / "hangdoctor").iterdir()
+    assert hangdoctor.analyze(kept).coverage is not None

@@ -108,7 +108,7 @@ class _Options:
 def of_plugin_and_action() -> Names:
     options: Any = _Options()
     pytest_plugin.pytest_addoption(options)
-    pytest_plugin.pytest_load_initial_conftests(options, ["--hangdoctor"])
+    pytest_plugin.pytest_load_initial_conftests(options, options, ["--hangdoctor"])
     yield "pytest", [*options.lines, f"marker {pytest_plugin.MARKER}"]
     action = yaml.safe_load((ROOT / "action.yml").read_text())
     required = [name for name, each in action["inputs"].items() if each.get("required")]

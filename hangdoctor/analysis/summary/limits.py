@@ -82,7 +82,8 @@ def without_stand_in(replay: Replay) -> list[Gap]:
     bare = [each for each in replay.processes.values() if each.started and not each.observes("stand-in")]
     if not replay.judging.rehearsed or not bare:
         return []
-    return [Gap(f"no stand-in GPU was installed in {named(_ranks(bare))}, so nothing was rehearsed there", _INSTALL)]
+    message = f"no stand-in GPU was installed in {named(_ranks(bare))}, so nothing was rehearsed there"
+    return [Gap(message, _INSTALL, Unsupported(NOT_INSTALLED))]
 
 
 def of_killed_job(replay: Replay, job: Job | None) -> list[Gap]:

@@ -13,4 +13,5 @@ def _start_stand_in():
         __import__(name + ".boot", fromlist=["start"]).start(folder)
 
 
-_start_stand_in()
+if __name__ == "sitecustomize":  # the pytest plugin makes this call itself
+    _start_stand_in()
