@@ -19,6 +19,7 @@ _CHECKOUT = re.compile(
     r"|_(?:dynamo|inductor|functorch|library|subclasses)/|_(?:tensor|ops|utils|compile)\.py)"
 )
 _GENERATED = re.compile(r"[/\\]torchinductor_[^/\\]*[/\\]|^<eval_with_key>")
+_DECORATOR = re.compile(r"wrap|decorat|^inner$|^<")
 
 
 @lru_cache(maxsize=8192)
@@ -63,6 +64,19 @@ class Stack:
         """The user's and the frameworks' frames. Failing those, the frames of torch's own tests, or else all."""
         outside = tuple(frame for frame in self.frames if frame.package not in (TORCH, PYTHON))
         return outside or tuple(frame for frame in self.frames if _TORCHS_TESTS in frame.file) or self.frames
+
+    @property
+    def in_library(self) -> tuple[Frame, ...]:
+        """The frames between the user's innermost line and torch. Empty if the user's code is not on the stack."""
+        inside = self.frames[: self.frames.index(self.user[0])] if self.user else ()
+        return tuple(frame for frame in inside if frame.package not in (TORCH, PYTHON))
+
+    @property
+    def library_entry(self) -> Frame | None:
+        """The library's function that the user's innermost line has called, past its decorators."""
+        frames = self.in_library
+        undecorated = [frame for frame in frames if frame.function and not _DECORATOR.search(frame.function)]
+        return (undecorated or frames)[-1] if frames else None
 
     def passes(self, file_suffix: str, *functions: str) -> bool:
         """Whether some frame lies in that file and, if any are named, in one of those functions."""

@@ -21,10 +21,9 @@ from hangdoctor.model.diagnosis import (
     WorldId,
 )
 from hangdoctor.model.ranks import named
-from hangdoctor.model.stacks import PYTHON, TORCH, Frame, Stack
+from hangdoctor.model.stacks import Frame, Stack
 
 _LIBRARY_FOLDER = re.compile(r".*[/\\](?:(?:site|dist)-packages|lib(?:64)?[/\\]python\d\.\d+t?)[/\\]")
-_DECORATOR = re.compile(r"wrap|decorat|^inner$|^<")
 _ACCIDENTS = {
     "oom": "runs out of memory",
     "nan": "gets a NaN loss",
@@ -72,14 +71,8 @@ class FrameworkPath:
 
 def framework_path(stack: Stack | None) -> FrameworkPath | None:
     """None where the user's code called torch itself, or is not on the stack."""
-    if stack is None or not stack.user:
-        return None
-    inside = stack.frames[: stack.frames.index(stack.user[0])]
-    frames = [frame for frame in inside if frame.package not in (TORCH, PYTHON)]
-    if not frames:
-        return None
-    undecorated = [frame for frame in frames if frame.function and not _DECORATOR.search(frame.function)]
-    return FrameworkPath(entry=(undecorated or frames)[-1], innermost=frames[0])
+    entry = stack.library_entry if stack else None
+    return FrameworkPath(entry, innermost=stack.in_library[0]) if stack and entry else None
 
 
 def fault_line(finding: Finding) -> tuple[str, int | None] | None:

@@ -12,7 +12,7 @@ from hangdoctor.analysis.matching.process import call_key
 from hangdoctor.analysis.user_code import schedule
 from hangdoctor.analysis.user_code.branches import shared_length
 from hangdoctor.analysis.user_code.outline import statement_at
-from hangdoctor.model.stacks import Frame, Stack
+from hangdoctor.model.stacks import Frame
 
 MOST_LISTED = 4
 Place = tuple[Frame, ...]  # the user's frames, innermost first
@@ -25,7 +25,7 @@ def left_early(sources: Mapping[str, str], pair: Pair, traced: Windows | None) -
         stack, other = position.stack, pair[1 - maker].stack
         if stack is None or other is None or position.call is None or not stack.user or other.user == stack.user:
             continue
-        library = _called_by_user(stack)
+        library = stack.library_entry
         is_same_run = _ran_no_branch(traced[maker]) if traced else not _is_in_loop(sources, stack.user)
         is_passed = (
             is_same_run if earlier[0] == stack.user else _lies_between(sources, earlier[0], stack.user, other.user)
@@ -45,7 +45,7 @@ def loop_ended(pair: Pair) -> Cause | None:
         stack, other = position.stack, pair[1 - maker]
         if not (position.call and stack and stack.user and other.stack) or other.stack.handling:
             continue
-        loop, start = _called_by_user(stack), stack.user[0]
+        loop, start = stack.library_entry, stack.user[0]
         has_left = _previous_place(other) == stack.user and other.stack.user[-len(stack.user) :] != stack.user
         if loop and frameworks.trains(loop) and has_left and call_key(position.call.site) in other.process.counts:
             where = f"`{loop.function}` at {at(start.file, start.line)}"
@@ -68,12 +68,6 @@ def parted_inside(sources: Mapping[str, str], pair: Pair, maker: int | None) -> 
     details = filter(None, (parting, listed and f"other candidates: {listed}"))
     mark = MarkedLine(likeliest.file, likeliest.line, observed=False)
     return Cause(Reason.IN_FRAMEWORK, maker, mark, tuple(details))
-
-
-def _called_by_user(stack: Stack) -> Frame | None:
-    """The outermost frame of the library that the user's innermost line has called."""
-    inner = stack.outside_torch[: stack.outside_torch.index(stack.user[0])]
-    return next((frame for frame in reversed(inner) if frame.package), None)
 
 
 def _parting(pair: Pair, first: tuple[Frame, ...], second: tuple[Frame, ...]) -> str | None:
