@@ -27,13 +27,13 @@ def is_set_by(
     sources: Mapping[str, str], bound: Variable, loop: Statement, choice: Statement, arm: Sequence[ast.stmt]
 ) -> bool:
     """`arm` is the branch of `choice` that a rank took. No other assignment may come between it and the loop."""
-    name, ran, end = last_name(bound), list(unconditional(arm)), choice.node.end_lineno or 0
+    name, ran = last_name(bound), list(unconditional(arm))
     before = [each for each in _assignments(loop.scope, name) if each.lineno < loop.line]
     if choice.scope is loop.scope:
-        return end < loop.line and all(each.lineno <= end for each in before) and _sets(sources, bound, ran)
+        return _end(choice) < loop.line and _has_last_word(choice, before) and _sets(sources, bound, ran)
     if before:
         return getattr(choice.scope, "name", "") in _called(ast.walk(before[-1])) and _sets_result(choice, ran)
-    is_last = all(each.lineno <= end for each in _assignments(choice.scope, name))
+    is_last = _has_last_word(choice, _assignments(choice.scope, name))
     return isinstance(bound, ast.Attribute) and is_last and _sets(sources, bound, ran)
 
 
@@ -48,9 +48,17 @@ def _sets(sources: Mapping[str, str], bound: Variable, ran: list[ast.AST]) -> bo
 
 def _sets_result(choice: Statement, ran: list[ast.AST]) -> bool:
     """Whether the branch decides what its function returns."""
-    end = choice.node.end_lineno or 0
-    names = {name for name in returned(choice.scope) if all(a.lineno <= end for a in _assignments(choice.scope, name))}
+    names = {name for name in returned(choice.scope) if _has_last_word(choice, _assignments(choice.scope, name))}
     return any(isinstance(node, ast.Return) or _stored(node) in names for node in ran)
+
+
+def _has_last_word(choice: Statement, assignments: Iterable[ast.stmt]) -> bool:
+    """Whether none of them comes after the branch."""
+    return all(each.lineno <= _end(choice) for each in assignments)
+
+
+def _end(choice: Statement) -> int:
+    return choice.node.end_lineno or 0
 
 
 def _called(nodes: Iterable[ast.AST]) -> set[str | None]:
