@@ -11,7 +11,17 @@ from . import gaps, imports
 
 # Each has an `install()`. They run in this order.
 PARTS = ("recording", "devices", "tensors", "factories", "storages", "stream_classes", "groups", "dispatch")
-FEATURES = ("generators", "autocast", "precision", "kernels", "compilers", "memory", "gpu_only", "libraries")
+FEATURES = (
+    "user_files",
+    "generators",
+    "autocast",
+    "precision",
+    "kernels",
+    "compilers",
+    "memory",
+    "gpu_only",
+    "libraries",
+)
 TRAINING = ("steps", "accidents")
 options: dict[str, Any] = {}  # of this rehearsal, as the supervisor wrote them
 

@@ -59,6 +59,10 @@ def raised_at(error: BaseException) -> list[list[Any]]:
     return _module("frames").raised_at(error.__traceback__) if recorder() else []
 
 
+def is_users(file: str) -> bool:
+    return bool(_module("frames").is_users(file))
+
+
 def newest_call() -> int:
     """The id of this thread's newest call, or 0."""
     own = recorder()

@@ -25,8 +25,8 @@ ONLY_PRETENDED = Gap("no rank was recorded, apart from those of a test backend",
 
 def gaps(replay: Replay, worlds: list[World], job: Job | None, *, explained: bool) -> Iterator[Gap]:
     """`explained` says that there is a finding, next to which a job's failure needs no word."""
-    crashed_first = job is not None and any(process.crash for process in replay.processes.values())
-    if not worlds and not replay.unreadable and not crashed_first:
+    has_failed = job is not None and job.ended is Ending.EXITED and bool(job.exit_code)
+    if not worlds and not replay.unreadable and not has_failed:  # a failure says better why there is no world
         yield ONLY_PRETENDED if replay.registry.worlds else NOTHING_RECORDED
     yield from _incomplete(replay)
     rescaled = _rescaled(replay)

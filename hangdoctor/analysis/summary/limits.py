@@ -18,7 +18,7 @@ from hangdoctor.model.ranks import doing, named
 from hangdoctor.model.stacks import Stack
 
 MOST_FEATURES = 3
-TOO_LARGE = "a job that does not fit this machine's memory"
+TOO_LARGE = "a model that does not fit in this machine's memory"
 NATIVE_CRASH = "native code that crashes without a real GPU"
 NOT_INSTALLED = "the GPUs of this Python"
 _SHRINK = "make the model narrower or the batch smaller, and keep its depth and the world size"
