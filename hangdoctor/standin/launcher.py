@@ -122,6 +122,8 @@ def _become_rank(rank: int, size: int, torch: Any) -> None:
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write("1000")  # if the job does not fit, the supervisor must live to say so
     _describe_rank(rank, size)
+    if recording := sys.modules.get("_hangdoctor_standin.recording"):
+        recording.watch_start()
     # Ranks that were started apart draw different numbers, and some hangs come from just that.
     torch.default_generator.seed()
     if "numpy.random" in sys.modules:
@@ -147,7 +149,7 @@ def _serve(ranks: dict[int, int], listener: socket.socket, torch: Any) -> NoRetu
             how = f"failed with exit code {code}" if code > 0 else f"was ended by signal {-code}"
             _say(f"rank {rank} {how}" + ("; ending the others" if ranks else ""))
             _end(ranks, signal.SIGTERM)
-            _exit(1)
+            _exit(1 if code > 0 else 128 - code)  # of a rank that has no log yet, this is all that is known
     _exit(0)
 
 

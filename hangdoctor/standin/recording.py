@@ -42,6 +42,12 @@ def install() -> None:
         return original(state, caller)
 
 
+def watch_start() -> None:
+    """The probe records an exception before the first group only in the process that imported torch, not in a fork."""
+    if recorder() is not None:
+        _module("exits").watch_start(recorder())
+
+
 def fact(kind: str, **fields: Any) -> None:
     """Write a permanent fact, and open the log if no group has yet."""
     own = recorder()

@@ -104,10 +104,15 @@ def test_a_rank_that_crashes_on_its_way_out_is_a_gap():
     assert [gap.message[:28] for gap in judged(history).limits] == ["rank 1 was killed by SIGSEGV"]
 
 
-def test_a_job_that_is_killed_before_it_has_a_log_is_a_gap():
-    diagnosis = postmortem.of_recording(replayed(judging=Judging().of_run(rehearsed=True)), Job(Ending.EXITED, 137))
+@pytest.mark.parametrize("waiting", [0, 2])
+def test_a_rank_that_is_killed_before_it_has_a_log_is_a_gap(waiting):
+    history = rehearsal(program([], [], []))
+    del history.ranks[waiting:]
+    for rank in history.ranks:
+        del rank.facts[2:]  # it is inside `init_process_group`
+    diagnosis = judged(history, Job(Ending.EXITED, 137))
 
-    assert (verdict_code(diagnosis, live=True), len(diagnosis.gaps)) == (3, 1)
+    assert (verdict_code(diagnosis, live=True), kinds(diagnosis), len(diagnosis.gaps)) == (3, [], 1)
 
 
 def test_the_hosts_memory_running_out_is_a_gap():

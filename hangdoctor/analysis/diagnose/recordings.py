@@ -42,12 +42,14 @@ def diagnose(replay: Replay, job: Job | None = None, *, interim: bool = False) -
 
     findings = tuple(finding for _, finding in found)
     worlds = [world for context in every_context for world in context.worlds]
+    if killed := limits.of_killed_job(replay, job, findings):
+        return _diagnosis(replay, job, worlds, (), [killed], [])
     explained = bool(findings) or acceptances.explains
     gaps = [*limits.without_stand_in(replay), *replay.gaps, *coverage.gaps(replay, worlds, job, explained=explained)]
     if not explained:
         gaps = [*(gap for context in contexts for gap in transport.gaps(context)), *gaps]
     if not findings:
-        gaps = limits.of_killed_job(replay, job) or gaps or step_limit.gaps(replay)
+        gaps = gaps or step_limit.gaps(replay)
     diagnosis = _diagnosis(replay, job, worlds, findings, gaps, [*acceptances.notes(), *notes])
     return overview.added_to(diagnosis, found[0][0] if found else contexts[0]) if contexts else diagnosis
 

@@ -12,7 +12,7 @@ from hangdoctor.analysis.findings.context import CheckContext
 from hangdoctor.analysis.knowledge import exceptions
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.matching.worlds import Process
-from hangdoctor.model.diagnosis import Ending, Finding, Gap, Job, Unsupported
+from hangdoctor.model.diagnosis import Ending, Finding, Gap, Job, Kind, Unsupported
 from hangdoctor.model.grouping import group_by
 from hangdoctor.model.ranks import doing, named
 from hangdoctor.model.stacks import Stack
@@ -86,13 +86,13 @@ def without_stand_in(replay: Replay) -> list[Gap]:
     return [Gap(message, _INSTALL, Unsupported(NOT_INSTALLED))]
 
 
-def of_killed_job(replay: Replay, job: Job | None) -> list[Gap]:
+def of_killed_job(replay: Replay, job: Job | None, findings: Sequence[Finding]) -> Gap | None:
     """A rank that is killed before its first group leaves no log, but may leave its signal in the job's exit code."""
     signal = _SIGNAL_OF_CODE.get(job.exit_code or 0) if job and job.ended is Ending.EXITED else None
-    if not replay.judging.rehearsed or signal is None or any(each.crash for each in replay.processes.values()):
-        return []
+    if not replay.judging.rehearsed or signal is None or any(each.kind is not Kind.RENDEZVOUS for each in findings):
+        return None
     feature, help = _BY_SIGNAL[signal]
-    return [Gap(f"the job was killed by {signal}, {_guess(feature)}", help, Unsupported(feature))]
+    return Gap(f"a process of the job was killed by {signal}, {_guess(feature)}", help, Unsupported(feature))
 
 
 def _stated(process: Process) -> Iterator[LimitMet]:

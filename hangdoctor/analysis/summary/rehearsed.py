@@ -39,7 +39,7 @@ def coverage(replay: Replay, *, clean: bool) -> Coverage | None:
 
 def notes(replay: Replay) -> Iterator[Note]:
     processes = [process for process in replay.processes.values() if process.observes("stand-in")]
-    if any(each.memberships for each in processes) and not any(each.has_queued_backend for each in processes):
+    if any(each.history.total for each in processes) and not any(each.has_queued_backend for each in processes):
         yield Note("the job made no NCCL group, so it ran on Gloo and was only judged by NCCL's rules")
 
 
@@ -85,6 +85,7 @@ def _stacks(process: Process) -> Iterator[Stack | None]:
     yield from (error.stack for error in process.errors)
     for membership in process.memberships.values():
         yield from (membership.stack, membership.closing.stack if membership.closing else None)
+    yield from (thread.stack for sample in process.samples for thread in sample.threads)  # where `--steps` held it
     yield process.exiting.stack if process.exiting else None
 
 
