@@ -32,6 +32,11 @@ IN_FULL_PRECISION = """
     upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d
 """.split()
 PROMOTED = "addcdiv addcmul atan2 bilinear cross dot vdot index_put tensordot scatter_add".split()
+# Only the CPU's autocast casts for these, and its `cat` rejects fp16.
+UNTOUCHED = """
+    cat stack index_copy reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d replication_pad3d
+    avg_pool3d max_pool3d adaptive_avg_pool3d adaptive_max_pool3d
+""".split()
 CASTABLE = (torch.float16, torch.bfloat16, torch.float32)
 _is_enabled = torch.is_autocast_enabled
 _KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
@@ -74,6 +79,8 @@ def _kernels() -> Any:
     ]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that a kernel is overridden
+        for name in UNTOUCHED:
+            library.impl(name, torch.library.fallthrough_kernel, "AutocastCPU")
         for names, policy in policies:
             for name in names:
                 lowers_on_host = names is LOWERED and _has_kernel(name, "AutocastCPU")

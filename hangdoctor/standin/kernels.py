@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import sys
 import warnings
 from typing import Any
 
 import torch
 
-from . import imports, placement
+from . import dispatch, imports, placement
 
 aten = torch.ops.aten
 _libraries: list[Any] = []  # a library's kernels last as long as it does
@@ -31,8 +32,31 @@ def install() -> None:
         for key in ("CPU", "Meta") if name.startswith("batch_norm") else ("CPU",):
             if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", key):
                 library.impl(name, kernel, key)
+    dispatch.adapters.append(lambda op: _ADAPTERS.get(op.name()))
     _keep_math_attention()
+    imports.after("torch.nn.attention.flex_attention", _unfuse_flex_attention)
     imports.after("torch.distributed.tensor", _use_flash_attention_for_shards)
+
+
+def _count_integers(run: Any, args: Any, *_: Any) -> Any:
+    """Only CUDA makes a histogram of integers, which the routers of experts rely on."""
+    if args[0].is_floating_point():
+        return run
+    return lambda values, *more, **options: run(values.double(), *more, **options).type(values.dtype)
+
+
+def _pack_sequences(run: Any, args: Any, *_: Any) -> Any:
+    """The lengths decide the shape, and the batch sizes stay on the host."""
+    lengths = args[1].clone()
+
+    def pack(values: Any, _: Any, batch_first: bool) -> Any:
+        packed, batch_sizes = run(values, lengths, batch_first)
+        return packed, placement.place(batch_sizes, None)
+
+    return pack
+
+
+_ADAPTERS = {"aten::histc": _count_integers, "aten::_pack_padded_sequence": _pack_sequences}
 
 
 def _all_but_channels(values: Any) -> list[int]:
@@ -114,6 +138,12 @@ def _keep_math_attention() -> None:
     chosen = [torch._C._get_math_sdp_enabled()]
     torch._C._set_sdp_use_math = functools.partial(chosen.__setitem__, 0)
     torch._C._get_math_sdp_enabled = functools.partial(chosen.__getitem__, 0)
+
+
+def _unfuse_flex_attention(module: Any) -> None:
+    """Its operator traces the backward pass on a GPU. torch's reference needs only autograd."""
+    module.flex_attention_hop = sys.modules["torch._higher_order_ops.flex_attention"].math_attention
+    module._WARNINGS_SHOWN.add("flex_attention_performance")  # it would tell the job to compile it
 
 
 def _use_flash_attention_for_shards(module: Any) -> None:

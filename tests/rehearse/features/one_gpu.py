@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
@@ -109,7 +110,7 @@ def try_autocast(device):
         assert half.dtype == torch.float16 and (on_host @ on_host).dtype == torch.float32
         assert {half.softmax(0).dtype, half.sum().dtype, functional.layer_norm(half, [8]).dtype} == {torch.float32}
         assert torch.dot(half[0], matrix[0]).dtype == torch.float32 and torch.mv(half, matrix[0]).dtype == half.dtype
-        assert nn.LSTM(8, 8).to(device)(matrix)[0].dtype == torch.float16
+        assert nn.LSTM(8, 8).to(device)(matrix)[0].dtype == torch.cat([half, half]).dtype == torch.float16
         assert torch.is_autocast_enabled() and not torch.is_autocast_enabled("cpu")
         with torch.cuda.amp.autocast(enabled=False):
             assert (matrix @ matrix).dtype == torch.float32
@@ -198,6 +199,27 @@ def try_attention_kernels_of_a_gpu(device):
             assert_close(functional.scaled_dot_product_attention(values, values, values), expected)
             assert not torch.equal(functional.scaled_dot_product_attention(*[values] * 3, dropout_p=0.5), expected)
     assert torch.backends.cuda.math_sdp_enabled()
+
+
+def try_flex_attention(device):
+    values = torch.randn(1, 2, 16, 16, device=device, requires_grad=True)
+    mask = create_block_mask(lambda batch, head, query, key: query >= key, 1, 1, 16, 16, device=device)
+    result = torch.compile(flex_attention)(values, values, values, block_mask=mask)
+    expected = functional.scaled_dot_product_attention(values, values, values, is_causal=True)
+    assert_close(result, expected)
+    assert_close(torch.autograd.grad(result.sum(), values), torch.autograd.grad(expected.sum(), values))
+
+
+def try_histograms_of_integers(device):
+    counts = torch.histc(torch.tensor([0, 2, 2], device=device), 3, 0, 3)
+    assert (counts.tolist(), counts.dtype) == ([1, 0, 2], torch.int64)
+
+
+def try_packed_sequences(device):
+    model, batch = nn.GRU(4, 4), torch.randn(3, 2, 4)
+    expected = model(nn.utils.rnn.pack_padded_sequence(batch, [3, 2]))[0]
+    result = model.to(device)(nn.utils.rnn.pack_padded_sequence(batch.to(device), [3, 2]))[0]
+    assert_close(result.data.cpu(), expected.data)
 
 
 def try_compiled_and_scripted_code(device):
