@@ -132,7 +132,7 @@ class Settings:
             return self.confirm_s
         if not self.gate:
             return RUN_CONFIRM_S
-        return QUEUED_CONFIRM_S if queued else 0
+        return QUEUED_CONFIRM_S if queued and self.rehearsal is None else 0  # a stand-in's queues hide nothing
 
 
 CHECK = Settings(gate=True, timeout_s=120, startup_timeout_s=600, warn_after_s=None, grace_s=2, trace="on")

@@ -10,7 +10,7 @@ HEALTHY = jobs.ROOT / "tests" / "nccl" / "healthy"
 
 
 def rehearse(folder, size, script, **variables):
-    options = ("--ranks", str(size), "--confirm", "0")
+    options = ("--ranks", str(size))
     return jobs.finish(
         folder, jobs.start(folder, "rehearse", [str(script)], *options, env=jobs.environment(**variables))
     )

@@ -1,5 +1,6 @@
 """The stand-in for NCCL computes the right values, blocks the host only where a GPU would, and ends cleanly."""
 
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ JOBS = Path(__file__).with_name("jobs")
 
 
 def rehearse(folder, size, script, *arguments):
-    options = ("--ranks", str(size), "--confirm", "0", "--timeout", "60")
+    options = ("--ranks", str(size), "--timeout", "60")
     return jobs.finish(folder, jobs.start(folder, "rehearse", [str(script), *arguments], *options))
 
 
@@ -30,6 +31,14 @@ def test_a_host_runs_a_whole_step_ahead_of_a_blocked_stream(tmp_path):
     result = rehearse(tmp_path, 2, JOBS / "host_runs_ahead.py")
 
     assert (result.code, result.report["verdict"], result.out.count("tensor_parallel")) == (0, "clean", 2), result.err
+
+
+def test_a_script_that_spawns_its_ranks(tmp_path):
+    result = jobs.finish(
+        tmp_path, jobs.start(tmp_path, "rehearse", [sys.executable, str(JOBS / "spawns_its_ranks.py")])
+    )
+
+    assert (result.code, result.report["verdict"], result.report["ranks"]["seen"]) == (0, "clean", 2), result.err
 
 
 def test_a_rank_that_ends_first_still_serves_its_peer(tmp_path):
