@@ -90,13 +90,6 @@ def _one_hot(original: Any, tensor: Any, num_classes: int = -1) -> Any:
     return tensor.new_zeros(*tensor.shape, num_classes).scatter_(-1, tensor.unsqueeze(-1), 1)
 
 
-def _pack_sequences(original: Any, *args: Any) -> Any:
-    """The sizes of the batches stay on the host, wherever the data is."""
-    data, batch_sizes = original(*args)
-    streams.stop_to_read(batch_sizes)
-    return data, placement.place(batch_sizes, None)
-
-
 def _set_default_tensor_type(original: Any, kind: Any) -> None:
     name = kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
     _DefaultType.device = "cuda" if ".cuda." in name else None
@@ -135,7 +128,6 @@ def install() -> None:
     patches.around(torch.Tensor, "new_tensor")(_from_data)
     patches.around(torch.Tensor, "new")(_new)
     patches.around(torch.nn.functional, "one_hot")(_one_hot)
-    patches.around(torch._VF, "_pack_padded_sequence")(_pack_sequences)
     patches.around(torch, "set_default_tensor_type")(_set_default_tensor_type)
     if not torch._C._has_cuda:
         torch.device = _DeviceType("device", (), {"__module__": "torch"})
