@@ -61,8 +61,11 @@ def find_proof(replay: Replay, wait_graph: WaitGraph | None = None) -> Proof | N
 
 
 def _may_time_out(step: WaitStep) -> bool:
-    """Stand-in GPUs have no watchdog, so there only the timeout of a wait itself fires."""
-    return step.process is not None and not (step.process.is_rehearsed and _is_queued(step) and step.timeout_s is None)
+    """Stand-in GPUs have no watchdog, so there a timeout fires only in a wait that blocks the host."""
+    call = step.subject
+    if isinstance(call, Call) and call.process.is_rehearsed:
+        return call.rules.wait_blocks_host or step.timeout_s is not None
+    return step.process is not None
 
 
 def _wait_graph(replay: Replay) -> WaitGraph:
