@@ -17,7 +17,7 @@ from typing import Any
 import torch.distributed as dist
 
 from . import collectives, communicators, placement, recording, scheduler, streams
-from .communicators import Communicator, Steps, Transfer
+from .communicators import NcclCommunicator, Steps, Transfer
 from .scheduler import Task
 from .streams import Launch
 
@@ -74,7 +74,7 @@ class ProcessGroupNCCL:
         self.store, self._rank, self._size = store, rank, size
         self.options = options if isinstance(options, NcclOptions) else NcclOptions()
         self.bound_gpu: int | None = None  # where it has one, messages use the group's communicator
-        self.communicators: dict[tuple[int, ...], Communicator] = {}  # by GPU, and for a pair by its ranks too
+        self.communicators: dict[tuple[int, ...], NcclCommunicator] = {}  # by GPU, and for a pair by its ranks too
         self.launches = self.splits = 0
         self._parent = self.options.split_from
         self._global_rank = (self.options.global_ranks_in_group or range(size))[rank]
@@ -114,7 +114,7 @@ class ProcessGroupNCCL:
     def barrier_gpu(self, device_ids: Sequence[int]) -> int:
         return device_ids[0] if device_ids else self.own_gpu(self._global_rank % placement.gpu_count())
 
-    def _communicator(self, gpu: int, peer: int | None = None) -> Communicator:
+    def _communicator(self, gpu: int, peer: int | None = None) -> NcclCommunicator:
         pair = () if peer is None else tuple(sorted({self._rank, peer}))
         if (gpu, *pair) not in self.communicators:
             if self._parent is not None and not pair:
@@ -122,7 +122,7 @@ class ProcessGroupNCCL:
             made = sum(key[1:] == pair for key in self.communicators)
             rank, size = (pair.index(self._rank), len(pair)) if pair else (self._rank, self._size)
             name = ":".join(map(str, (*pair, made)))
-            self.communicators[(gpu, *pair)] = Communicator(self.store, name, rank, size, gpu)
+            self.communicators[(gpu, *pair)] = NcclCommunicator(self.store, name, rank, size, gpu)
         return self.communicators[(gpu, *pair)]
 
     def issue(self, requests: list[Request], gpu: int) -> Launch | None:

@@ -31,7 +31,7 @@ _numbers = itertools.count()
 class Channel:
     """Where the messages of one transfer go."""
 
-    communicator: Communicator
+    communicator: NcclCommunicator
     name: str
     kind: str  # equal on all ranks whose transfers fit together
 
@@ -97,7 +97,7 @@ def through_first(channel: Channel, own: bytes, answer: Callable[[list[bytearray
     return bytearray(answers[0])
 
 
-class Communicator:
+class NcclCommunicator:
     def __init__(self, store: Any, key: str, rank: int, size: int, gpu: int) -> None:
         """Blocks the host until all its ranks have come. As in NCCL, they find the first one through the store."""
         self.rank, self.queue = rank, streams.CallQueue(gpu)

@@ -11,7 +11,7 @@ from typing import Any
 from . import patches, streams, transport
 
 
-class _Ending:
+class _ScriptExit:
     failed = False
 
 
@@ -21,7 +21,7 @@ def install_once() -> None:
 
     @patches.around(sys, "exit")
     def note_failure(original: Any, status: Any = None) -> None:
-        _Ending.failed = bool(status)
+        _ScriptExit.failed = bool(status)
         original(status)
 
     @patches.around(os, "_exit")
@@ -36,6 +36,6 @@ def install_once() -> None:
 
 
 def _finish() -> None:
-    if not _Ending.failed and not hasattr(sys, "last_value"):
+    if not _ScriptExit.failed and not hasattr(sys, "last_value"):
         streams.stop_host(streams.end_of_process())
     transport.flush()
