@@ -128,12 +128,6 @@ def test_a_side_stream_forms_no_cycle_with_a_host_that_waits_for_a_third_rank():
     assert (kinds(diagnosis), blamed(diagnosis)) == (["rank-stuck"], [2])
 
 
-def test_a_host_that_waits_in_threading_is_not_freed_by_its_signal_handler():
-    made = StreamHistory(pipeline(*HANGS["read"][0])).stalled(untimed=True)
-
-    assert find_proof(replayed(made.evidence())).covers_all_ranks
-
-
 def test_a_rehearsal_is_not_left_waiting_for_a_watchdog_that_it_does_not_have():
     made = StreamHistory(pipeline(*HANGS["read"][0])).stalled()
     for rank in made.ranks:

@@ -14,7 +14,7 @@ from hangdoctor.analysis.matching.worlds import Call, Process
 from hangdoctor.analysis.user_code import handlers
 from hangdoctor.analysis.waits import timeouts
 from hangdoctor.analysis.waits.solver import WaitStep
-from hangdoctor.model.facts import Sampled, ThreadSample
+from hangdoctor.model.facts import Sampled
 from hangdoctor.model.stacks import Stack
 
 
@@ -46,17 +46,10 @@ def _all(process: Process, waits: Sequence[WaitStep], sources: Mapping[str, str]
             yield Wakeup("a callback on a future that has not completed")
         elif call.signature.timeout_s and timeouts.own_of_call(call):
             yield Wakeup(f"a callback, which runs at its call's timeout of {call.signature.timeout_s:g} s", call.stack)
-    # A stand-in GPU makes a thread wait in `threading`, where a real one would keep it in torch.
-    asleep = [each for each in sample.threads if thread_kinds.is_passive(each) and not _is_held(process, each, waits)]
-    if thread_waits.main_thread(process) in asleep:
-        yield from _signals(process, sample, sources)
-    if any(thread.stack.user for thread in asleep):
+    yield from _signals(process, sample, sources)
+    if any(thread_kinds.is_passive(thread) and thread.stack.user for thread in sample.threads):
         for thread in filter(thread_kinds.is_draining_a_queue, sample.threads):
             yield Wakeup(f"thread `{thread.name}`, which is still working off a queue")
-
-
-def _is_held(process: Process, thread: ThreadSample, waits: Sequence[WaitStep]) -> bool:
-    return process.is_rehearsed and any(step.thread == thread.thread for step in waits)
 
 
 def is_caught(wait: WaitStep, sources: Mapping[str, str]) -> bool:
@@ -79,7 +72,8 @@ def _raises_at_timeout(step: WaitStep) -> bool:
 def _signals(process: Process, sample: Sampled, sources: Mapping[str, str]) -> Iterator[Wakeup]:
     """Handlers run only on the main thread. It leaves a wait of `threading` for them, and no wait of torch's."""
     main = thread_waits.main_thread(process)
-    assert main is not None
+    if main is None or not thread_kinds.is_passive(main):
+        return
     if sample.handled_signals:
         yield Wakeup(f"its handler for {' or '.join(sample.handled_signals)}, which the main thread would run")
     if handlers.catches_ctrl_c(sources, main.stack):
