@@ -137,8 +137,7 @@ class StandInMode(TorchDispatchMode):  # type: ignore[misc]
         if subclasses or kind is OperatorKind.REPOINTS or (source is None and _makes_fakes()):
             return operator._op(*args, **kwargs)
         if kind is OperatorKind.COMPOSES:
-            with _active():
-                result = operator.redispatch(torch._C.DispatchKeySet(_composing_key(operator)), *args, **kwargs)
+            result = _run_parts(operator, args, kwargs)
         elif kind is OperatorKind.VIEWS or (source is None and target is None):
             result = operator._op(*args, **kwargs)
         else:
@@ -152,6 +151,15 @@ class StandInMode(TorchDispatchMode):  # type: ignore[misc]
 
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 _mode = StandInMode()
+
+
+def _run_parts(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    earlier, operators.outer_call.arguments = operators.outer_call.arguments, args
+    try:
+        with _active():
+            return operator.redispatch(torch._C.DispatchKeySet(_composing_key(operator)), *args, **kwargs)
+    finally:
+        operators.outer_call.arguments = earlier
 
 
 def _makes_fakes() -> bool:

@@ -159,19 +159,24 @@ class _Drawing:
         self.generator = HostGenerator().manual_seed(seed)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if torch.Tag.nondeterministic_seeded not in op.tags:
-            return op(*args, **kwargs)
-        position = _generator_position(op)
+        kwargs, position = kwargs or {}, _generator_position(op)
+        if position is None and torch.Tag.nondeterministic_seeded in op.tags:
+            return self._enter_kernel(op, args, kwargs)
         if position is not None and position < len(args):
-            return op(*args[:position], self.generator, *args[position + 1 :], **kwargs)
-        if position is not None:
-            return op(*args, **{**kwargs, "generator": self.generator})
-        torch._C._push_on_torch_dispatch_stack(self)
-        try:
-            return op.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
-        finally:
-            torch._C._pop_torch_dispatch_stack(None)
+            args = (*args[:position], self.generator, *args[position + 1 :])
+        elif position is not None:
+            kwargs = {**kwargs, "generator": self.generator}
+        with torch._C._DisableTorchDispatch():
+            return op(*args, **kwargs)
+
+    def _enter_kernel(self, op: Any, args: Any, kwargs: Any) -> Any:
+        keys, excluded = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+        with excluded(keys.Python, False), excluded(keys.PythonTLSSnapshot, False):  # deferred work has modes off
+            torch._C._push_on_torch_dispatch_stack(self)
+            try:
+                return op.redispatch(torch._C.DispatchKeySet(keys.CPU), *args, **kwargs)
+            finally:
+                torch._C._pop_torch_dispatch_stack(None)
 
 
 def _accept_generators_in_shards(module: Any) -> None:

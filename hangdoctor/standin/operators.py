@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -18,6 +19,13 @@ from .placement import tensors_in
 _KEY = torch._C.DispatchKey.VE
 _REDUCTIONS = ("SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR", "PREMUL_SUM")
 _library = torch.library.Library("c10d", "IMPL")
+
+
+class _OuterCall(threading.local):
+    arguments: Sequence[Any] = ()  # of the functional collective that this thread is in
+
+
+outer_call = _OuterCall()
 
 
 class _CallArguments:
@@ -40,8 +48,18 @@ class _CallArguments:
 
     @property
     def reduction(self) -> Reduction:
-        name = _REDUCTIONS[self.named["reduce_op"].op()]
+        boxed = self.named["reduce_op"]
+        name = _REDUCTIONS[boxed.op()] if hasattr(boxed, "op") else _reduction_asked_for()
         return Reduction(name, work.premultiplier() if name == "PREMUL_SUM" else None)
+
+
+def _reduction_asked_for() -> str:
+    """In torch 2.9 the operator's argument is opaque. A functional collective names it, and DDP's C++ always sums."""
+    given = work.reduce_op()
+    if given is not None:
+        return _REDUCTIONS[int(given.op)]
+    words = (each.upper() for each in outer_call.arguments if isinstance(each, str))
+    return next((word for word in words if word in _REDUCTIONS), "SUM")
 
 
 def _all_reduce(call: _CallArguments) -> Iterator[Request]:
@@ -166,7 +184,8 @@ def dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     gpu = next((gpu for gpu in map(placement.gpu_of, tensors) if gpu is not None), None)
     own = backend.of(group)
     if own is None or (gpu is None and _goes_to_the_cpu(group, tensors)):
-        if gpu is not None:  # Gloo copies them to the host
+        # Gloo copies them to the host. A barrier's tensor only chooses the backend.
+        if gpu is not None and "barrier" not in operator._schema.name:
             streams.stop_host(streams.using(tensors, gpu).end)
         return operator._op(*args, **kwargs)
     for tensor in tensors:

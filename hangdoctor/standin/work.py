@@ -112,10 +112,17 @@ def is_from_python() -> bool:
     return _python_call.arguments is not None
 
 
+def reduce_op() -> Any:
+    """The ReduceOp that the job has passed to this call, or None."""
+    options = (getattr(each, "reduceOp", each) for each in _python_call.arguments or ())
+    kinds = (dist.ReduceOp(each) if type(each) is dist.ReduceOp.RedOpType else each for each in options)
+    return next((each for each in kinds if isinstance(each, dist.ReduceOp)), None)
+
+
 def premultiplier() -> Any:
     """The factor of this call's PREMUL_SUM. Up to torch 2.14 an operator's own argument does not give it away."""
-    options = (getattr(each, "reduceOp", each) for each in _python_call.arguments or ())
-    return next((each.__getstate__()[1] for each in options if isinstance(each, dist.ReduceOp)), None)
+    given = reduce_op()
+    return None if given is None else given.__getstate__()[1]
 
 
 def hand_out(handle: StandInWork) -> Any:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tests.matrix import environments, torchs_suite
-from tests.support import invisible, jobs, nodes
+from tests.support import features, invisible, jobs, nodes
 
 HERE = Path(__file__).parent
 MASTER = "--master_addr 127.0.0.1 --master_port {port}"
@@ -118,6 +118,11 @@ def complaints(name, folder):
         programs = install_hangdoctor(environments.provide(folder, name))
         yield "tests", None if passes_on_gpusim(programs) else "failed; see above"
         return
+    if name in environments.REHEARSED:
+        env = jobs.environment(PATH=f"{environments.provide(folder, name)}{os.pathsep}{os.environ['PATH']}")
+        with tempfile.TemporaryDirectory() as temporary:
+            yield "features", features.complaint(Path(temporary), env=env)
+        return
     if name in SUITES:
         backend, environment = SUITES[name]
         programs = install_hangdoctor(environments.provide(folder, environment))
@@ -131,7 +136,7 @@ def complaints(name, folder):
 
 
 def main():
-    names = [*ROWS, *environments.GPUSIM, *SUITES]
+    names = [*ROWS, *environments.GPUSIM, *environments.REHEARSED, *SUITES]
     parser = argparse.ArgumentParser(prog="python -m tests.matrix", description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {', '.join(names)}; by default all")
     parser.add_argument("--environments", type=Path, default=Path.home() / ".cache" / "hangdoctor-matrix")

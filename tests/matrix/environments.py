@@ -13,11 +13,12 @@ FRAMEWORKS = """
     transformers==5.27.1 deepspeed==0.20.3 ninja fabric click psutil tqdm packaging PyYAML
 """.split()
 GPUSIM = {"gpusim-2.8": "2.8.0", "gpusim-2.11": "2.11.0", "gpusim-2.16": "2.16.0"}
+REHEARSED = {f"rehearse-{release[:-2]}": release for release in ("2.9.1", "2.11.0", "2.15.0", "2.16.0")}
 UV_INSTALL = ["uv", "pip", "install", "--compile-bytecode"]
 INSTALLS = {  # the arguments of `python -m`, in order
     **{
         name: [["pip", "install", "uv"], [*UV_INSTALL, f"torch=={release}", "numpy"]]
-        for name, release in {"torch-2.16": "2.16.0", **GPUSIM}.items()
+        for name, release in {"torch-2.16": "2.16.0", **GPUSIM, **REHEARSED}.items()
     },
     "suite-2.13": [["pip", "install", "uv", "torch==2.13.0", "numpy"]],
     "suite-2.14": [["pip", "install", "uv", "torch==2.14.1", "numpy"]],

@@ -1,31 +1,17 @@
 """One rehearsed job tries what scripts use of CUDA, on whichever build of torch is installed."""
 
-import json
-from pathlib import Path
-
 import pytest
 
-from tests.support import jobs
-
-JOB = Path(__file__).with_name("features") / "job.py"
-
-
-def assert_every_trial_passes(folder):
-    result = jobs.finish(folder, jobs.start(folder, "rehearse", [str(JOB)], "--ranks", "2"))
-    assert (result.code, result.report["findings"]) == (0, []), result.err
-    for rank in range(2):
-        endings = json.loads((folder / f"endings-{rank}.json").read_text())
-        assert {"try_devices", "try_pipelining"} <= endings.keys()
-        assert not any(endings.values()), "\n".join(filter(None, endings.values()))
+from tests.support import features, jobs
 
 
 def test_features(tmp_path):
-    assert_every_trial_passes(tmp_path)
+    assert not (complaint := features.complaint(tmp_path)), complaint
 
 
 @pytest.mark.usefixtures("gpusim")  # only for its CUDA build: the job does not load the simulator
 def test_features_on_a_cuda_build(tmp_path):
-    assert_every_trial_passes(tmp_path)
+    assert not (complaint := features.complaint(tmp_path)), complaint
 
 
 def test_the_gpus_that_a_machine_has_are_left_alone(tmp_path, gpusim):

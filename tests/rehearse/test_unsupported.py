@@ -4,6 +4,8 @@ import os
 import sys
 from pathlib import Path
 
+import pytest
+
 from hangdoctor.model import facts
 from hangdoctor.rundir import Run
 from hangdoctor.sources.recording import reader
@@ -88,3 +90,16 @@ def test_a_torch_on_which_the_stand_ins_cannot_be_installed_is_named(tmp_path):
     )
     [limit] = limits(rehearse(tmp_path, [sys.executable, "job.py"]))
     assert limit["feature"].startswith("the GPUs of torch 3.0.0 (AttributeError") and "2.9 to 2.16" in limit["help"]
+
+
+@pytest.mark.usefixtures("gpusim")  # only for its CUDA build, which brings Triton
+def test_a_triton_kernel_may_be_defined_and_is_refused_at_its_launch(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import torch, triton, triton.language as tl\n"
+        "@triton.jit\n"
+        "def fill(pointer):\n"
+        "    tl.store(pointer, 1.0)\n"
+        "fill[(1,)](torch.zeros(1, device='cuda'))\n"
+    )
+    [limit] = limits(rehearse(tmp_path, [sys.executable, "job.py"]))
+    assert (limit["feature"], limit["line"]) == ("a Triton kernel", 5)

@@ -4,6 +4,7 @@ import copy
 import io
 import os
 import pickle
+import sys
 import threading
 
 import torch
@@ -157,6 +158,19 @@ def try_optimizers(device):
     expected = trained(copy.deepcopy(model), batch)
     for option in ("fused", "foreach", "capturable"):
         assert_close(trained(copy.deepcopy(model).to(device), batch.to(device), **{option: True}), expected)
+
+
+def try_the_kernel_for_deepspeeds_adam(device):
+    step = sys.modules["_hangdoctor_standin.libraries"]._multi_tensor_adam
+    for decouples, kind in enumerate((torch.optim.Adam, torch.optim.AdamW)):
+        expected = nn.Parameter(torch.randn(4, device=device))
+        expected.grad = torch.randn(4, device=device)
+        lists = [[expected.grad], [expected.detach().clone()], *([torch.zeros(4, device=device)] for _ in range(2))]
+        optimizer = kind([expected], 0.1, weight_decay=0.5)
+        for number in (1, 2):
+            optimizer.step()
+            step(0, None, lists, 0.1, 0.9, 0.999, 1e-8, number, decouples, 1, 0.5)
+        assert_close(lists[1][0], expected)
 
 
 def try_pinned_batches(device):

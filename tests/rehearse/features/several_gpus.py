@@ -7,6 +7,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from one_gpu import network
 from torch import nn
+from torch.distributed import _functional_collectives as functional_collectives
 from torch.distributed import fsdp, pipelining, tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import parallel
@@ -42,6 +43,14 @@ def fully_sharded(model, **options):
     for part in (model[0], model):
         fsdp.fully_shard(part, **options)
     return model
+
+
+def try_reductions(device):
+    size, own = dist.get_world_size(), torch.tensor([dist.get_rank() + 1.0], device=device)
+    for name, expected in (("max", size), ("avg", (size + 1) / 2)):
+        in_place = own.clone()
+        dist.all_reduce(in_place, getattr(dist.ReduceOp, name.upper()))
+        assert in_place.item() == functional_collectives.all_reduce(own, name, dist.group.WORLD).item() == expected
 
 
 def try_ddp(device):
@@ -98,6 +107,27 @@ def try_random_dtensors(device):
     copies = [None] * ranks.size()
     dist.all_gather_object(copies, tensor.randn(4, device_mesh=ranks).to_local().tolist())
     assert copies[0] == copies[1]
+
+
+def try_random_numbers_on_a_blocked_stream(device):
+    def draws(values):
+        with torch.autocast("cuda"):
+            return torch.rand_like(values) @ functional.dropout(values)
+
+    values, on_host = torch.ones(8, 8, device=device), dist.new_group(backend="gloo")
+    dist.all_reduce(values)  # the first one blocks the host
+    state, expected = torch.cuda.get_rng_state(), draws(values * 2).cpu()
+    torch.cuda.set_rng_state(state)
+    if dist.get_rank() == 1:
+        dist.barrier(on_host)
+    dist.all_reduce(values)
+    result = draws(values)
+    torch.manual_seed(5)
+    if dist.get_rank() == 0:
+        assert not torch.cuda.current_stream().query()
+        dist.barrier(on_host)
+    assert_close(result.cpu(), expected)
+    assert torch.equal(torch.get_rng_state(), torch.Generator().manual_seed(5).get_state())
 
 
 def try_distributed_checkpoints(device):
