@@ -128,8 +128,10 @@ class PytestHooks:
                     item.session._setupstate.teardown_exact(None)
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(self, item: pytest.Item) -> Wrapper:
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Wrapper:
         report: pytest.TestReport = (yield).get_result()
+        if report.failed and call.excinfo is not None:
+            own_process.examine_failure(call.excinfo.value)
         if report.when != "setup" and own_process.is_rank() and self._ask("alone"):
             own_process.end_log()
         answer = self._ask("end", report.passed, report.skipped)

@@ -8,6 +8,7 @@ import sys
 from typing import Any
 
 _BOOT = "_hangdoctor_probe.boot"
+_GAPS = "_hangdoctor_standin.gaps"
 _C10D = "torch.distributed.distributed_c10d"
 _hook: Any = None  # the probe's start-up hook, if it was we who loaded it
 
@@ -42,6 +43,12 @@ def has_probe() -> bool:
 
 def is_rank() -> bool:
     return _hook is not None and _BOOT in sys.modules and bool(sys.modules[_BOOT].has_log())
+
+
+def examine_failure(error: BaseException) -> None:
+    """pytest catches a test's exception, so the stand-in GPUs have to be asked whether it is their doing."""
+    if _hook is not None and _GAPS in sys.modules:
+        sys.modules[_GAPS].examine_again(error)
 
 
 def end_log() -> None:

@@ -112,6 +112,12 @@ def examine(error: BaseException | None) -> None:
                 return
 
 
+def examine_again(error: BaseException) -> None:
+    """For a process that outlives its failures, as pytest's does."""
+    _reported.clear()
+    examine(error)
+
+
 def _report(feature: str, help: str, error: Exception) -> None:
     if (os.getpid(), feature) not in _reported:
         _reported.add((os.getpid(), feature))

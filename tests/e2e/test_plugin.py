@@ -224,8 +224,9 @@ def test_rehearsed_suite_has_gpus_from_its_conftest_on(tmp_path):
 
     assert f"test_on_gpus.py:{line}" in session.failures.pop("test_hang"), session.output
     assert "rehearse cannot stand in for CUDA graphs" in session.failures.pop("test_graph"), session.output
+    assert all("DeepEP" in session.failures.pop(f"test_gpu_only_package[{again}]") for again in (False, True))
     assert session.failures == {"test_spawned": None, "test_as_a_rank": None}, session.output
-    assert "1 failed, 2 passed, 1 skipped" in session.output
+    assert "1 failed, 2 passed, 3 skipped" in session.output
     assert "gap: test_on_gpus.py::test_graph was not judged" in session.output
     (kept,) = (tmp_path / "state" / "hangdoctor").iterdir()
     assert hangdoctor.analyze(kept).coverage is not None
