@@ -101,6 +101,20 @@ def test_a_call_that_only_one_rank_has_made_by_the_last_step_is_not_clean(tmp_pa
     assert "only rank 0 had called `broadcast`" in result.report["gaps"][0]["message"]
 
 
+def test_a_rank_that_has_skipped_a_step_alone_is_not_clean(tmp_path):
+    body = """
+        model = nn.parallel.DistributedDataParallel(model)
+        for step in count(1):
+            loss = model(x).sum()
+            if (rank, step) != (1, 3):
+                loss.backward()
+                optimizer.step()
+    """
+    result = rehearse(tmp_path, body, 4)
+    assert result.code == 3, result.err
+    assert "rank 1 had run more forward passes" in result.report["gaps"][0]["message"]
+
+
 def test_progress_keeps_to_the_last_row_of_a_terminal_and_gives_it_back(tmp_path):
     script = jobs.script(tmp_path, textwrap.dedent(START) + "while True: optimizer.step()", started=False)
     screen, terminal = pty.openpty()

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import chain, islice
+from posixpath import basename
 
 from hangdoctor.analysis.findings import describe
 from hangdoctor.analysis.matching.messages import RECEIVES, SENDS
 from hangdoctor.analysis.matching.replay import Replay
+from hangdoctor.analysis.matching.worlds import Process
 from hangdoctor.model.diagnosis import Gap, Note
 from hangdoctor.model.ranks import named
+from hangdoctor.model.traces import PointKind
 
 RUN_TO_THE_END = "shorten the job by its own options, and rehearse it without `--steps`"
 
@@ -23,7 +27,25 @@ def gaps(replay: Replay) -> list[Gap]:
     ranks = [process for process in replay.processes.values() if process.finished and process.memberships]
     if not ranks or not all(process.held_at > process.last_id for process in ranks):
         return []
-    return [Gap(f"when `--steps` ended the job, {each}", RUN_TO_THE_END) for each in _unanswered(replay)][:1]
+    # After a provoked accident, the counts are compared with those of the clean run instead.
+    skips = () if any(process.provoked for process in ranks) else _skipped(ranks)
+    open_ends = chain(_unanswered(replay), skips)
+    return [Gap(f"when `--steps` ended the job, {each}", RUN_TO_THE_END) for each in islice(open_ends, 1)]
+
+
+def _skipped(ranks: list[Process]) -> Iterator[str]:
+    """A rank that drops a batch after DDP's forward pass pairs its later reductions as if nothing had happened."""
+    passes: dict[tuple[str, int], dict[int, int]] = {}  # by line, then by rank
+    for process in ranks:
+        for point, count in process.traces.counted.points if process.traces.counted else ():
+            if point.kind is PointKind.SYNCED_FORWARD and process.world_memberships:
+                passes.setdefault((point.file, point.line), {})[process.world_memberships[-1].rank] = count
+    for (file, line), counts in passes.items():
+        if ahead := [rank for rank, count in counts.items() if count > min(counts.values())]:
+            yield (
+                f"{named(ahead)} had run more forward passes than the others at {basename(file)}:{line}, "
+                "and a rank that skips a step alone hangs the job at the end of its loop"
+            )
 
 
 def _unanswered(replay: Replay) -> Iterator[str]:
