@@ -144,7 +144,7 @@ def main(connection: Connection, runner: psutil.Process) -> None:
             collector = stack.enter_context(Collector())
             inject.install(run, collector.folder, settings.trace)
             if settings.rehearsal is not None:
-                inject.add_stand_in(run, {"steps": None})
+                inject.add_stand_in(run, {"user_files": False})  # no coverage is reported for a test
         except OSError as error:
             advice = "pass a `--hangdoctor-dir` that can be written"
             connection.send(HangdoctorError(f"cannot record: {error}", help=advice))

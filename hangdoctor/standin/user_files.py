@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import sys
 
-from . import recording
+from . import boot, recording
 
 MOST_FILES = 2000
 FILES_PER_FACT = 100
@@ -16,7 +16,7 @@ FILES_PER_FACT = 100
 
 def install() -> None:
     recorder = recording.recorder()
-    if recorder is None:
+    if recorder is None or not boot.options.get("user_files", True):
         return
     saved: set[str] = set()
 

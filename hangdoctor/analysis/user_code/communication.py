@@ -6,6 +6,7 @@ import ast
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from hangdoctor.analysis.user_code.effects import last_name
 from hangdoctor.analysis.user_code.names import Names, Scope
@@ -32,7 +33,12 @@ class CommunicatingCall:
 
 
 def communicating_calls(sources: Mapping[str, str]) -> list[CommunicatingCall]:
-    reach = _Reach(Names(sources))
+    return _calls_in(frozenset(sources.items()))
+
+
+@lru_cache(maxsize=2)  # `--provoke` judges the same files once for each accident
+def _calls_in(sources: frozenset[tuple[str, str]]) -> list[CommunicatingCall]:
+    reach = _Reach(Names(dict(sources)))
     return [
         CommunicatingCall(scope.file, call.lineno, call.end_lineno or call.lineno, *reached)
         for scope in reach.names.scopes

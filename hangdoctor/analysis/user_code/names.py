@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import ast
 import posixpath
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from hangdoctor.analysis.user_code.outline import SCOPES, tree_of
+from hangdoctor.model.grouping import group_by
 from hangdoctor.model.stacks import package_of
 
 MOST_HOPS = 12
@@ -37,6 +39,8 @@ class Names:
         for file, text in sorted(sources.items()):
             if package_of(file) is None and (tree := tree_of(text)):
                 self._modules[file.removesuffix(".py").removesuffix("/__init__")] = self._read(Scope(file, tree))
+        self._methods = Counter(name for scope in self.scopes if _is_class(scope) for name in scope.bound)
+        self._by_last_name = group_by(self._modules, posixpath.basename)
 
     def meaning(self, node: ast.expr, scope: Scope, hops: int = 0) -> Meaning:
         if hops > MOST_HOPS:
@@ -71,7 +75,8 @@ class Names:
             return dotted
         folder, slash, names = dotted.rpartition("/")
         path = f"{folder}/{names.replace('.', '/')}"
-        found = [each for name, each in self._modules.items() if (name == path if slash else name.endswith(path))]
+        alike = self._by_last_name.get(posixpath.basename(path), ())
+        found = [self._modules[name] for name in alike if (name == path if slash else name.endswith(path))]
         if found or "." not in names:
             return found[0] if len(found) == 1 else dotted
         owner, _, name = dotted.rpartition(".")
@@ -92,9 +97,8 @@ class Names:
         owner = scope.parent
         if owner is None or not _is_class(owner) or name in self._assigned:
             return None
-        defined = [each for other in self.scopes if _is_class(other) for each in other.bound.get(name, ())]
-        is_own = len(defined) == 1 and name in owner.bound
-        return defined[0] if is_own and isinstance(defined[0], Scope) else None
+        defined = owner.bound.get(name, ())
+        return defined[0] if len(defined) == self._methods[name] == 1 and isinstance(defined[0], Scope) else None
 
     def _read(self, scope: Scope) -> Scope:
         self.scopes.append(scope)
