@@ -25,8 +25,7 @@ ONLY_PRETENDED = Gap("no rank was recorded, apart from those of a test backend",
 
 def gaps(replay: Replay, worlds: list[World], job: Job | None, *, explained: bool) -> Iterator[Gap]:
     """`explained` says that there is a finding, next to which a job's failure needs no word."""
-    has_failed = job is not None and job.ended is Ending.EXITED and bool(job.exit_code)
-    if not worlds and not replay.unreadable and not has_failed:  # a failure says better why there is no world
+    if not worlds and not replay.unreadable and not _failed_before_any_group(replay, job):
         yield ONLY_PRETENDED if replay.registry.worlds else NOTHING_RECORDED
     yield from _incomplete(replay)
     rescaled = _rescaled(replay)
@@ -37,6 +36,13 @@ def gaps(replay: Replay, worlds: list[World], job: Job | None, *, explained: boo
         yield Gap(f"{seen} of the {expected} expected ranks were recorded", "check the launcher's number of processes")
     if job is not None and not explained:
         yield from _of_job(replay, job, rescaled)
+
+
+def _failed_before_any_group(replay: Replay, job: Job | None) -> bool:
+    """Whether its failure is known to say better than `NOTHING_RECORDED` why there is no world."""
+    has_failed = job is not None and job.ended is Ending.EXITED and bool(job.exit_code)
+    crashes = (process.crash for process in replay.processes.values() if process.crash)
+    return has_failed and (replay.judging.rehearsed or any(map(wants_a_gpu, crashes)))
 
 
 def notes(replay: Replay) -> Iterator[Note]:
