@@ -1,4 +1,4 @@
-"""Writes into the probe's log what only the stand-in knows. No other module here touches the probe."""
+"""Writes into the probe's log what only the stand-in knows."""
 
 from __future__ import annotations
 
