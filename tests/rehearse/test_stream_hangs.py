@@ -5,6 +5,7 @@ import pytest
 from tests.support import jobs
 
 START = """
+import logging
 rank = int(os.environ["RANK"])
 torch.cuda.set_device(rank)
 dist.init_process_group("nccl")
@@ -39,6 +40,7 @@ LINES = {
     "torch.cuda.synchronize()": ("the host", "synchronise only the compute stream"),
     "with torch.cuda.stream(side): grad.sum().item()": ("the host", "move this line after the send"),
     "with torch.cuda.stream(side): grad.cpu()": ("the host", "move this line after the send"),
+    "with torch.cuda.stream(side): logging.warning('%s', grad)": ("the host", "move this line after the send"),
     "arrived.synchronize()": ("the host", "move this line after the send"),
     "torch.cuda.current_stream().wait_event(arrived)": ("a stream", "move this wait after the `send`"),
     "torch.cuda.current_stream().wait_stream(side)": ("a stream", "move this wait after the `send`"),

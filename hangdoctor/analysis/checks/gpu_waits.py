@@ -18,7 +18,7 @@ from hangdoctor.analysis.waits.wait_graph import Wait
 from hangdoctor.model.diagnosis import Edge, Finding, Kind, Label
 from hangdoctor.model.ops import RECV, SEND
 from hangdoctor.model.ranks import doing, named
-from hangdoctor.model.stacks import PYTHON, Stack
+from hangdoctor.model.stacks import Stack
 
 MOST_LINKS = 1024
 RECENT_CALLS = 256
@@ -26,6 +26,7 @@ _OTHER_SIDE = {SEND: "receive", RECV: "send"}
 _WAITING_CODE = re.compile(r"\b(?:synchronize|item|cpu|tolist|numpy|nonzero|wait_event|wait_stream|wait)(?=\()")
 _WHOLE_DEVICE = re.compile(r"\b(?:cuda|accelerator)\.synchronize\(")
 _STREAM_METHODS = ("torch/cuda/streams.py", "torch/cuda/__init__.py", "torch/accelerator/__init__.py")
+_ENDS_OF_FORKS = ("multiprocessing/popen_fork.py", "multiprocessing/forkserver.py")
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,7 +120,7 @@ def _is_to_blame(link: HeldCall) -> bool:
 
 
 def _is_at_exit(link: HeldCall) -> bool:
-    return not link.stack.frames or link.stack.frames[0].package == PYTHON
+    return not link.stack.frames or link.stack.frames[0].file.endswith(_ENDS_OF_FORKS)
 
 
 def _is_held_anyway(link: HeldCall) -> bool:
