@@ -229,7 +229,8 @@ def covered_lines(diagnosis: Diagnosis) -> tuple[str, str, list[str]] | None:
     if not covered.never_ran:
         return "covered", f"{'the' if covered.lines == 1 else 'all'} {total} found in your files ran", []
     lines = [f"{file_and_line(each.file, each.line, diagnosis.root)}: {each.text}" for each in covered.never_ran]
-    return "not covered", f"{len(lines):,} of the {total} found in your files never ran on any rank", lines
+    some = "" if covered.lines == 1 else f"{len(lines):,} of "
+    return "not covered", f"{some}the {total} found in your files never ran on any rank", lines
 
 
 def _ending(diagnosis: Diagnosis) -> str:

@@ -113,9 +113,12 @@ def test_a_shared_gpu_is_judged_by_its_uuid(uuids, wanted):
     assert kinds(recordings.diagnose(replayed(history.finished().evidence()))) == wanted
 
 
-def test_a_rank_that_changes_its_device_alone():
-    history = History(program(*[[all_reduce(), all_reduce()]] * 2), backend="nccl").queues(world=1).sampled()
-    evidence = history.evidence()
+@pytest.mark.parametrize("new_gpu", ["of nobody", "of rank 0"])
+def test_a_rank_that_changes_its_device_alone(new_gpu):
+    history = History(program(*[[all_reduce(), all_reduce()]] * 2), backend="nccl")
+    for rank, device, uuid in (0, "cuda:0", "of rank 0"), (1, "cuda:0", "of rank 1"), (1, "cuda:1", new_gpu):
+        history.ranks[rank].fact(facts.DeviceUsed, device=device, uuid=uuid)
+    evidence = history.queues(world=1).sampled().evidence()
     own = evidence.tracks[1]
     moved = replace(own.sites[1], signature=replace(own.sites[1].signature, device="cuda:1"))
     tracks = (evidence.tracks[0], replace(own, sites=(own.sites[0], moved)))

@@ -9,6 +9,7 @@ from hangdoctor.analysis.findings.context import CheckContext
 from hangdoctor.analysis.knowledge.advice import OWN_GPU
 from hangdoctor.analysis.matching.worlds import Call, Process
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind
+from hangdoctor.model.grouping import group_by
 from hangdoctor.model.ops import BARRIERS, RECV
 from hangdoctor.model.ranks import doing, named
 
@@ -17,9 +18,13 @@ def find(context: CheckContext) -> Iterator[Finding]:
     firsts = [call for process in context.processes for call in _first_of_each_kind(process)]
     yield from _unsupported(context, firsts)
     firsts = [call for call in firsts if call.signature.op not in BARRIERS]  # the backend chooses a barrier's GPU
-    yield from _shared(context, [call for call in firsts if not call.rules.shares_gpus and len(call.group.members) > 1])
+    changed: list[Finding] = []
     if any(process.crash or not process.exiting for process in context.processes):
-        yield from _changed(context, [call for call in firsts if call.rules.one_kernel and call.sequence >= 0])
+        changed += _changed(context, [call for call in firsts if call.rules.one_kernel and call.sequence >= 0])
+    if changed:  # the rank whose GPU another has changed to is not at fault
+        firsts = [calls[0] for calls in group_by(firsts, lambda call: (call.process, call.sequence)).values()]
+    yield from _shared(context, [call for call in firsts if not call.rules.shares_gpus and len(call.group.members) > 1])
+    yield from changed
 
 
 def _first_of_each_kind(process: Process) -> list[Call]:
