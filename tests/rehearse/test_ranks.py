@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+from functools import partial
 
 import pytest
 
@@ -81,7 +82,9 @@ def test_ctrl_c_reaches_each_rank_once_and_leaves_none(tmp_path):
             print(f"saved {rank}")
             raise
     """
-    process = jobs.start(tmp_path, "rehearse", ["python", str(jobs.script(tmp_path, body))], "--ranks", "2")
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # `&` in a shell script leaves it ignored
+    command = ["python", str(jobs.script(tmp_path, body))]
+    process = jobs.start(tmp_path, "rehearse", command, "--ranks", "2", preexec_fn=heed)
     pids = [tmp_path / f"pid{rank}" for rank in range(2)]
     jobs.until(lambda: all(each.exists() and each.read_text() for each in pids))
     os.killpg(process.pid, signal.SIGINT)
