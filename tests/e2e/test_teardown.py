@@ -58,12 +58,8 @@ def job(tmp_path, size, body):
     return jobs.ranks(size, jobs.script(tmp_path, body))
 
 
-def hear_ctrl_c():
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # `&` in a shell script leaves it ignored
-
-
 def warned(tmp_path, body):
-    process = jobs.start(tmp_path, "run", job(tmp_path, 2, body), "--warn-after", "3", preexec_fn=hear_ctrl_c)
+    process = jobs.start(tmp_path, "run", job(tmp_path, 2, body), "--warn-after", "3", preexec_fn=jobs.hear_ctrl_c)
     jobs.until(lambda: "not exit" in (tmp_path / "err.txt").read_text())
     return process
 

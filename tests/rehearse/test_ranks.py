@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import sys
-from functools import partial
 
 import pytest
 
@@ -82,9 +81,8 @@ def test_ctrl_c_reaches_each_rank_once_and_leaves_none(tmp_path):
             print(f"saved {rank}")
             raise
     """
-    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # `&` in a shell script leaves it ignored
     command = ["python", str(jobs.script(tmp_path, body))]
-    process = jobs.start(tmp_path, "rehearse", command, "--ranks", "2", preexec_fn=heed)
+    process = jobs.start(tmp_path, "rehearse", command, "--ranks", "2", preexec_fn=jobs.hear_ctrl_c)
     pids = [tmp_path / f"pid{rank}" for rank in range(2)]
     jobs.until(lambda: all(each.exists() and each.read_text() for each in pids))
     os.killpg(process.pid, signal.SIGINT)

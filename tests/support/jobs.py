@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -69,6 +70,10 @@ class Result:
         frames = [frame for call in (finding or self.first)["calls"] for frame in call["stack"] or ()]
         paths = [(self.folder / frame["file"], frame["line"]) for frame in frames]
         return [path.read_text().splitlines()[line - 1].strip() for path, line in paths if path.is_file()]
+
+
+def hear_ctrl_c():
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # `&` in a shell script leaves it ignored
 
 
 def start(folder, verb, command, *options, env=None, **popen):
