@@ -75,6 +75,27 @@ def test_a_stop_that_hangs_only_with_full_buffers_passes_and_is_predicted(tmp_pa
     assert marked(result).endswith("to time the step") and "outgrow the buffers" in result.err
 
 
+def test_a_forked_rank_that_only_waits_to_exit_has_no_line_blamed_for_that(tmp_path):
+    body = """
+        import multiprocessing
+
+        def main(rank):
+            torch.cuda.set_device(rank)
+            dist.init_process_group("nccl", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+            groups, x = [dist.new_group(), dist.new_group()], torch.ones(1, device="cuda")
+            for group in *groups, groups[rank]:
+                dist.all_reduce(x, group=group)
+
+        for rank in range(2):
+            multiprocessing.get_context("fork").Process(target=main, args=(rank,)).start()
+    """
+    script = jobs.script(tmp_path, body, started=False)
+    result = jobs.finish(tmp_path, jobs.start(tmp_path, "rehearse", ["python", str(script)]))
+
+    assert marked(result) == "dist.all_reduce(x, group=group)", result.err
+    assert any(detail.startswith("at its exit, the host of rank") for detail in result.first["details"])
+
+
 def test_each_job_is_clean_once_its_help_is_followed(tmp_path):
     compute_only = "torch.cuda.current_stream().synchronize()"
     steps = [STEP.format(before="x.sum().item()", after=line) + "torch.cuda.synchronize()\n" for line in LINES]
