@@ -45,6 +45,16 @@ def parse(command: Sequence[str], ranks: int) -> ForkedJob:
     return ForkedJob(ranks, (_python(named), *options), tuple(words))
 
 
+def refuse_bare_script(command: Sequence[str]) -> None:
+    """For a rehearsal without `--ranks`, where nothing would start the ranks of a script or a module."""
+    if command[0] == "-m" or (command[0].endswith(".py") and not shutil.which(command[0])):
+        program = " ".join(command[:2]) if command[0] == "-m" else command[0]
+        raise UsageError(
+            f"nothing says how many ranks of `{program}` to start",
+            help=f"give `--ranks N` or your launcher before it, or `python {program}` if it starts its own ranks",
+        )
+
+
 def allow_files(ranks: int | None) -> None:
     """Raises our limit on open files, which the job inherits. The usual 1,024 last for about 200 ranks."""
     import resource

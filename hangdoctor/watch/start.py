@@ -39,6 +39,8 @@ def supervise(
     forked = forked_ranks.parse(command, rehearsal.ranks) if rehearsal and rehearsal.ranks else None
     if forked and settings.judging.expect_ranks is None:
         settings = replace(settings, judging=replace(settings.judging, expect_ranks=forked.ranks))
+    if rehearsal and not forked:
+        forked_ranks.refuse_bare_script(command)
     if rehearsal:
         forked_ranks.allow_files(rehearsal.ranks)
         environment = inject.without_real_gpus(environment, forked=forked is not None)

@@ -109,6 +109,12 @@ def test_what_is_no_python_program_is_refused_with_a_remedy(command, problem):
     assert raised.value.help
 
 
+@pytest.mark.parametrize("command", [["train.py", "--epochs", "1"], ["-m", "train"]])
+def test_a_script_with_neither_ranks_nor_a_launcher_is_told_of_both(tmp_path, command):
+    result = jobs.finish(tmp_path, jobs.start(tmp_path, "rehearse", command))
+    assert result.code == 2 and "give `--ranks N` or your launcher" in result.err, result.err
+
+
 def test_the_python_on_the_path_runs_the_job_unless_it_lacks_torch(tmp_path, monkeypatch):
     python = tmp_path / "python"
     monkeypatch.setenv("PATH", str(tmp_path))
