@@ -26,6 +26,8 @@ def run_later(stream: streams.StreamQueue, run: Callable[..., Any], arguments: A
             result, fresh = _try(run, arguments, value)
         except Exception:
             continue
+        if any(each.layout != torch.strided for each in placement.tensors_in(tree_leaves((arguments, result)))):
+            break  # the size of a sparse tensor depends on values
         args, kwargs = tree_map(lambda each: _snapshot(each, destination), arguments)
         _queue(stream, run, (args, kwargs), [None if each is None else alias(each) for each in fresh])
         return result

@@ -41,6 +41,10 @@ MESSAGES = {  # a pattern of an exception's text: the feature and the way round
         "the kernel `{}` in {}",
         "use fp32 or bf16 for the rehearsal",
     ),
+    r"(?:^Unsupported dtype|FFT doesn't support tensors of type:) (Half|BFloat16)": (
+        "an FFT in {}",
+        "cast its input to fp32 for the rehearsal",
+    ),
     r"\"(\w*cpu\w*)\" not implemented for '(\w+)'": ("the kernel `{}` in {}", "cast its input for the rehearsal"),
     r"Operator (\S+_for_cpu\S*) does not have a sharding strategy": ("the operator `{}` on a DTensor", REPORT),
     r"module 'torch\._C[\w.]*' has no attribute '(_(?:cuda|nccl|cudnn)\w+)'": ("`torch._C.{}`", REPORT),

@@ -54,6 +54,10 @@ def ours_operator():
     torch.ops.aten._fused_dropout(ones(2), 0.5)
 
 
+def ours_fft_in_half_precision():
+    torch.fft.rfft(ones(4).half())
+
+
 def ours_tensor_on_the_gpu():
     torch.zeros(900 << 30, dtype=torch.uint8, device="cuda")
 

@@ -1,6 +1,7 @@
 """torch's ways to train on several GPUs. Each must give the values of one model on the host, fed every rank's batch."""
 
 import copy
+import time
 
 import torch
 import torch.distributed as dist
@@ -128,6 +129,16 @@ def try_random_numbers_on_a_blocked_stream(device):
         dist.barrier(on_host)
     assert_close(result.cpu(), expected)
     assert torch.equal(torch.get_rng_state(), torch.Generator().manual_seed(5).get_state())
+
+
+def try_sparse_gradients_on_a_blocked_stream(device):
+    table, rows = nn.Embedding(4, 2, sparse=True).to(device), torch.tensor([1, 3], device=device)
+    dist.all_reduce(rows, dist.ReduceOp.MAX)
+    for sparse_of in (lambda: torch.autograd.grad(table(rows).sum(), table.weight)[0], lambda: rows.to_sparse()):
+        expected = sparse_of().to_dense().cpu()
+        time.sleep(dist.get_rank())
+        dist.all_reduce(rows, dist.ReduceOp.MAX)
+        assert_close(sparse_of().to_dense().cpu(), expected)
 
 
 def try_distributed_checkpoints(device):
