@@ -156,6 +156,8 @@ def install() -> None:
     Tensor.get_device = torch.get_device = lambda tensor: -1 if (gpu := gpu_of(tensor)) is None else gpu
     Tensor.to, Tensor.cuda, Tensor.copy_, Tensor.__setitem__ = to, _cuda, _copy, _set_item
     Tensor.cpu = lambda tensor, **options: to(tensor, CPU, **options)
+    # The parameters of lazy modules know by identity which methods they allow.
+    torch.nn.parameter.UninitializedTensorMixin._allowed_methods += [to, _cuda, _copy, Tensor.cpu]
     Tensor.type_as = lambda tensor, other: to(tensor, other)
     Tensor.pin_memory = lambda tensor, device=None: tensor
     Tensor.is_pinned = lambda tensor, device=None: gpu_of(tensor) is None

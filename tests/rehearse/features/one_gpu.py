@@ -236,6 +236,21 @@ def try_packed_sequences(device):
     assert_close(result.data.cpu(), expected.data)
 
 
+def try_lazy_modules(device):
+    model = nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d()).cuda().cpu().to(device).double()
+    model(torch.ones(2, 3, dtype=torch.float64, device=device)).sum().backward()
+    assert {each.device for each in (*model.state_dict().values(), model[0].weight.grad)} == {device}
+
+
+def try_subclasses_of_tensors(device):
+    class Image(torch.Tensor):
+        pass
+
+    image = torch.ones(2).as_subclass(Image).to(device)
+    assert (type(image * 2), (image * 2).device, image.half().device) == (Image, device, device)
+    assert (image.cpu().is_cuda, image.tolist(), image.copy_(torch.zeros(2)).sum().item()) == (False, [1, 1], 0)
+
+
 def try_compiled_and_scripted_code(device):
     model, batch = network().to(device), torch.randn(4, 8, device=device)
     compiled = torch.compile(model, mode="reduce-overhead", fullgraph=True)
