@@ -56,6 +56,8 @@ MESSAGES = {  # a pattern of an exception's text: the feature and the way round
     r"No such file or directory: '(nvidia-smi|nvcc)'": ("`{}`", "leave that command out of the rehearsal"),
     r"(?i)not (?:compiled|linked) with (?:support for )?CUDA|compiled without CUDA|without ATen_cuda|no NVIDIA driver"
     r"|No CUDA GPUs are available|no CUDA-capable device|CUDA driver (?:version is insufficient|initialization failed)"
+    r"|not been compiled with cu|Storage device not recognized: cuda|accelerator device when none is available"
+    r"|requires user mode driver|cufft_\w+: expected 0 <= device_index"
     r"|Distributed package doesn't have NCCL": ("a call that needs CUDA itself", REPORT),
 }
 WRONG_CALL = re.compile(r"([\w.<>]+)\(\) (?:got an unexpected keyword|got multiple values|takes |missing \d)")

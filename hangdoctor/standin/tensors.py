@@ -79,10 +79,15 @@ def _after_copy(here: int | None, there: int | None) -> None:
 class _Move(torch.autograd.Function):  # type: ignore[misc]
     """autograd would not move the gradient back, as it sees only the CPU."""
 
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(context: Any, tensor: Any, there: int | None, options: dict[str, Any], non_blocking: bool) -> Any:
-        context.origin = tensor.device, tensor.dtype
+    def forward(tensor: Any, there: int | None, options: dict[str, Any], non_blocking: bool) -> Any:
         return _moved(tensor, there, options, non_blocking)
+
+    @staticmethod
+    def setup_context(context: Any, inputs: tuple[Any, ...], output: Any) -> None:  # `torch.func` needs it apart
+        context.origin = inputs[0].device, inputs[0].dtype
 
     @staticmethod
     def backward(context: Any, gradient: Any) -> tuple[Any, ...]:

@@ -23,6 +23,7 @@ FEATURES = {
     "ours_installed_package": "flash-attn",
     "ours_operator": "the operator `aten::_fused_dropout`",
     "ours_fft_in_half_precision": "an FFT in Half",
+    "ours_storage": "a call that needs CUDA itself",
     "ours_tensor_on_the_gpu": TOO_BIG,
     "ours_tensor_on_the_host": TOO_BIG,
     "ours_parameter_on_the_host": TOO_BIG,
@@ -47,7 +48,7 @@ def test_each_gap_is_named_at_the_jobs_line_and_no_error_of_the_job_is(tmp_path)
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     result = rehearse(tmp_path, [sys.executable, str(ENDINGS)], env=jobs.environment(PYTHONPATH=path))
     ended = [line.split()[1:] for line in result.out.splitlines() if line.startswith("ended ")]
-    assert len(ended) == 29 and [name for name, _, code in ended if code != "1"] == ["ours_in_a_thread"], result.err
+    assert len(ended) == 30 and [name for name, _, code in ended if code != "1"] == ["ours_in_a_thread"], result.err
 
     recorded = [fact for evidence in reader.read(Run(result.run)) for fact in evidence.facts]
     name_of_pid = {int(pid): name for name, pid, _ in ended}

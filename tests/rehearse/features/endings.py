@@ -58,6 +58,10 @@ def ours_fft_in_half_precision():
     torch.fft.rfft(ones(4).half())
 
 
+def ours_storage():
+    torch.cuda.FloatStorage(4)
+
+
 def ours_tensor_on_the_gpu():
     torch.zeros(900 << 30, dtype=torch.uint8, device="cuda")
 

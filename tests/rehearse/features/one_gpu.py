@@ -251,6 +251,11 @@ def try_subclasses_of_tensors(device):
     assert (image.cpu().is_cuda, image.tolist(), image.copy_(torch.zeros(2)).sum().item()) == (False, [1, 1], 0)
 
 
+def try_gradients_for_each_sample(device):
+    each = torch.func.vmap(torch.func.grad(lambda sample: sample.to(device).square().sum()))
+    assert each(torch.ones(2, 2, device=device)).tolist() == [[2, 2], [2, 2]]
+
+
 def try_compiled_and_scripted_code(device):
     model, batch = network().to(device), torch.randn(4, 8, device=device)
     compiled = torch.compile(model, mode="reduce-overhead", fullgraph=True)
