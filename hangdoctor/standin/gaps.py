@@ -47,7 +47,7 @@ MESSAGES = {  # a pattern of an exception's text: the feature and the way round
     ),
     r"\"(\w*cpu\w*)\" not implemented for '(\w+)'": ("the kernel `{}` in {}", "cast its input for the rehearsal"),
     r"Operator (\S+_for_cpu\S*) does not have a sharding strategy": ("the operator `{}` on a DTensor", REPORT),
-    r"module 'torch\._C[\w.]*' has no attribute '(_(?:cuda|nccl|cudnn)\w+)'": ("`torch._C.{}`", REPORT),
+    r"module 'torch\._C[\w.]*' has no attribute '(_\w*(?:cuda|nccl|cudnn)\w*)'": ("`torch._C.{}`", REPORT),
     r"Tried to instantiate dummy base class (\w+)": ("torch's CUDA class `{}`", REPORT),
     r"(?s)incompatible function arguments.*<_hangdoctor_standin\.\w+\.(\w+) object": ("`{}` in torch's C++", REPORT),
     r"must be (?:a CUDA tensor|on CUDA)|Expected \S+is_cuda\(\) to be true": ("a custom CUDA kernel", PLAIN),

@@ -5,6 +5,7 @@ A group can only hold a backend that was written in C++, so it gets a placeholde
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -94,6 +95,11 @@ def _pending(group: Any) -> list[tuple[int, int]] | None:
     return own.pending() if own else None
 
 
+def _hash_for_debugging(tensors: list[Any]) -> int:
+    """Under `TORCH_DISTRIBUTED_DEBUG=DETAIL`, torch logs this of the bytes of each object that it sends."""
+    return zlib.crc32(b"".join(bytes(each.tolist()) for each in tensors))
+
+
 def install() -> None:
     classes = {"ProcessGroupNCCL": ProcessGroupNCCL}
     if hasattr(c10d, "_create_nccl2_process_group"):
@@ -107,6 +113,7 @@ def install() -> None:
     c10d._DistributedBackendOptions = type(options.__name__, (options,), {"split_from": None})
     c10d.default_pg_nccl_timeout = dist.constants.default_pg_nccl_timeout = backend.TIMEOUT
     patches.around(c10d, "_create_process_group_wrapper")(_wrap_for_debugging)
+    _native._hash_tensors = _hash_for_debugging
     replacements: dict[str, Callable[..., Any]] = {
         "_register_backend": _register_backend,
         "_get_backend": _get_backend,

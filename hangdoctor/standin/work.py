@@ -15,11 +15,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from . import scheduler, streams
+from . import patches, scheduler, streams
 from .streams import Launch
 
 _native = torch._C._distributed_c10d
 _kept: deque[StandInWork] = deque(maxlen=4096)
+_of_reducers: dict[int, Any] = {}  # the newest that DDP's `Join` has given to each
 _METHODS = (
     "allreduce",
     "allgather",
@@ -184,3 +185,8 @@ def install() -> None:
     for name in list(vars(_native.ProcessGroup)):
         if name.lstrip("_").startswith((*_METHODS, "send", "recv", "barrier", "monitored_barrier")):
             _replace(_native.ProcessGroup, name, _calling)
+
+    @patches.around(_native.Reducer, "_set_forward_pass_work_handle")
+    def keep(original: Any, reducer: Any, handle: Any, *args: Any) -> None:
+        _of_reducers[id(reducer)] = handle
+        original(reducer, handle, *args)

@@ -54,11 +54,32 @@ def try_reductions(device):
         assert in_place.item() == functional_collectives.all_reduce(own, name, dist.group.WORLD).item() == expected
 
 
+def try_objects_at_the_highest_debug_level(device):
+    level, names = dist.get_debug_level(), [None] * dist.get_world_size()
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    try:
+        dist.all_gather_object(names, str(device))
+    finally:
+        dist.set_debug_level(level)
+    assert names == ["cuda:0", "cuda:1"]
+
+
 def try_ddp(device):
     for options in ({}, {"find_unused_parameters": True}, {"gradient_as_bucket_view": True, "static_graph": True}):
         assert_trains_alike(
             network(), lambda model, more=options: DistributedDataParallel(model.cuda(), [device.index], **more), device
         )
+
+
+def try_join(device):
+    for of_all in (True, False):
+        model, gradients = DistributedDataParallel(nn.Linear(1, 1).to(device)), []
+        with model.join(divide_by_initial_world_size=of_all):
+            for _ in range(2 + dist.get_rank()):
+                model.zero_grad()
+                model(torch.ones(1, device=device)).sum().backward()
+                gradients.append(model.module.bias.grad.item())
+        assert gradients == [1, 1, 0.5 if of_all else 1][: 2 + dist.get_rank()]
 
 
 def try_sync_batch_norm(device):
