@@ -27,8 +27,8 @@ FEATURES = {
     "ours_tensor_on_the_gpu": TOO_BIG,
     "ours_tensor_on_the_host": TOO_BIG,
     "ours_parameter_on_the_host": TOO_BIG,
-    "ours_attribute": "this use of torch (AttributeError",
-    "ours_failure_inside": "this use of torch (AttributeError",
+    "ours_attribute": "this use of torch (AttributeError: 'CudaEvent' object has no attribute 'a_later_method')",
+    "ours_failure_inside": "this use of torch (AttributeError: 'NoneType' object has no attribute 'queue')",
     "ours_logged_and_exited": "the operator `aten::_masked_scale`",
     "ours_in_a_thread": "Apex",
 }
@@ -54,7 +54,7 @@ def test_each_gap_is_named_at_the_jobs_line_and_no_error_of_the_job_is(tmp_path)
     name_of_pid = {int(pid): name for name, pid, _ in ended}
     names = {fact.process: name_of_pid.get(fact.pid) for fact in recorded if isinstance(fact, facts.Started)}
     refusals = [fact for fact in recorded if isinstance(fact, facts.FeatureRefused)]
-    named = sorted((names[fact.process], fact.feature.partition(": ")[0]) for fact in refusals)
+    named = sorted((names[fact.process], fact.feature) for fact in refusals)
     assert named == sorted(FEATURES.items()), result.err
     assert all(fact.help and str(ENDINGS) in [frame.file for frame in fact.stack.frames] for fact in refusals)
 
