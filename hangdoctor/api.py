@@ -127,12 +127,12 @@ def calls(paths: PathLike | Iterable[PathLike]) -> Iterator[ListedCall]:
 
 
 def recording_variables(
-    folder: Path | None, run_id: str | None = None, trace: str = "auto"
+    folder: Path | None, run_id: str | None = None, trace: str = "auto", gpu_timing: bool = True
 ) -> tuple[Path, dict[str, str]]:
     """Make a run folder, and return it with the variables under which ranks record into it by themselves."""
     try:
         made = rundir.create(folder)
-        inject.install(made, None, trace)
+        inject.install(made, None, trace, gpu_timing)
         if run_id is not None:
             nodes.NodeInfo(run_id=key_of(run_id)).save(made)
     except OSError as error:

@@ -92,6 +92,8 @@ _KEYS = {
     "on-deadlock": _text('"kill" or "wait"', "kill|wait", "run"),
     "trace": _text('"on", "off" or "auto"', "on|off|auto", *_AROUND_A_JOB, "pytest"),
     "on-hang": _text("a shell command", ".+", "run"),
+    "on-resume": _text("a shell command", ".+", "run"),
+    "gpu-timing": _text('"on" or "off"', "on|off", "run", "check", "pytest"),
     "expect-ranks": _count(*_AROUND_A_JOB, "analyze"),
     "as": _text('"nccl" or "none"', "nccl|none", *DEFAULTS),
     "as-torch": _text('a release in quotes, such as "2.13"', r"\d+\.\d+(\.\d+)?", *DEFAULTS),
@@ -108,6 +110,7 @@ _FIELDS = {
     "confirm": "confirm_s",
     "warn-after": "warn_after_s",
     "on-hang": "on_hang",
+    "on-resume": "on_resume",
     "run-id": "run_id",
     "trace": "trace",
 }
@@ -153,6 +156,7 @@ def _settings(defaults: Settings, values: Values) -> Settings:
         defaults,
         dir=Path(values["dir"]) if "dir" in values else None,
         kill_on_deadlock=values.get("on-deadlock") != "wait",
+        gpu_timing=values.get("gpu-timing") != "off",
         judging=judging,
         **{field: values[name] for name, field in _FIELDS.items() if name in values},
     )

@@ -113,6 +113,8 @@ class Settings:
     confirm_s: float | None = None  # from the report of a deadlock to the stop; None for the command's default
     trace: str = "auto"  # whether branches are recorded: `on`, `off`, or `auto` for from Python 3.12
     rehearsal: Rehearsal | None = None  # give the job stand-in GPUs, which implies `judging.as_nccl`
+    on_resume: str | None = None
+    gpu_timing: bool = True  # whether waits on a GPU are timed with CUDA events, by which stragglers are found
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "judging", self.judging.of_run(rehearsed=self.rehearsal is not None))

@@ -27,6 +27,7 @@ def check(
     as_all_groups: options.AsAllGroups = False,
     confirm: options.Confirm = None,
     trace: options.Trace = None,
+    gpu_timing: options.GpuTiming = None,
 ) -> None:
     """Run a job as a CI gate: 0 clean, 1 a fault or a failed job, 3 inconclusive.
 

@@ -21,6 +21,11 @@ class TraceSetting(str, Enum):
     AUTO = "auto"
 
 
+class Switch(str, Enum):
+    ON = "on"
+    OFF = "off"
+
+
 Command = Annotated[list[str], Argument(metavar="[--] COMMAND...", help="The job, as you would run it bare.")]
 Paths = Annotated[list[str], Argument(metavar="PATH...", help="Run folders, or a folder above one.")]
 Evidence = Annotated[
@@ -51,6 +56,9 @@ Grace = Annotated[Optional[str], Option("--grace", metavar="SECONDS", help="From
 Trace = Annotated[
     Optional[TraceSetting],
     Option("--trace", help="Record the branches that ranks take; auto does from Python 3.12, where that is cheap."),
+]
+GpuTiming = Annotated[
+    Optional[Switch], Option("--gpu-timing", help="Time waits with CUDA events, to find stragglers.  [default: on]")
 ]
 ExpectRanks = Annotated[Optional[int], Option("--expect-ranks", metavar="N", help="Fewer ranks is never clean.")]
 As = Annotated[Optional[Backend], Option("--as", help="Also judge a Gloo run by this backend's rules.")]

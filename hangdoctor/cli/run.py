@@ -43,6 +43,9 @@ def run(
     on_hang: Annotated[
         Optional[str], typer.Option(metavar="COMMAND", help="Run once per stall, with the JSON report's path.")
     ] = None,
+    on_resume: Annotated[
+        Optional[str], typer.Option(metavar="COMMAND", help="Run when a reported stall is over, in the same way.")
+    ] = None,
     grace: options.Grace = None,
     expect_ranks: options.ExpectRanks = None,
     as_: options.As = None,
@@ -51,6 +54,7 @@ def run(
     as_all_groups: options.AsAllGroups = False,
     confirm: options.Confirm = None,
     trace: options.Trace = None,
+    gpu_timing: options.GpuTiming = None,
 ) -> None:
     """Run a job, and report a hang when it happens.
 

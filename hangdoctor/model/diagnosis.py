@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from datetime import datetime
 from enum import Enum
 
 from hangdoctor.model.stacks import Stack
@@ -231,6 +232,39 @@ class Coverage:
     never_ran: tuple[SourceLine, ...] = ()  # those of them that ran on no rank
 
 
+@dataclass(frozen=True, slots=True)
+class StallTime:
+    """When the job stopped moving."""
+
+    began: datetime  # by the clock of a rank's host; it has no zone where a log gives none
+    lasted_s: float | None = None  # as far as it was seen
+    resumed: bool = False  # the job has gone on since
+
+
+@dataclass(frozen=True, slots=True)
+class StepWork:
+    """One point of a straggler's plot: the time outside waits in a step."""
+
+    at_s: float  # from `Straggler.since`; negative before it
+    own_s: float
+    peers_s: float  # the median of the ranks that do the same work
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Straggler:
+    """Ranks that take longer over a step than others that do the same work. It never changes the verdict."""
+
+    ranks: tuple[int, ...]
+    hosts: tuple[str, ...]
+    delay_s: float  # the median, per step
+    share: float  # of the time of a step
+    since: datetime
+    until: datetime | None = None  # None if it has lasted to the newest step
+    between: tuple[Label, ...] = ()  # the two calls between which most of the delay arises, if known
+    between_share: float = 0  # of the delay
+    plot: tuple[StepWork, ...] = ()
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Diagnosis:
     verdict: Verdict
@@ -248,6 +282,8 @@ class Diagnosis:
     observations: tuple[Observation, ...] = ()  # with no finding, the first says how the job ended
     deadlocked: bool = False  # the job still runs, and will be stopped unless its proven deadlock dissolves
     coverage: Coverage | None = None  # None unless the job was rehearsed
+    stall: StallTime | None = None
+    stragglers: tuple[Straggler, ...] = ()
 
     @property
     def limits(self) -> tuple[Gap, ...]:

@@ -36,6 +36,7 @@ class Started(Fact):
     torch_path: str | None = None
     packages: tuple[tuple[str, str], ...] = ()  # name, version
     addresses: tuple[str, ...] = ()  # of its host
+    utc_offset_s: int | None = None  # of its time zone
     env: tuple[tuple[str, str], ...] = ()
     # What the source can see: calls, p2p, waits, handles, groups, stores, threads, exit, training; and `stand-in`.
     observes: tuple[str, ...] = ()

@@ -71,6 +71,7 @@ def started() -> Dict[str, Any]:
         "launcher_pid": os.getppid() if os.getsid(0) == os.getpid() else None,  # torchrun gives each rank a session
         "attempt": int(attempt) if attempt.isdigit() else 0,
         "started_ns": _LOADED_NS,
+        "utc_offset_s": time.localtime().tm_gmtoff,
         "cwd": cwd,
         "python": "%d.%d.%d" % sys.version_info[:3],
         "executable": sys.executable,

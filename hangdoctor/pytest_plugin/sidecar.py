@@ -142,7 +142,7 @@ def main(connection: Connection, runner: psutil.Process) -> None:
             discarding = stack.enter_context(contextlib.ExitStack())
             discarding.callback(rundir.discard, run)
             collector = stack.enter_context(Collector())
-            inject.install(run, collector.folder, settings.trace)
+            inject.install(run, collector.folder, settings.trace, settings.gpu_timing)
             if settings.rehearsal is not None:
                 inject.add_stand_in(run, {"user_files": False})  # no coverage is reported for a test
         except OSError as error:

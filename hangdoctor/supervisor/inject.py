@@ -15,13 +15,14 @@ _PROBE = Path(__file__).parent.parent / "probe"
 _STAND_IN = _PROBE.with_name("standin")
 
 
-def install(run: Run, spool_folder: str | None, trace: str = "auto") -> None:
+def install(run: Run, spool_folder: str | None, trace: str = "auto", gpu_timing: bool = True) -> None:
     """Copy the probe into the run folder. Its settings go in a file, since some launchers forward only PYTHONPATH."""
     if os.pathsep in str(run.probe):
         raise OSError(f"PYTHONPATH cannot hold a folder with `{os.pathsep}` in its name")
     _copy_modules(_PROBE, run.probe / "modules")
     _copy_modules(_PROBE / "site", run.probe)
-    (run.probe / "settings.json").write_text(json.dumps({"spool": spool_folder, "trace": trace}))
+    settings = {"spool": spool_folder, "trace": trace, "gpu_timing": gpu_timing}
+    (run.probe / "settings.json").write_text(json.dumps(settings))
 
 
 def add_stand_in(run: Run, options: Mapping[str, object]) -> None:

@@ -14,7 +14,7 @@ from hangdoctor import rundir
 from hangdoctor.errors import HangdoctorError
 from hangdoctor.model.diagnosis import Ending, Gap, Job
 from hangdoctor.settings import Rehearsal, Settings
-from hangdoctor.supervisor import forked_ranks, inject, launch
+from hangdoctor.supervisor import forked_ranks, inject, launch, liveness
 from hangdoctor.supervisor.collector import Collector
 from hangdoctor.supervisor.hold import Hold
 from hangdoctor.supervisor.signals import Forwarder
@@ -48,8 +48,9 @@ def supervise(
         forwarder = stack.enter_context(Forwarder(own_process=own_process))
         try:
             run = rundir.create(settings.dir)
+            liveness.announce(run)
             collector = stack.enter_context(Collector())
-            inject.install(run, collector.folder, settings.trace)
+            inject.install(run, collector.folder, settings.trace, settings.gpu_timing and not rehearsal)
             hold = _add_stand_in(stack, run, rehearsal, accident) if rehearsal else None
             output = stack.enter_context(open(run.path / OUTPUT_NAME, "ab")) if accident else None
         except (OSError, ImportError) as error:
