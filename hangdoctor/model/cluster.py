@@ -53,6 +53,7 @@ class NodeProgress(Struct, frozen=True, kw_only=True):
     all_waiting: bool = False
     has_world: bool = False
     sees_progress: bool = True  # false where silence may be work that we cannot see
+    ranks_serial: int = 0  # of the newest `NodeStatus` that it has published
 
 
 class Request(Struct, frozen=True, kw_only=True):
@@ -68,7 +69,7 @@ class Request(Struct, frozen=True, kw_only=True):
     members: tuple[Member, ...] = ()
     stalled: bool = False  # ranks wait, and the job has made no progress for some seconds
     deadlocked: bool = False  # it has reported a deadlock, which still stands
-    news: str = ""  # when the deadlocked job will be stopped, or why it will not; every node prints it
+    news: str = ""  # when a deadlocked job will be stopped, or that it has moved; every node prints it
 
 
 class Status(Struct, frozen=True, kw_only=True):

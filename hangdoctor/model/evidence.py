@@ -28,6 +28,8 @@ MARK = np.dtype(
 )
 # `trace` is a `Trace`, or None where its definition was lost. It ends at the next call.
 TRACE = np.dtype([("id", "i8"), ("trace", "O")])
+# A wait that the probe has timed. On a GPU, `began_us` holds the low 32 bits of that GPU's clock.
+TIMED_WAIT = np.dtype([("call", "i8"), ("began_us", "i8"), ("took_us", "i8"), ("on_gpu", "?"), ("after_pause", "?")])
 
 
 class CallFlag(IntFlag):
@@ -75,6 +77,8 @@ class Track:
     stacks: tuple[Stack, ...] = ()  # of the marks
     after_loss: bool = False  # something before it is missing
     traces: Table = field(default_factory=lambda: np.zeros(0, TRACE))
+    marked_ns: Table | None = None  # the time of each mark
+    timed_waits: Table | None = None  # of TIMED_WAIT
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -20,6 +20,7 @@ from . import (
     selftest,
     store_use,
     stores,
+    timing,
     tracer,
     training,
 )
@@ -35,7 +36,7 @@ def imported(module: ModuleType, folder: str) -> None:
     global _recorder
     if module.__name__ == C10D:
         settings = _settings(folder)
-        install = functools.partial(_install, tracing=settings.get("trace", "auto"))
+        install = functools.partial(_install, settings=settings)
         _recorder = Recorder(os.path.dirname(folder), settings.get("spool"), install, background.start)
         groups.install(_recorder, module)
         stores.watch_prefixes()
@@ -69,12 +70,14 @@ def _settings(folder: str) -> Dict[str, Any]:
         return json.load(file)  # type: ignore[no-any-return]
 
 
-def _install(recorder: Recorder, tracing: str) -> None:
+def _install(recorder: Recorder, settings: Dict[str, Any]) -> None:
     """Install the remaining hooks at the first group: they need all of torch, and other processes do without them."""
     exits.install(recorder)
     recorder.observes += ["groups", "exit"]
+    ddp_waits = timing.install(recorder, settings.get("gpu_timing", True))
     if selftest.dispatcher_hook_works():
-        dispatcher.install(recorder)
+        dispatcher.install(recorder, ddp_waits)
+        recorder.observes.append("times")
     else:
         fallback.install(recorder)
         recorder.observes.append("python-only")
@@ -85,5 +88,5 @@ def _install(recorder: Recorder, tracing: str) -> None:
     cuda.install(recorder)
     trace = Trace(recorder)
     training.install(trace)
-    tracer.install(trace, tracing)
+    tracer.install(trace, settings.get("trace", "auto"))
     recorder.observes += ["calls", "p2p", "waits", "handles", "stores", "threads"]

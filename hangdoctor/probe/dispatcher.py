@@ -12,6 +12,7 @@ from .calls import CallRecorder, Entered, Fields, KnownSignature
 from .cuda import captures
 from .recorder import Recorder, ThreadState
 from .spool import Spool
+from .timing import DdpWaits
 
 MOST_STORAGES = 256
 _COMMUNICATION_ERROR = re.compile(
@@ -20,8 +21,8 @@ _COMMUNICATION_ERROR = re.compile(
 _libraries: List[Any] = []  # a kernel lives as long as its library
 
 
-def install(recorder: Recorder) -> None:
-    calls = DispatcherCalls(recorder)
+def install(recorder: Recorder, ddp_waits: DdpWaits) -> None:
+    calls = DispatcherCalls(recorder, ddp_waits)
     for namespace in ("c10d", "_c10d_functional"):
         library = torch_compat.torch().library.Library(namespace, "IMPL")
         _libraries.append(library)
@@ -46,8 +47,9 @@ def install(recorder: Recorder) -> None:
 
 
 class DispatcherCalls(CallRecorder):
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, ddp_waits: DdpWaits) -> None:
         super().__init__(recorder)
+        self.ddp_waits, self.timer = ddp_waits, ddp_waits.timer
         self.unbox = torch_compat.native().ProcessGroup.unbox
         self.no_torch_function = torch_compat.without_torch_function()
 
@@ -79,6 +81,8 @@ class DispatcherCalls(CallRecorder):
                 raise
             finally:
                 entered[2].inside = 0
+            if entered[2].timed:
+                recorder.gpu_timer.end(entered[2].timed, entered[3])
             if not entered[0] and recorder.spool is not None:
                 try:
                     self.returned(entered)
@@ -95,7 +99,7 @@ class DispatcherCalls(CallRecorder):
         if spool is None:
             return None
         direct = state.direct
-        state.direct = stream = None
+        state.direct = state.timed = stream = None
         below: Tuple[int, ...] = ()
         if direct is None:  # torch's C++ makes the call
             process_group, options = self.unbox(args[operator.group]), None  # type: ignore[index]
@@ -124,7 +128,14 @@ class DispatcherCalls(CallRecorder):
             with self.no_torch_function():
                 fields = {"stream": stream, "label": label, **operator.describe(values, first)}
             known = recorder.signatures[key] = self._define(spool, group, fields, device)
+        is_queued = on_gpu and group.queuing
+        if is_queued and known[3] and not state.batch_flags:  # a synchronous call runs on the current stream
+            state.timed = self.timer.begin()
         entered = self.record(spool, state, group, known, stack, flags)
+        if is_queued:
+            self.timer.add_call(entered[3])
+        if models.wrapped.data:
+            self.ddp_waits.called(entered[3])
         if direct is None:
             self._remember_storages(operator, args, entered[3])
         return entered
@@ -143,6 +154,8 @@ class DispatcherCalls(CallRecorder):
         # A barrier's tensor only tells the type of device. The backend chooses the GPU.
         if device is not None and name not in self.devices and not fields["op"].endswith("barrier"):
             self.devices.add(name)
+            if self.timer.device is None and group.queuing and device.type == "cuda":
+                self.timer.device = device
             self.recorder.fact("device", True, device=name, uuid=torch_compat.device_uuid(device))
         device_type = name.partition(":")[0]
         fields.setdefault("timeout_s", group.changed_timeouts.get(device_type))

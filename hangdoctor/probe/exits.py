@@ -109,6 +109,7 @@ class _Exits:
         if not self.crashed:
             models.report_unfinished(self.recorder, [sys._getframe(), *frames.of_other_threads().values()])
         store_use.report(self.recorder)
+        self.recorder.gpu_timer.read()
         self.recorder.stop_tracer()
         self.recorder.end_trace()
         self.recorder.write_counts()

@@ -240,6 +240,7 @@ def _destroying(recorder: Recorder, original: Any) -> Callable[..., Any]:
             return original(*args, **kwargs)
         finally:
             if number is not None:
+                recorder.attempt(lambda: recorder.gpu_timer.read())
                 recorder.attempt(lambda: recorder.fact("closed", True, group=number))
 
     return destroy

@@ -31,7 +31,8 @@ def waiting(
     recorder: Recorder, call: int, wait: Any, args: Any, kwargs: Any, frame: Any, timeout_ms: int, state: Any = None
 ) -> Any:
     """Run `wait`, and record its start and end. With no frame it has its call's stack. `state` saves a look-up."""
-    spool = recorder.spool
+    spool, timer = recorder.spool, recorder.gpu_timer
+    timed = timer.begin() if call in timer.calls else None
     if spool is not None:
         try:
             state = state or getattr(recorder.local, "state", None) or recorder.state()
@@ -54,6 +55,8 @@ def waiting(
             spool.event(wire.WAITED, 0, state.number, call & wire.LOW_BITS, 0, sender)
         except Exception as error:
             recorder.fail(error)
+    if timed:
+        timer.end(timed, call)
     return result
 
 

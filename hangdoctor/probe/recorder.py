@@ -40,6 +40,7 @@ class ThreadState:
         self.bucket = (-1, 0)  # backward pass, calls made in it
         self.creating: Optional[int] = None  # the number of the group that it is creating
         self.store_wait: Optional[Tuple[Any, ...]] = None  # the arguments of the store's method that it is in
+        self.timed: Any = None  # how the timing of its newest call has begun, if a GPU's stream waits for that
         self.named = False
 
     @property
@@ -61,6 +62,7 @@ class Recorder:
         self.on_fork: List[Callable[[], None]] = []
         self.on_open: List[Callable[[], None]] = []
         self.on_exit: List[Callable[[], None]] = []
+        self.gpu_timer: Any = None  # from `timing.py`
         # `trace.py` fills these in.
         self.pending_points: List[int] = []
         self.write_trace: Callable[[Spool, ThreadState], None] = lambda _, __: None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import sys
@@ -105,6 +106,17 @@ def is_backward(frame: Optional[FrameType]) -> bool:
     if frame is None or frame.f_code.co_name not in BACKWARD_FUNCTIONS:
         return False
     return frame.f_globals.get("__name__") in ("torch.autograd", "torch.autograd.graph")
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Add to the final callbacks of the pass that this thread runs. They run in order, on its caller's streams."""
+    with contextlib.suppress(RuntimeError, AttributeError):
+        torch().autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def buffer_broadcast_hook() -> Tuple[Any, str]:
+    """DDP calls it before a forward pass. It waits for its own calls."""
+    return torch().distributed, "_broadcast_coalesced"
 
 
 def compiling_test() -> Callable[[], bool]:

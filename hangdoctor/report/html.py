@@ -18,7 +18,7 @@ from hangdoctor.report.wording import headline
 MOST_DATA_BYTES = 4_500_000
 _SIZES = (64, 32, 16, 8, 4)  # the first whose data fits is used
 _ASSETS = Path(__file__).with_name("assets")
-_SCRIPTS = ("dom.js", "inspector.js", "timeline.js", "graph.js", "page.js")
+_SCRIPTS = ("dom.js", "inspector.js", "timeline.js", "graph.js", "plot.js", "page.js")
 
 
 def text(diagnosis: Diagnosis) -> str:

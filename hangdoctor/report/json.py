@@ -9,8 +9,9 @@ from typing import Any
 
 from hangdoctor.model.diagnosis import MOST_CALLS, Citation, Diagnosis, Edge, Finding, Gap, Label
 from hangdoctor.model.stacks import Stack
+from hangdoctor.report import pace
 from hangdoctor.report.escape import RUNNER_COMMAND
-from hangdoctor.report.wording import relative
+from hangdoctor.report.wording import may_be_slow, relative
 
 SCHEMA = 1
 _LIST_OF_NUMBERS = re.compile(r"\[\n[\d,\s]+\]")
@@ -32,6 +33,8 @@ def document(diagnosis: Diagnosis) -> dict[str, Any]:
         "notes": [{"message": note.message} for note in diagnosis.notes],
         "gaps": [_gap(gap, diagnosis.root) for gap in diagnosis.gaps],
         "coverage": _coverage(diagnosis),
+        "stall": pace.stall_json(diagnosis.stall),
+        "stragglers": [pace.straggler_json(each, diagnosis.root) for each in diagnosis.stragglers],
     }
 
 
@@ -62,6 +65,7 @@ def _finding(finding: Finding, root: str | None) -> dict[str, Any]:
         "message": finding.message,
         "help": finding.help,
         "culprits": _ranks(finding.culprits),
+        "may_be_slow": may_be_slow(finding),
         "waiting": _ranks(finding.waiting),
         "places": [{"rank": int(p.rank), "host": p.host, "pid": p.pid, "gpu": p.gpu} for p in finding.places],
         "calls": [_call(label, root) for label in finding.calls[:MOST_CALLS]],

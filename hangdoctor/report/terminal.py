@@ -8,7 +8,7 @@ from rich.text import Text
 
 from hangdoctor.model.diagnosis import Diagnosis, Excerpt, Finding, ThreadStack, Verdict
 from hangdoctor.model.stacks import Stack
-from hangdoctor.report import sides, wording
+from hangdoctor.report import pace, sides, wording
 from hangdoctor.report.escape import one_line
 from hangdoctor.report.page import Limits, Page
 
@@ -77,6 +77,7 @@ def _page(diagnosis: Diagnosis, width: int, limits: Limits) -> Page:
         for observation in wording.observations(diagnosis):
             page.paragraph("  - ", observation, lead_style="bold blue")
         _covered_lines(page, diagnosis)
+        _stall(page, diagnosis)
     in_full = diagnosis.findings if limits is _WHOLE else diagnosis.findings[:1]
     for finding in in_full:
         page.gap()
@@ -90,6 +91,7 @@ def _page(diagnosis: Diagnosis, width: int, limits: Limits) -> Page:
         _brief(page, diagnosis, finding)
     for observation in page.first(wording.observations(diagnosis) if in_full else [], limits.items, "lines of the log"):
         page.paragraph("log: ", observation, lead_style="bold")
+    pace.draw_stragglers(page, diagnosis.stragglers)
     for note in page.first(diagnosis.notes, limits.items, "notes"):
         page.paragraph("note: ", note.message, lead_style="bold")
     for gap in page.first(diagnosis.gaps, limits.items, "gaps"):
@@ -99,6 +101,11 @@ def _page(diagnosis: Diagnosis, width: int, limits: Limits) -> Page:
     if not page.lines[-1].plain:
         page.lines.pop()
     return page
+
+
+def _stall(page: Page, diagnosis: Diagnosis) -> None:
+    if diagnosis.stall:
+        page.paragraph("stalled: ", pace.stall_text(diagnosis.stall), lead_style="bold")
 
 
 def _covered_lines(page: Page, diagnosis: Diagnosis) -> None:
@@ -123,8 +130,11 @@ def _finding(page: Page, diagnosis: Diagnosis, finding: Finding) -> None:
     for citation in page.first(finding.citations, page.limits.items, "lines of evidence"):
         page.paragraph("  see ", wording.cited(citation, page.root), style="dim")
     page.gap()
+    if finding is diagnosis.findings[0]:
+        _stall(page, diagnosis)
     if finding.culprits:
-        page.paragraph("at fault: ", wording.culprits(finding, page.limits.items), lead_style="bold red")
+        lead, colour = wording.role_of_culprits(finding), "yellow" if wording.may_be_slow(finding) else "red"
+        page.paragraph(f"{lead}: ", wording.culprits(finding, page.limits.items), lead_style=f"bold {colour}")
     if finding.help:
         page.paragraph("help: ", finding.help, lead_style="bold green")
     page.paragraph("more: ", f"hangdoctor explain {finding.kind.value}", lead_style="dim", style="dim")

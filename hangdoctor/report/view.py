@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import astuple
 from typing import Any
 
-from hangdoctor.model.diagnosis import Diagnosis, Edge, Finding, Label, Lane
+from hangdoctor.model.diagnosis import Diagnosis, Edge, Finding, Label, Lane, Straggler
 from hangdoctor.model.ranks import doing, named, unbroken_runs
 from hangdoctor.model.stacks import Frame, Stack
-from hangdoctor.report import wording
+from hangdoctor.model.times import clock_text
+from hangdoctor.report import pace, wording
 from hangdoctor.report.escape import visible
 from hangdoctor.report.graph import wait_graph
 
@@ -39,6 +41,8 @@ class View:
             "covered": covered and {"text": f"{covered[1].capitalize()}.", "lines": self._texts(covered[2])},
             "findings": [self._finding(finding) for finding in findings],
             "moreFindings": len(diagnosis.findings) - len(findings),
+            "stall": diagnosis.stall and pace.stall_text(diagnosis.stall),
+            "stragglers": [self._straggler(each) for each in diagnosis.stragglers[: max(self._room // 16, 1)]],
             "notes": self._texts([*wording.observations(diagnosis), *(note.message for note in diagnosis.notes)]),
             "gaps": self._texts([gap.message + (f"\nhelp: {gap.help}" if gap.help else "") for gap in diagnosis.gaps]),
             "lanes": [self._lane(lane) for lane in self._shown_lanes()],
@@ -81,6 +85,7 @@ class View:
             "message": self._text(wording.statement(finding)),
             "help": self._text(finding.help),
             "culprits": self._text(wording.culprits(finding, 8)) if finding.culprits else None,
+            "role": wording.role_of_culprits(finding),
             "sides": [self._side(finding, label) for label in finding.calls],
             "excerpts": [
                 {
@@ -94,6 +99,17 @@ class View:
             "details": self._texts(wording.details(finding)),
             "citations": self._texts([wording.cited(citation, root) for citation in finding.citations]),
             "graph": self._graph(finding) if finding.edges else None,
+        }
+
+    def _straggler(self, straggler: Straggler) -> Data:
+        between = pace.between_text(straggler, self._diagnosis.root)
+        return {
+            "who": named(straggler.ranks),
+            "text": self._text(pace.straggler_text(straggler)),
+            "between": between and self._text(between),
+            "since": clock_text(straggler.since, date=False),
+            "lasted": straggler.until and (straggler.until - straggler.since).total_seconds(),
+            "points": [[round(each, 5) for each in astuple(point)] for point in straggler.plot],
         }
 
     def _side(self, finding: Finding, label: Label) -> Data:

@@ -14,6 +14,7 @@ from hangdoctor.model.diagnosis import (
     Ending,
     Finding,
     GroupRef,
+    Kind,
     Label,
     Place,
     ThreadStack,
@@ -139,6 +140,15 @@ def position(label: Label, *, index: bool = True, group: bool = True) -> str:
     if group and label.group is not None:
         return f"{call} of {group_name(label.group)}" if call else f"on {group_name(label.group)}"
     return call
+
+
+def may_be_slow(finding: Finding) -> bool:
+    """Whether its culprits may have done nothing wrong but take long."""
+    return finding.kind is Kind.RANK_STUCK and finding.certainty is not Certainty.PROVEN
+
+
+def role_of_culprits(finding: Finding) -> str:
+    return "waited for" if may_be_slow(finding) else "at fault"
 
 
 def guilty(finding: Finding, ranks: Collection[int]) -> bool:

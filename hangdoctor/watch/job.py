@@ -44,7 +44,7 @@ class Supervision:
             self.watcher: JobWatcher = RehearsalWatcher(run, settings, collector, self, hold)
         else:
             self.watcher = JobWatcher(run, settings, collector, self)
-        self.reports = ReportWriter(run, settings.on_hang, listener)
+        self.reports = ReportWriter(run, settings, listener)
         self.restarted: list[Diagnosis] = []  # of the attempts that we ended for the launcher to restart
         self.done = threading.Event()
         self.stopped: Diagnosis | None = None
@@ -78,6 +78,9 @@ class Supervision:
         if stall:
             self.reports.save(diagnosis)
             self.reports.call_hook(self.watcher.stalls)
+
+    def resumed(self, diagnosis: Diagnosis) -> None:
+        self.reports.resumed(diagnosis)
 
     def _report_stop(self, diagnosis: Diagnosis) -> None:
         if not (self.watcher.confirmation and self.watcher.has_reported(diagnosis)):
@@ -151,7 +154,7 @@ class Supervision:
             return self._after_last_step(child, diagnosis)
         if not self.settings.gate and self.watcher.node.reporter is None:
             self._report_stop(diagnosis)
-        self._disk_wait().call(lambda: self.reports.save(diagnosis))
+        self._disk_wait().call(lambda: self._save_last(diagnosis))
         if self.watcher.node.reporter is None:
             self.reports.call_hook(self.watcher.stalls)
         if not self.failure:
@@ -165,7 +168,7 @@ class Supervision:
     def _after_last_step(self, child: subprocess.Popen[bytes], diagnosis: Diagnosis) -> Diagnosis:
         launch.kill(self._processes)
         child.poll()
-        self._disk_wait().call(lambda: self.reports.save(diagnosis))
+        self._disk_wait().call(lambda: self._save_last(diagnosis))
         self._disk_wait().call(self.collector.settle)
         return diagnosis
 
@@ -181,6 +184,7 @@ class Supervision:
         if self.settings.gate:
             launch.end(self._processes, self.settings.grace_s)
             self._disk_wait().call(self.collector.settle)
+        self.reports.await_all_clear(PATIENCE_S)
         if isinstance(outcome, Diagnosis):
             return outcome
         advice = f"run `hangdoctor analyze {self.run.path}`"
@@ -201,8 +205,13 @@ class Supervision:
         elif self.restarted:
             note = Note(f"{len(self.restarted)} earlier attempts ended in a deadlock: see report-attempt-*.txt")
             diagnosis = replace(diagnosis, notes=(*diagnosis.notes, note))
-        self.reports.save(diagnosis)
+        self._save_last(diagnosis)
         return diagnosis
+
+    def _save_last(self, diagnosis: Diagnosis) -> None:
+        self.reports.save(diagnosis)
+        if not self.failure:
+            self.watcher.save_last_status()
 
     def _processes(self) -> list[psutil.Process]:
         self.seen.update(self.collector.processes())

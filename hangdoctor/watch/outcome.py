@@ -23,6 +23,12 @@ class StatusListener(Listener, Protocol):
         """How far a rehearsal has come, in place of the line before. None says that it is over."""
 
 
+@runtime_checkable
+class ResumeListener(Listener, Protocol):
+    def resumed(self, diagnosis: Diagnosis) -> None:
+        """A stall that was reported is over. The diagnosis has its time, and no finding."""
+
+
 def show_status(listener: Listener, line: str | None) -> None:
     if isinstance(listener, StatusListener):
         listener.status(line)

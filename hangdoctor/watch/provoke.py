@@ -37,7 +37,7 @@ def rehearse(command: Sequence[str], settings: Settings, listener: Listener, *, 
         outcome = Outcome(diagnosis, first.folder, bool(repeats.signalled and repeats.signalled.interrupted))
     else:
         outcome = replace(first, diagnosis=replace(first.diagnosis, notes=(*first.diagnosis.notes, NOT_TRIED)))
-    ReportWriter(Run(first.folder), None, listener).save_as("report", outcome.diagnosis)
+    ReportWriter(Run(first.folder), replace(settings, on_hang=None), listener).save_as("report", outcome.diagnosis)
     return outcome
 
 

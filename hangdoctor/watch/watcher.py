@@ -15,6 +15,7 @@ from hangdoctor.model.diagnosis import Diagnosis, Ending, Finding, Job
 from hangdoctor.model.evidence import Evidence
 from hangdoctor.model.facts import RecordingEnded
 from hangdoctor.model.ranks import doing
+from hangdoctor.model.times import clock_text
 from hangdoctor.rundir import Run
 from hangdoctor.settings import Settings
 from hangdoctor.sources.recording.reader import RunReader
@@ -32,7 +33,7 @@ SUSPECT_AFTER_S = 0.5
 BETWEEN_ROUNDS_S = 0.4
 BETWEEN_PROOFS_S = 1.5
 FIRST_STACKS_S = 3.0
-STRAGGLERS_S = 10.0  # a deadlock of some ranks waits this long for the others: with them, the culprit is clearer
+LATECOMERS_S = 10.0  # a deadlock of some ranks waits this long for the others: with them, the culprit is clearer
 
 
 class SingleNodeRole:
@@ -150,7 +151,11 @@ class Watcher:
         self.collector.note_all({"type": "stopped"})
         self._unsupervised.stop(self.replay)
         self.poll(last=True)
-        return self.role.diagnose(Job(ended))
+        return self.with_stragglers(self.role.diagnose(Job(ended)))
+
+    def with_stragglers(self, diagnosis: Diagnosis) -> Diagnosis:
+        """Only a job that we have launched has its steps timed."""
+        return diagnosis
 
     def first_time(self, key: object) -> bool:
         new = key not in self._told
@@ -204,7 +209,7 @@ class Watcher:
         self._sample(3)
         proof = find_proof(self.role.view)
         self._prove_at_s = self._clock.now_s + min(BETWEEN_PROOFS_S + self.stalled_s / 60, 30)
-        if proof is None or not (proof.covers_all_ranks or self.stalled_s > STRAGGLERS_S):
+        if proof is None or not (proof.covers_all_ranks or self.stalled_s > LATECOMERS_S):
             return False
         if not self.settings.kill_on_deadlock:
             self._leave_for_a_debugger(proof)
@@ -262,16 +267,19 @@ class Watcher:
         self._sample(2, thorough=True)
         if self.stalled_s >= SUSPECT_AFTER_S and stalls == self.stalls and not paused_ranks(self.role.view):
             if recordings.anybody_waits(self.role.view):
-                self.listener.say(f"ranks have been waiting for {no_progress_s:.0f} s; the job is left running")
-                self._report_stall(self.role.diagnose(Job(), interim=True))
+                self._warn_with(self.role.diagnose(Job(), interim=True), f"waiting for {no_progress_s:.0f} s")
+
+    def _warn_with(self, diagnosis: Diagnosis, doing_what: str) -> None:
+        since = f", since {clock_text(diagnosis.stall.began)}" if diagnosis.stall else ""
+        self.listener.say(f"ranks have been {doing_what}{since}; the job is left running")
+        self._report_stall(diagnosis)
 
     def _warn_of_exit(self) -> None:
         if (lingered_s := self._slow_exit.due_s(self.progress, self.settings.warn_after_s)) is not None:
             self._sample(3)
             diagnosis = self.role.diagnose(Job(), interim=True)
             if endings.explains_slow_exit(diagnosis) and not self.has_reported(diagnosis):
-                self.listener.say(f"ranks have been about to exit for {lingered_s:.0f} s; the job is left running")
-                self._report_stall(diagnosis)
+                self._warn_with(diagnosis, f"about to exit for {lingered_s:.0f} s")
 
     def _report_wrong_results(self) -> None:
         """A call may yet be rejected, or turn out to hang, so a mismatch is reported only once it has stood a while."""

@@ -14,6 +14,7 @@ from hangdoctor.analysis.knowledge.rule import BlockingCondition
 from hangdoctor.analysis.matching import completion
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.matching.worlds import Process, World
+from hangdoctor.analysis.pace import stall_time
 from hangdoctor.analysis.summary import coverage, limits, overview, rehearsed, step_limit
 from hangdoctor.analysis.summary.accepted import AcceptanceFilter
 from hangdoctor.model.diagnosis import Certainty, Diagnosis, Finding, Gap, Job, Note, Verdict
@@ -51,6 +52,7 @@ def diagnose(replay: Replay, job: Job | None = None, *, interim: bool = False) -
     if not findings:
         gaps = gaps or step_limit.gaps(replay)
     diagnosis = _diagnosis(replay, job, worlds, findings, gaps, [*acceptances.notes(), *notes])
+    diagnosis = stall_time.added_to(diagnosis, replay)
     return overview.added_to(diagnosis, found[0][0] if found else contexts[0]) if contexts else diagnosis
 
 

@@ -24,6 +24,14 @@ COLUMNS = {
     "wait_id": "i8",  # of the first wait for it, or 0
     "wait_thread": "u2",
 }
+# How long a call was waited for. 0 is not known.
+TIMES = {
+    "wait_began_s": "f4",  # the host's wait, from the call's start
+    "wait_ended_s": "f4",
+    "gpu_began_us": "u4",  # a stream's wait, by the low bits of its GPU's clock
+    "gpu_wait_s": "f4",
+    "after_pause": "?",  # some waits before that one were not timed
+}
 MESSAGE, UNPAIRED = -1, -2
 
 
@@ -53,7 +61,9 @@ class History:
     def __init__(self) -> None:
         self.size = 0
         self.total = 0
-        self._columns = {name: np.zeros(0, kind) for name, kind in COLUMNS.items()}
+        self.whole_from = 0  # of the calls below this id, it keeps only a few
+        self._columns = {name: np.zeros(0, kind) for name, kind in (COLUMNS | TIMES).items()}
+        self.newest_ns = 0  # when a call or a wait last began, or ended well
         self._by_position: dict[int, tuple[Table, Table]] = {}  # a cache, by sequence: sorted positions, their rows
 
     def __getitem__(self, column: str) -> Table:
@@ -76,12 +86,48 @@ class History:
         self.size, self.total = rows.stop, self.total + len(track.calls)
         return rows
 
+    def take_times(self, track: Track) -> None:
+        """Call this after `extend`."""
+        if not self.size:
+            return
+        self.newest_ns = max(self.newest_ns, int(self["entered_ns"][-1]))
+        if track.marked_ns is not None and len(track.marks):
+            self._time_marks(track.marks, track.marked_ns)
+        if track.timed_waits is not None:
+            self._time_waits(track.timed_waits)
+
+    def _time_marks(self, marks: Table, times_ns: Table) -> None:
+        kinds = marks["kind"].copy()
+        rows, known = self._rows_of(marks["call"].copy())
+        after_s = np.maximum((times_ns - self["entered_ns"][rows]) / 1e9, 1e-9)
+        begins = np.flatnonzero(known & (kinds == Mark.WAITING.value))
+        self["wait_began_s"][rows[begins]] = after_s[begins]
+        # A synchronous call with no handle has waited by the time that it returns.
+        returns = (kinds == Mark.RETURNED.value) & (self["state"][rows] & State.SYNCHRONOUS.value != 0)
+        ends = np.flatnonzero(known & (returns | (kinds == Mark.WAITED.value)))
+        self["wait_ended_s"][rows[ends]] = after_s[ends]
+        own = times_ns[(kinds <= Mark.WAITED.value) | (kinds >= Mark.SYNCHRONIZED.value)]
+        self.newest_ns = max(self.newest_ns, int(own.max(initial=0)))
+
+    def _time_waits(self, waits: Table) -> None:
+        rows, known = self._rows_of(waits["call"].copy())
+        at, gpu = rows[known & waits["on_gpu"]], waits[known & waits["on_gpu"]]
+        self["gpu_began_us"][at], self["gpu_wait_s"][at] = gpu["began_us"], gpu["took_us"] / 1e6
+        self["after_pause"][at[gpu["after_pause"]]] = True
+        at, host = rows[known & ~waits["on_gpu"]], waits[known & ~waits["on_gpu"]]
+        began_s = (host["began_us"] * 1000 - self["entered_ns"][at]) / 1e9
+        self["wait_began_s"][at], self["wait_ended_s"][at] = began_s, began_s + host["took_us"] / 1e6
+
+    def _rows_of(self, calls: Table) -> tuple[Table, Table]:
+        """A row for each id, and whether that is the call's."""
+        rows = np.minimum(self["id"].searchsorted(calls), self.size - 1)
+        return rows, self["id"][rows] == calls
+
     def mark(self, marks: Table) -> None:
         if not self.size or not len(marks):
             return
-        calls = marks["call"].copy()
-        rows = np.minimum(self["id"].searchsorted(calls), self.size - 1)
-        kinds = marks["kind"] * ((self["id"][rows] == calls) & (marks["kind"] <= Mark.ENDED_BATCH.value))
+        rows, known = self._rows_of(marks["call"].copy())
+        kinds = marks["kind"] * (known & (marks["kind"] <= Mark.ENDED_BATCH.value))
         for kind in (np.flatnonzero(np.bincount(kinds)[1:]) + 1).tolist():
             chosen = np.flatnonzero(kinds == kind)  # and a call that is waited for has returned
             self["state"][rows[chosen]] |= np.uint16(1 << kind | (kind == Mark.WAITING) << Mark.RETURNED)
@@ -92,8 +138,8 @@ class History:
 
     def mark_outwaited(self, calls: Table) -> None:
         if self.size:
-            rows = np.minimum(self["id"].searchsorted(calls), self.size - 1)
-            self["state"][rows[self["id"][rows] == calls]] |= np.uint16(State.OUTWAITED)
+            rows, known = self._rows_of(calls)
+            self["state"][rows[known]] |= np.uint16(State.OUTWAITED)
 
     def row(self, call: int) -> int | None:
         row = int(np.searchsorted(self["id"], call))
@@ -101,11 +147,11 @@ class History:
 
     def values(self, row: int) -> list[Any]:
         """One call, in the order of COLUMNS."""
-        return [column.item(row) for column in self._columns.values()]
+        return [self._columns[name].item(row) for name in COLUMNS]
 
     def rows(self, rows: Table) -> Iterator[tuple[Any, ...]]:
         """As `values`, for many calls."""
-        return zip(*(column[rows].tolist() for column in self._columns.values()), strict=True)
+        return zip(*(self._columns[name][rows].tolist() for name in COLUMNS), strict=True)
 
     def row_at(self, sequence: int, position: int) -> int | None:
         """Of the newest call at that position of a sequence."""
@@ -136,6 +182,7 @@ class History:
     def trim(self, pinned: Iterable[int]) -> None:
         keep = np.isin(self["id"], list(pinned))
         keep[-KEPT_CALLS:] = True
+        self.whole_from = int(self["id"][-KEPT_CALLS])
         self._move(np.flatnonzero(keep), 2 * KEPT_CALLS)
 
     def _move(self, rows: Table, capacity: int) -> None:

@@ -114,6 +114,7 @@ class Replay:
         for call in track.marks["call"][kinds == Mark.REJECTED.value].tolist():
             self._withdraw(process.call(call))
         rows = process.take_track(track)
+        process.history.take_times(track)
         self.completions += int(np.count_nonzero(kinds == Mark.WAITED.value))
         self._moved(bool((kinds == Mark.SYNCHRONIZED.value).any()))
         self._pair(process, track, rows)

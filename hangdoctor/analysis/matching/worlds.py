@@ -216,6 +216,16 @@ class Process(ProcessLog):
         return [each for each in self.memberships.values() if each.world_membership is None]
 
     @property
+    def utc_offset_s(self) -> int | None:
+        return self.started.utc_offset_s if self.started else None
+
+    @property
+    def active_ns(self) -> int:
+        """When it last began or ended a call or the making of a group, by its host's clock."""
+        made = (fact.time_ns for each in self.memberships.values() for fact in (each.opening, each.opened) if fact)
+        return max(self.history.newest_ns, max(made, default=0))
+
+    @property
     def has_queued_backend(self) -> bool:
         opened = (each for each in self.memberships.values() if each.group)
         return any(each.rules("cuda").queued or each.rules("cpu").queued for each in opened)

@@ -24,6 +24,10 @@ function prose(text) {
   return text.split(/(?<!`)`([^`]+)`(?!`)/).map((part, at) => (at % 2 ? el("code", {}, part) : part));
 }
 
+function sentence(text) {
+  return text[0].toUpperCase() + text.slice(1);
+}
+
 function list(texts) {
   return texts.length > 0 && el("ul", {}, texts.map((text) => el("li", {}, prose(text))));
 }

@@ -1,11 +1,11 @@
 // The page, in the order in which it is read: the finding, the timeline, the waits, then the rest.
 
-function sideCard(side) {
+function sideCard(side, role) {
   const context = [side.who, side.position, side.detour].filter(Boolean).join(", ");
   return el(
     "button",
     { class: side.guilty ? "side blamed" : "side", click: inspects(side, context) },
-    el("strong", { class: side.guilty ? "guilty" : "" }, side.who, side.guilty && " (at fault)"),
+    el("strong", { class: side.guilty ? "guilty" : "" }, side.who, side.guilty && ` (${role})`),
     el("span", { class: "mono" }, side.text),
     el("span", { class: "faint" }, side.position),
     el("span", { class: "where" }, side.where),
@@ -15,13 +15,13 @@ function sideCard(side) {
 
 function findingBody(finding) {
   return [
-    el("div", { class: "sides" }, finding.sides.map(sideCard)),
+    el("div", { class: "sides" }, finding.sides.map((side) => sideCard(side, finding.role))),
     finding.excerpts.map(({ file, lines, line, observed }) =>
       sourceBlock(file, lines, line, observed ? ">" : "?"),
     ),
     list(finding.details),
     finding.citations.map((citation) => el("p", { class: "mono faint" }, citation)),
-    finding.culprits && el("p", {}, el("strong", { class: "guilty" }, "At fault: "), finding.culprits),
+    finding.culprits && el("p", {}, el("strong", { class: "guilty" }, `${sentence(finding.role)}: `), finding.culprits),
     el("p", { class: "help" }, el("strong", {}, "Help: "), prose(finding.help)),
     el("p", { class: "faint" }, prose(`More: \`hangdoctor explain ${finding.kind}\``)),
   ];
@@ -56,7 +56,9 @@ function drawPage() {
     {},
     el("p", { class: "faint" }, `hangdoctor, on ${report.coverage}`),
     el("h1", {}, el("span", { class: report.verdict }, `${report.title}: `), prose(report.message)),
+    report.stall && el("p", {}, el("strong", {}, "Stalled: "), report.stall),
     first && findingBody(first),
+    report.stragglers.length > 0 && section("Stragglers", report.stragglers.map(stragglerFigure)),
     report.covered && section("What was covered", el("p", {}, report.covered.text), list(report.covered.lines)),
     report.gaps.length > 0 && section("What the evidence lacks", list(report.gaps)),
     timeline && timelineSection(timeline),

@@ -74,8 +74,12 @@ def read(runs: Sequence[Run], excerpts: Sequence[NodeExcerpt] = ()) -> Iterator[
     heard = {run.path.name for run in runs} | {each.member.run for each in rest}
     lost = {member.run: member.lost for each in rest for member in each.members if member.run not in heard}
     jobs += [each.job for each in rest]
-    job = min(jobs, key=lambda job: (_GRAVEST_FIRST.index(job.ended), not job.exit_code), default=Job())
-    yield Evidence(gaps=tuple(lost.values()), job=job)
+    yield Evidence(gaps=tuple(lost.values()), job=gravest(jobs))
+
+
+def gravest(jobs: Sequence[Job]) -> Job:
+    """How a job ended, given how each of its nodes did."""
+    return min(jobs, key=lambda job: (_GRAVEST_FIRST.index(job.ended), not job.exit_code), default=Job())
 
 
 def _with_shared_store(stream: Iterator[Evidence], own: str | None, shared: str | None) -> Iterator[Evidence]:

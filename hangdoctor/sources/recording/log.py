@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from hangdoctor.model.evidence import CALL, MARK, TRACE, Mark, Site, Table, Track
+from hangdoctor.model.evidence import CALL, MARK, TIMED_WAIT, TRACE, Mark, Site, Table, Track
 from hangdoctor.model.facts import Ended, Fact, RecordingEnded, Sampled, Stopped, Vitals
 from hangdoctor.model.ops import Signature
 from hangdoctor.model.stacks import Stack
@@ -171,7 +171,8 @@ class LogReader:
         is_trace = events["kind"] == wire.TRACE
         traces = self._traces(events["a"][is_trace], ids[is_trace])
         lost, self._lost = self._lost, False
-        return [Track(self.process, sites, calls, marks, stacks, after_loss=lost, traces=traces)]
+        marked_ns = events["time_ns"][is_mark]
+        return [Track(self.process, sites, calls, marks, stacks, lost, traces, marked_ns, _timed_waits(events, ids))]
 
     def _traces(self, definitions: Table, ids: Table) -> Table:
         traces = np.empty(len(ids), TRACE)
@@ -203,6 +204,17 @@ class LogReader:
 
     def _stack(self, number: int) -> Stack | None:
         return self._decoder.stack(self._defined[number]) if number in self._defined else None
+
+
+def _timed_waits(events: Table, ids: Table) -> Table | None:
+    chosen = np.flatnonzero((events["kind"] == wire.DDP_WAITED) | (events["kind"] == wire.GPU_WAITED))
+    if not len(chosen):
+        return None
+    events, ids, waits = events[chosen], ids[chosen], np.empty(len(chosen), TIMED_WAIT)
+    waits["call"], waits["took_us"] = ids - ((ids - events["a"]) & wire.LOW_BITS), events["c"]
+    waits["on_gpu"], waits["after_pause"] = events["kind"] == wire.GPU_WAITED, events["flags"] & wire.AFTER_PAUSE
+    waits["began_us"] = np.where(waits["on_gpu"], events["b"], events["time_ns"] // 1000 - events["c"])
+    return waits
 
 
 def _site(payload: bytes, stack: Stack | None) -> Site:

@@ -76,7 +76,7 @@ class RunReader:
 def read(run: Run) -> Iterator[Evidence]:
     """A whole run, as it is now."""
     yield from RunReader(run).poll(last=True)
-    yield Evidence(job=_job(run))
+    yield Evidence(job=job_of(run))
 
 
 def reported(run: Run) -> list[str]:
@@ -87,7 +87,18 @@ def reported(run: Run) -> list[str]:
         return []
 
 
-def _job(run: Run) -> Job:
+def outcome(run: Run) -> str | None:
+    """The verdict of that report, with its first finding or gap."""
+    try:
+        report = json.loads((run.path / "report.json").read_bytes())
+        first = next(iter([*report["findings"], *report["gaps"]]), {"message": "no fault was found"})
+        lead = f"{first['kind']} ({first['certainty']})" if report["findings"] else report["verdict"]
+        return f"{lead}: {first['message']}"[:400]
+    except (OSError, *MALFORMED):
+        return None
+
+
+def job_of(run: Run) -> Job:
     try:
         return msgspec.json.decode(run.ending.read_bytes(), type=Job)
     except (OSError, *MALFORMED):

@@ -19,7 +19,9 @@ OPENINGS = tuple(sorted({f"{title[-1]} ({certainty.value}): " for title in _TITL
 _TITLE = re.compile(rf"(?:^|\])({'|'.join(_TITLES)}) \((proven|likely|predicted)\): (.*)")  # or right after a bar
 _END = re.compile(r"more: hangdoctor explain ([\w-]+)")
 _RECORDING = re.compile(r"hangdoctor: recording in (.+)")
-_WITHDRAWN = re.compile(r"hangdoctor: (?:the deadlock has dissolved|clean: |inconclusive: )|clean: no fault in ")
+_WITHDRAWN = re.compile(
+    r"hangdoctor: (?:the deadlock has dissolved|the job is moving again|clean: |inconclusive: )|clean: no fault in "
+)
 _SOURCE = re.compile(r"([>? ]) +(\d{1,9}) \|(?: (.*))?")
 _FILE = re.compile(r"(\S+\.py):\d")
 _PLACE = re.compile(r"rank (\d{1,7}) \((?:([^\s,()]+)(?:, |\)))?(?:pid (\d{1,9}))?(?:(?:, )?GPU ([^)]+))?")
@@ -57,7 +59,7 @@ class OwnReports:
         title = _TITLE.search(self._lines[0].body)
         if title is None or kind not in _TITLES[1:]:
             return
-        at_fault = self._paragraph("at fault: ")
+        at_fault = self._paragraph("at fault: ") or self._paragraph("waited for: ")
         places = [Place(int(m[1]), m[2], int(m[3]) if m[3] else None, m[4]) for m in _PLACE.finditer(at_fault)]
         finding = Finding(
             kind=Kind(kind),
@@ -100,7 +102,7 @@ class OwnReports:
 
 def _is_laid_out(body: str) -> bool:
     """Other writers may print between a report's lines."""
-    leads = (" ", "> ", "? ", "at fault: ", "help: ", "more: ")
+    leads = (" ", "> ", "? ", "stalled: ", "at fault: ", "waited for: ", "help: ", "more: ")
     return not body or (body.startswith(leads) and not body.startswith('  File "'))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from hangdoctor.model.cluster import Action, Decision, Member, Request
 from hangdoctor.model.diagnosis import Ending
+from hangdoctor.model.times import clock_text
 from hangdoctor.watch.cluster.node import Node
 from hangdoctor.watch.cluster.peers import Peers
 from hangdoctor.watch.watcher import SingleNodeRole, Watcher
@@ -53,7 +54,8 @@ class Follower(SingleNodeRole):
         if decision.action is Action.END:
             self.node.verdict, self.node.reporter = decision.diagnosis, leader
         elif is_current:
-            self.watcher.listener.say(f"the job has stalled; node {leader.host} prints the report")
+            since = f" since {clock_text(decision.diagnosis.stall.began)}" if decision.diagnosis.stall else ""
+            self.watcher.listener.say(f"the job has stalled{since}; node {leader.host} prints the report")
             self.node.print_digest()
         self.peers.update(handled=decision.number)
         return None

@@ -18,7 +18,7 @@ from hangdoctor.model.ranks import named
 from hangdoctor.sources.cluster import codec, excerpt, nodes
 from hangdoctor.watch.cluster.node import Node
 from hangdoctor.watch.cluster.peers import Peer, Peers
-from hangdoctor.watch.watcher import STRAGGLERS_S, SUSPECT_AFTER_S, SingleNodeRole, Watcher
+from hangdoctor.watch.watcher import LATECOMERS_S, SUSPECT_AFTER_S, SingleNodeRole, Watcher
 
 FIRST_ROUND = 1 << 24  # above any that a node counts by itself
 ANSWER_S = 15.0
@@ -50,7 +50,7 @@ class Leader(SingleNodeRole):
         activity = [each.activity for each in everyone]
         if activity != self._activity_viewed:
             quiet = all(each.all_waiting and each.quiet_s >= self._quiet_enough_s for each in everyone)
-            overdue = min(stalled_s, time.monotonic() - self._viewed_s) > max(STRAGGLERS_S, stalled_s / 4)
+            overdue = min(stalled_s, time.monotonic() - self._viewed_s) > max(LATECOMERS_S, stalled_s / 4)
             if not (quiet or overdue):
                 return False
             self._activity_viewed, self._viewed_s = activity, time.monotonic()
@@ -89,7 +89,8 @@ class Leader(SingleNodeRole):
             last = self._last_view()
             self._view = self.stalled_view if self.stalled_view and last.gaps else last
             signals = [each.job.signalled_ns for each in self._excerpts if each.job.signalled_ns]
-            node.verdict, node.reporter = self.diagnose(Job(signalled_ns=min(signals, default=None))), None
+            verdict = self.diagnose(Job(signalled_ns=min(signals, default=None)))
+            node.verdict, node.reporter = self.watcher.with_stragglers(verdict), None
             self.decide(Action.END, node.verdict)
         finished = (*own, *(peer.status.member.name for peer in done)) if not peers.seeking else ()
         stalled, deadlocked = self.stall_state()

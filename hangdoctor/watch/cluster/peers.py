@@ -20,6 +20,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from hangdoctor.model.cluster import Decision, Member, NodeExcerpt, Status
+from hangdoctor.model.status import NodeStatus
 from hangdoctor.sources.cluster import codec
 from hangdoctor.supervisor.kv_store import FolderKVStore, TorchKVStore
 
@@ -37,6 +38,8 @@ class Peer:
     heard_s: float
     live: bool  # it is of this launch: a folder that `--run-id` names may hold the nodes of an earlier one
     excerpt: NodeExcerpt | None = None
+    ranks: NodeStatus | None = None
+    ranks_serial: int = 0
 
 
 def key_of(run_id: str) -> str:
@@ -264,6 +267,9 @@ class Peers:
             self.poll_faster()
         if peer.live and self.leader is None and status.excerpt_serial != (peer.excerpt.serial if peer.excerpt else 0):
             peer.excerpt = codec.unpack(NodeExcerpt, self._get([f"{name}.excerpt"])[0]) or peer.excerpt
+        if peer.live and self.leader is None and status.progress.ranks_serial != peer.ranks_serial:
+            peer.ranks_serial = status.progress.ranks_serial
+            peer.ranks = codec.unpack(NodeStatus, self._get([f"{name}.ranks"])[0]) or peer.ranks
         if peer.live and status.request.decision > (self._decision[1].number if self._decision else 0):
             if decision := codec.unpack(Decision, self._get([f"{name}.ruling"])[0]):
                 self._decision = status.member, decision

@@ -15,7 +15,9 @@ from hangdoctor.analysis.diagnose import postmortem
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.summary import nodes
 from hangdoctor.model.cluster import Action, Decision, NodeProgress, Phase
-from hangdoctor.model.diagnosis import Diagnosis, Ending, Job, Verdict
+from hangdoctor.model.diagnosis import Diagnosis, Ending, Job, Note, Verdict
+from hangdoctor.model.status import SavedStatus
+from hangdoctor.report import wording
 from hangdoctor.rundir import Run
 from hangdoctor.settings import Settings
 from hangdoctor.supervisor import launch, ras
@@ -26,13 +28,16 @@ from hangdoctor.watch.cluster.leader import HANDLE_S, Leader
 from hangdoctor.watch.cluster.node import Node
 from hangdoctor.watch.cluster.peers import ALERT_S, Peers
 from hangdoctor.watch.confirmation import Confirmation
-from hangdoctor.watch.outcome import Listener
+from hangdoctor.watch.outcome import Listener, ResumeListener
+from hangdoctor.watch.resumption import ReportedStall
 from hangdoctor.watch.stall import Cuts, StallCheckpoint
+from hangdoctor.watch.status_keeper import StatusKeeper
 from hangdoctor.watch.watcher import SingleNodeRole, Watcher
 
 LOST_AT_THE_END_S = 5.0
 VERDICT_S = 10.0  # `run` waits this long for the verdict on the whole job, and `check` much longer
 GATE_VERDICT_S = 500.0
+MOST_STALL_NOTES = 3
 RAS_S = ras.PATIENCE_S + 3
 
 
@@ -47,6 +52,9 @@ class JobWatcher(Watcher):
         self._leader: Leader | None = None
         self._follower: Follower | None = None
         self._quiet = Ages(self._clock)
+        self._keeper, self._phase = StatusKeeper(run, listener.say), self.node.phase
+        self._reported: ReportedStall | None = None
+        self._resumed: list[Note] = []  # one for each reported stall that has passed
 
     @property
     def role(self) -> SingleNodeRole:
@@ -67,6 +75,8 @@ class JobWatcher(Watcher):
     def tick(self) -> Ending | None:
         """Call this after each `pause_s`. It returns why the job must be stopped, if it must."""
         ended = self.role.tick()
+        if not ended and self._reported and not self._is_ending() and self._reported.is_over:
+            self._give_all_clear()
         if isinstance(role := self.role, Leader):
             role.coordinate()
         self.node.release_exits(self.replay)
@@ -77,6 +87,7 @@ class JobWatcher(Watcher):
         super().poll(last=last)
         self._share_progress()
         self._keep_stall(cuts)
+        self._keep_status()
         self.node.publish_on_exit()
         if self.node.phase is Phase.RUNNING and self.node.stop is None:
             self.node.verdict = self.node.reporter = None
@@ -112,6 +123,7 @@ class JobWatcher(Watcher):
         self.replay, self._leader = Replay(self.settings.judging), None
         self.node.job, self.node.stop, self.node.reporter = Job(), None, None
         self.checkpoint.notes.clear()
+        self._reported = None
         self.timeouts.restart()
         self._end_stall()
 
@@ -135,6 +147,8 @@ class JobWatcher(Watcher):
         if self.confirmation and job.exit_code == 0 and self.confirmation.has_moved(self.replay):
             self._call_off("the deadlock has dissolved, and the job has ended")
         self.checkpoint.cut(self.replay)
+        if job.exit_code == 0 and not (job.signalled_ns or self.checkpoint.notes or self.node.stop):
+            self._give_all_clear()
         diagnosis = postmortem.of_recording(self.checkpoint.truncated_replay(self.node.run, self.replay), job)
         if self.node.stop:
             diagnosis = self.node.stop.diagnosis
@@ -143,7 +157,15 @@ class JobWatcher(Watcher):
         if (diagnosis.findings or job.exit_code) and not self.checkpoint.is_signalled:
             self.node.print_digest()
         of_stall = [] if diagnosis.verdict is Verdict.CLEAN else self.checkpoint.notes[-1:]
-        return replace(diagnosis, notes=(*diagnosis.notes, *of_stall))
+        diagnosis = diagnosis if self.node.reporter else self.with_stragglers(diagnosis)
+        return replace(diagnosis, notes=(*diagnosis.notes, *of_stall, *self._resumed[-MOST_STALL_NOTES:]))
+
+    def with_stragglers(self, diagnosis: Diagnosis) -> Diagnosis:
+        self._keeper.look(self.replay, self.node.peers, at_once=True)
+        return replace(diagnosis, stragglers=self._keeper.stragglers)
+
+    def save_last_status(self) -> None:
+        self._keep_status(final=True)
 
     def give_up(self) -> None:
         """Neither the other nodes nor this one's ranks must wait for a watcher that has failed."""
@@ -166,12 +188,48 @@ class JobWatcher(Watcher):
             all_waiting=len(self.progress.pending) >= len(live),
             has_world=self.progress.has_world,
             sees_progress=self.progress.sees_progress,
+            ranks_serial=self._keeper.serial,
         )
         if peers := self.node.peers:
             leader = peers.leader
             others = [leader.progress.job_stalled_s] if leader else [p.status.progress.stalled_s for p in peers.present]
             self.stalled_s = max([self.stalled_s, *others])
             peers.update(calm=True, progress=structs.replace(self.node.progress, job_stalled_s=self.stalled_s))
+
+    def _keep_status(self, *, final: bool = False) -> None:
+        """A node's last steps go out with the news that its ranks have ended."""
+        peers, report = self.node.peers, self._reported and self._reported.report
+        at_once, self._phase = final or self.node.phase is not self._phase, self.node.phase
+        self._keeper.look(self.replay, peers, at_once=at_once)
+        lost = [peer for peer in peers.peers if peers.is_lost(peer) and not peer.status.left] if peers else []
+        leader = peers and peers.leader
+        known = SavedStatus(
+            final=final,
+            waited_s=self.no_progress_s,
+            deadlocked=self.role.stall_state()[1],
+            reported=": ".join(wording.headline(report)) if report else None,
+            sees_progress=self.progress.sees_progress,
+            leader=leader.member.host if leader else None,
+            lost=() if leader or final else tuple(peer.status.member.host for peer in lost),
+        )
+        self._keeper.save(self.replay, peers, max(self._quiet.oldest_s, self.no_progress_s), known, at_once=at_once)
+        if peers:
+            peers.update(calm=True, progress=structs.replace(peers.status.progress, ranks_serial=self._keeper.serial))
+
+    def _is_ending(self) -> bool:
+        """Whether ranks that move may only be on their way out."""
+        peers, checkpoint = self.node.peers, self.checkpoint
+        failing = peers is not None and any(each.phase is Phase.FAILING for each in peers.statuses)
+        return failing or bool(self.confirmation or checkpoint.cuts) or checkpoint.awaits_watchdog
+
+    def _give_all_clear(self) -> None:
+        if self._reported is not None:
+            (news, report), self._reported = self._reported.all_clear(), None
+            self._resumed += report.notes
+            self._end_stall()
+            self._announce(news)
+            if isinstance(self.listener, ResumeListener):
+                self.listener.resumed(report)
 
     def _keep_stall(self, cuts: Cuts) -> None:
         stalled, proven = self.role.stall_state()
@@ -208,6 +266,9 @@ class JobWatcher(Watcher):
 
     def _report_stall(self, diagnosis: Diagnosis) -> None:
         self.poll()  # keeps the stall first, since the answer to a report may be a signal
+        diagnosis = self.with_stragglers(diagnosis)
+        self._reported = ReportedStall(self, diagnosis)
+        self._keep_status()
         super()._report_stall(diagnosis)
         self.node.print_digest()
         if isinstance(role := self.role, Leader):

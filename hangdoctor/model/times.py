@@ -1,0 +1,29 @@
+"""How times of day and lengths of time are written."""
+
+from __future__ import annotations
+
+from datetime import datetime, timedelta, timezone
+
+
+def time_of_day(time_ns: int, utc_offset_s: int | None) -> datetime:
+    """In a host's zone, or in UTC where that is not known."""
+    try:
+        return datetime.fromtimestamp(time_ns / 1e9, timezone(timedelta(minutes=(utc_offset_s or 0) // 60)))
+    except (ValueError, OverflowError, OSError):  # from a damaged log
+        return datetime.fromtimestamp(0, timezone.utc)
+
+
+def clock_text(moment: datetime, *, date: bool = True) -> str:
+    """`2027-01-31 03:12:45 UTC+01:00`."""
+    day = f"{moment:%Y-%m-%d} " if date else ""
+    return f"{day}{moment:%H:%M:%S} {moment.tzname()}"
+
+
+def length_text(seconds: float) -> str:
+    """`35 ms`, `4.2 s`, `75 s`, `12 min 5 s` or `3 h 20 min`."""
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.{int(seconds < 0.00995)}f} ms"
+    if seconds < 119.5:
+        return f"{seconds:.{int(seconds < 9.95)}f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
