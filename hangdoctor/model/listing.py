@@ -21,5 +21,7 @@ class ListedCall:
     root: int | None
     thread: str | None
     entered_ns: int
+    utc_offset_s: int | None  # of its host's time zone
+    wait_s: float | None  # for how long the rank waited for it: its GPU, where calls are queued
     state: str  # entered, returned, waiting, waited, wait_failed, dropped or rejected
     stack: Stack | None

@@ -41,9 +41,19 @@ def _since(replay: Replay, name: str, given: dict[str, int], held_back: int) -> 
                 root=call.group.global_rank(call.signature.root),
                 thread=process.thread_names.get(call.thread),
                 entered_ns=call.entered_ns,
+                utc_offset_s=process.utc_offset_s,
+                wait_s=_wait_s(call, row),
                 state=_state(call),
                 stack=call.stack,
             )
+
+
+def _wait_s(call: Call, row: int) -> float | None:
+    history = call.process.history
+    if call.rules.queued:
+        return float(history["gpu_wait_s"][row]) or None
+    began_s = 0 if call.state & State.SYNCHRONOUS else history["wait_began_s"][row]
+    return max(float(history["wait_ended_s"][row] - began_s), 0) if history["wait_ended_s"][row] else None
 
 
 def _state(call: Call) -> str:
