@@ -10,13 +10,13 @@ from typing import Any
 
 from hangdoctor.model.log_events import DumpedThread, LogEvent, StacksDumped, TextRead
 from hangdoctor.model.stacks import Stack
+from hangdoctor.rundir import ATTACH_KEY
 from hangdoctor.sources import limits, names
 from hangdoctor.sources.limits import Refused
 from hangdoctor.sources.recording.facts import MALFORMED
 from hangdoctor.sources.text import ras
 from hangdoctor.sources.text.stackdumps import ARGUMENTS, spied_frame
 
-ATTACH_KEY = "hangdoctor_attach"
 ATTACH_FORMAT = 1
 _KEYS = (b'"communicators_count"', b'"PEER_DEAD"', b'"owns_gil"', f'"{ATTACH_KEY}"'.encode())
 _NEXT = re.compile(r'[\[{](?=\s{0,100}[{"])')

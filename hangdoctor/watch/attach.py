@@ -6,14 +6,12 @@ import json
 import re
 import shutil
 import sys
-import tempfile
-import time
 from contextlib import suppress
 from pathlib import Path
 
 from hangdoctor import rundir
 from hangdoctor.errors import HangdoctorError, UsageError
-from hangdoctor.sources.json_documents import ATTACH_FORMAT, ATTACH_KEY
+from hangdoctor.sources.json_documents import ATTACH_FORMAT
 from hangdoctor.supervisor.discovery import find_ranks
 from hangdoctor.supervisor.snapshot import snapshot, written_dumps
 
@@ -30,7 +28,12 @@ def collect(pid: int, *, seconds: float, folder: Path | None = None) -> Path:
         )
     ranks = find_ranks(pid)
     saved = _new_folder(folder)
-    document = {ATTACH_KEY: ATTACH_FORMAT, **snapshot(ranks, seconds)}
+    try:
+        document = {rundir.ATTACH_KEY: ATTACH_FORMAT, **snapshot(ranks, seconds)}
+    except BaseException:  # Ctrl-C, most likely: nothing would ever prune an empty folder
+        with suppress(OSError):
+            saved.rmdir()
+        raise
     host = re.sub(r"[^\w.-]", "_", document["host"])
     try:
         (saved / f"stacks-{host}.json").write_text(json.dumps(document) + "\n")
@@ -43,16 +46,8 @@ def collect(pid: int, *, seconds: float, folder: Path | None = None) -> Path:
 
 
 def _new_folder(folder: Path | None) -> Path:
-    prefix = time.strftime("attach-%Y%m%d-%H%M%S-", time.gmtime())
-    if folder is None:
-        for place in rundir.default_folders()[:-1]:
-            with suppress(OSError):
-                place.mkdir(0o700, parents=True, exist_ok=True)
-                return Path(tempfile.mkdtemp(prefix=prefix, dir=place))
     try:
-        if folder is not None:
-            folder.mkdir(parents=True, exist_ok=True)
-        return Path(tempfile.mkdtemp(prefix=prefix, dir=folder))
+        return rundir.create_for_attach(folder)
     except OSError as error:
-        where = folder or "the temporary folder"
-        raise UsageError(f"cannot write to {where}: {error.strerror}", help="choose another `--dir`") from None
+        where = folder or "the default folder"
+        raise UsageError(f"cannot write to {where}: {error.strerror or error}", help="choose another `--dir`") from None
