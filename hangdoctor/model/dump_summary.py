@@ -20,6 +20,7 @@ class DumpedCall:
     dtype: str | None
     stack: Stack | None
     finished: bool | None  # None where the dump cannot say; Gloo calls a failed one finished, too
+    created_ns: int | None = None  # when the host enqueued it, since 1970
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from enum import Enum
 from itertools import accumulate
 
@@ -13,6 +14,7 @@ from hangdoctor.model.stacks import Stack
 
 DAY_S = 24 * 3600
 CLOCKS_APART_S = 60  # by which two hosts' clocks may differ, or that of `dmesg -T` may drift
+UNKNOWN_YEAR = 1904  # in a time whose log names no year, and never shown; a leap year, so that every day exists
 _DAYS_BEFORE = tuple(accumulate((0, 0, 31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30)))
 
 
@@ -106,6 +108,14 @@ class KnownMessage(LogEvent):
     values: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True, slots=True)
+class LoggedWait:
+    """What a line says with its time stamp and the time that a call has run."""
+
+    since: datetime  # without a zone, and in `UNKNOWN_YEAR`, where the line names none
+    lasted_s: float
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TimedOut(LogEvent):
     """A backend gave up on a call."""
@@ -120,6 +130,7 @@ class TimedOut(LogEvent):
     timeout_s: int | None = None
     ran_ms: int | None = None
     echo: bool = False  # the line quotes the timeout, as the rank aborts or raises
+    wait: LoggedWait | None = None  # never of an echo, which may be printed minutes later
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -286,6 +297,7 @@ class StacksDumped(LogEvent):
     watched_s: float | None = None  # it was sampled several times in this span, in which:
     changed: bool | None = None  # the stack or the locals of its main thread changed
     woke: bool = False  # its main thread ran
+    sampled: datetime | None = None  # when that span began, in its host's zone
     unreadable: str | None = None  # why there are no threads
     parent_pid: int | None = None
     workers: tuple[StacksDumped, ...] = ()  # of its DataLoaders

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator
+from datetime import datetime
 from itertools import groupby
 from typing import Any
 
@@ -73,12 +74,22 @@ def _attached(name: str, document: dict[str, Any], process: dict[str, Any]) -> S
         state=str(process["state"]),
         uses_gpu=None if process["uses_gpu"] is None else bool(process["uses_gpu"]),
         watched_s=float(document["watched_s"]),
+        sampled=_sampled(document),
         changed=bool(process["changed"]),
         woke=bool(process["woke"]),
         unreadable=process["unreadable"] and str(process["unreadable"]),
         threads=tuple(_thread(thread, bool(process["woke"])) for thread in process["threads"] if thread["frames"]),
         workers=tuple(_worker(name, worker) for worker in process.get("workers", ())),
     )
+
+
+def _sampled(document: dict[str, Any]) -> datetime | None:
+    """Release 0.1.0 saved none, and the stacks are worth reading without it."""
+    try:
+        sampled = datetime.fromisoformat(document["sampled"])
+    except MALFORMED:
+        return None
+    return sampled if sampled.tzinfo and 2000 <= sampled.year < 3000 else None
 
 
 def _worker(name: str, worker: dict[str, Any]) -> StacksDumped:

@@ -14,6 +14,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -40,7 +41,7 @@ class _Sample:
 
 
 def snapshot(ranks: list[RankProcess], seconds: float) -> dict[str, Any]:
-    started = time.monotonic()
+    started, sampled = time.monotonic(), datetime.now().astimezone().isoformat(timespec="seconds")
     sleeps = [procfs.sleeps(found.process.pid) for found in ranks]
     take = partial(_sample, ranks={found.process.pid for found in ranks})
     rounds: list[list[_Sample]] = []
@@ -52,7 +53,8 @@ def snapshot(ranks: list[RankProcess], seconds: float) -> dict[str, Any]:
     processes = [_process(found, samples, before) for found, before, *samples in by_rank]
     if len({process["rank"] for process in processes}) < len(processes):
         processes = [process | {"rank": None} for process in processes]
-    return {"host": socket.gethostname(), "watched_s": round(time.monotonic() - started, 1), "processes": processes}
+    watched_s = round(time.monotonic() - started, 1)
+    return {"host": socket.gethostname(), "sampled": sampled, "watched_s": watched_s, "processes": processes}
 
 
 def _sample(found: RankProcess, ranks: set[int]) -> _Sample:

@@ -73,6 +73,7 @@ def test_the_sleeping_rank_is_named_and_the_job_is_untouched(sleeper, tmp_path):
     shown = " ".join(done.stderr.split())
     assert "asleep" in shown and "all_reduce on the default group" in shown
     assert "src=1" in shown and "`pair`" in shown
+    assert "the ranks were sampled at" in shown
     assert psutil.pid_exists(launcher) and [psutil.Process(pid).num_ctx_switches() for pid in pids] == switches
 
 

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from hangdoctor.analysis.diagnose import order
-from hangdoctor.analysis.logs import later_runs, next_steps, observations
+from hangdoctor.analysis.logs import later_runs, next_steps, observations, stall_time
 from hangdoctor.analysis.logs.attempts import Attempt, attempts, tells_of_a_fault
 from hangdoctor.analysis.logs.context import LogContext
 from hangdoctor.analysis.logs.identity import identified
 from hangdoctor.analysis.logs.later_runs import FailedRun
 from hangdoctor.analysis.logs.observations import LogEnding
 from hangdoctor.analysis.logs.rank_state import thread_stacks
-from hangdoctor.model.diagnosis import Finding, Gap, Note, Observation, ThreadStack, WorldId
+from hangdoctor.model.diagnosis import Finding, Gap, Note, Observation, StallTime, ThreadStack, WorldId
 from hangdoctor.model.dump_summary import DumpSummary
 from hangdoctor.model.log_events import LogEvent
 
@@ -40,6 +40,7 @@ class LogFindings:
 
 def analyze_logs(events: Sequence[LogEvent], expect_ranks: int | None = None) -> LogFindings:
     from_logs = LogFindings()
+    from_logs.notes += stall_time.when_sampled(events)
     found = attempts(events)
     if len(found) > _MOST_JUDGED:
         from_logs.notes.append(Note(f"only the last {_MOST_JUDGED} of {len(found)} jobs or attempts were judged"))
@@ -76,12 +77,10 @@ def _judge(attempt: Attempt, name: str | None, expect_ranks: int | None, from_lo
 
 def observed(from_logs: LogFindings, findings: Sequence[Finding]) -> tuple[list[Observation], Gap]:
     """What the logs show beside the findings or in their place, and what to do if there are none."""
-    known, explained = [], {finding.world for finding in findings}
+    known = []
     if findings and (context := from_logs.contexts.get(findings[0].world)):
         known += observations.of_finding(context, findings[0])
-    latest_first = [world for world in reversed(from_logs.unexplained) if world not in explained]
-    ends = [(world, from_logs.endings[world]) for world in latest_first]
-    ends.sort(key=lambda pair: not (pair[1] and pair[1].is_failure))
+    ends = _unexplained_ends(from_logs, findings)
     if not ends:
         return known, next_steps.last_step(LogContext(()), None)
     (leading, leading_end), latest = ends[0], next(reversed(from_logs.contexts))
@@ -95,6 +94,22 @@ def observed(from_logs: LogFindings, findings: Sequence[Finding]) -> tuple[list[
             elif world == leading == latest:  # the run that the user most likely asks about
                 known += [replace(each, message=f"{name}: {each.message}") for each in last_output[:1]]
     return known, next_steps.last_step(from_logs.contexts[leading], leading_end)
+
+
+def stall(from_logs: LogFindings, findings: Sequence[Finding]) -> StallTime | None:
+    """Of the job or attempt with which the report begins."""
+    worlds = [finding.world for finding in findings] or [world for world, _ in _unexplained_ends(from_logs, ())]
+    if not worlds or worlds[0] not in from_logs.contexts:
+        return None
+    ranks_wait = any(finding.waiting for finding in findings if finding.world == worlds[0])
+    return stall_time.began(from_logs.contexts[worlds[0]], ranks_wait=ranks_wait)
+
+
+def _unexplained_ends(from_logs: LogFindings, findings: Sequence[Finding]) -> list[tuple[WorldId, LogEnding | None]]:
+    """Failures first, and of those the latest."""
+    explained = {finding.world for finding in findings}
+    ends = [(world, from_logs.endings[world]) for world in reversed(from_logs.unexplained) if world not in explained]
+    return sorted(ends, key=lambda pair: not (pair[1] and pair[1].is_failure))
 
 
 def _name(attempt: Attempt, found: Sequence[Attempt]) -> str | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from hangdoctor.analysis.diagnose import hardware, order, recordings
-from hangdoctor.analysis.diagnose.logs import LogFindings, analyze_logs, observed
+from hangdoctor.analysis.diagnose.logs import LogFindings, analyze_logs, observed, stall
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.summary import endings
 from hangdoctor.model.diagnosis import Certainty, Citation, Diagnosis, Finding, Gap, Job, Kind, Note, Verdict
@@ -62,6 +62,9 @@ def diagnose(recorded: Diagnosis | None, foreign: ForeignEvidence, replay: Repla
     base, findings, node_gaps, node_notes = hardware.weigh(of_nodes, base, findings, from_logs, replay)
     notes, gaps = [*from_logs.notes, *node_notes, *foreign.notes], list(foreign.gaps)
     observations, last_step = observed(from_logs, findings)
+    # The logs of several attempts do not say which of them was recorded.
+    same_job = recorded is None or (recorded.verdict is not Verdict.CLEAN and len(from_logs.contexts) == 1)
+    stalled = base.stall or (stall(from_logs, findings) if same_job else None)
     if base.findings:
         news = [each for each in from_logs.stated if each.message not in {known.message for known in base.findings}]
         notes += [Note(f"the logs add: {finding.message}") for finding in news[:2]]
@@ -83,6 +86,7 @@ def diagnose(recorded: Diagnosis | None, foreign: ForeignEvidence, replay: Repla
         gaps=missing,
         observations=() if recorded else tuple(observations),
         stacks=base.stacks or tuple(from_logs.stacks),
+        stall=stalled,
     )
 
 

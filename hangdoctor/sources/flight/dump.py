@@ -19,7 +19,7 @@ from hangdoctor.sources.text.events import frame
 
 COALESCED = "coalesced"
 ROW = np.dtype([(name, "i8") for name in COLUMNS])
-KEPT = np.dtype([("site", "i4"), ("seq", "i8"), ("finished", "?"), ("unknown", "?")])
+KEPT = np.dtype([("site", "i4"), ("seq", "i8"), ("finished", "?"), ("unknown", "?"), ("time_ns", "i8")])
 _OWN_RECORDER = ("gloo", "nccl", "xccl", None)  # torch records the other backends through `FlightRecorderHook`
 _NAME = re.compile(r"(?:([\w-]+):)?(\S*)(?: \d+(?:->|<-)(\d{1,7}))?")
 _LAST_NUMBER = re.compile(r"(\d{1,7})(?:\.[A-Za-z]\w{0,6}){0,3}$")
@@ -171,7 +171,7 @@ def _calls(rows: Table, entries: list[DumpEntry], backend: str | None, version: 
             kept["unknown"] = (rows["retired"] != 0) & (rows["finished"] == 0)
         elif not rows["retired"].any():
             kept["unknown"] = _resolve_active_only(rows, entries, groups)
-    for name in ("site", "seq", "finished"):
+    for name in ("site", "seq", "finished", "time_ns"):
         kept[name] = rows[name]
     return kept[keep]
 

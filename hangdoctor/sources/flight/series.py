@@ -137,9 +137,10 @@ def _summary(dump: Dump, store: str, members: GroupRanks, counts: dict[str, int]
     oldest = np.flatnonzero(~rows["finished"] & ~rows["unknown"])[:_PENDING]
     wanted = np.union1d(oldest, np.arange(max(0, len(rows) - _RECENT), len(rows)))
     calls = []
-    for site, seq, done, unknown in rows[wanted.astype(int)].tolist():
+    for site, seq, done, unknown, time_ns in rows[wanted.astype(int)].tolist():
         e, finished = dump.entries[site], None if unknown else done
-        calls.append(DumpedCall(e.group, e.op, seq or None, e.peer, e.inputs, e.outputs, e.dtype, e.stack, finished))
+        arguments = e.peer, e.inputs, e.outputs, e.dtype
+        calls.append(DumpedCall(e.group, e.op, seq or None, *arguments, e.stack, finished, time_ns or None))
     used = {entry.group for entry in dump.entries}
     of_row = np.array([entry.group for entry in dump.entries] or [""])[rows["site"]]
     groups = []

@@ -102,6 +102,7 @@ class _TextReader:
         self._reports = own_reports.OwnReports(events)
         self._output = job_output.JobOutputReader(events)
         self._message_lines: list[Line] = []
+        self._message_raw = ""  # its first line, with the prefixes
         self._raised: tuple[tuple[str, str], tracebacks.Traceback] | None = None
         self._summarised: Line | None = None  # the line of torchrun's summary that names a rank
         self._quoting = False  # that rank's traceback follows
@@ -152,6 +153,8 @@ class _TextReader:
             outside.read_shells_report(line, self.events)
         if "size" in line.body.lower() and (size := _WORLD_SIZE.search(line.body)):
             self.events.add(KnownMessage, line, message_kind=MessageKind.WORLD_SIZE, values=(size[1],))
+        if not self._message_lines:
+            self._message_raw = raw
         self._message_lines.append(line)
 
     def _damaged(self, line: Line, what: str) -> None:
@@ -176,7 +179,7 @@ class _TextReader:
     def _end_message(self) -> None:
         if not self._message_lines:
             return
-        message, raised = LogMessage(self._message_lines, self.events), self._raised
+        message, raised = LogMessage(self._message_lines, self.events, self._message_raw), self._raised
         self._message_lines, self._raised = [], None
         if raised:
             message.stack = raised[1].stack

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from itertools import accumulate, islice
 from typing import Any
 
-from hangdoctor.model.log_events import LogEvent
+from hangdoctor.model.log_events import LogEvent, LoggedWait
 from hangdoctor.model.stacks import Stack
-from hangdoctor.sources.text import clocks
+from hangdoctor.sources.text import clocks, wait_times
 from hangdoctor.sources.text.events import EventCollector, quoted
 from hangdoctor.sources.text.lines import Line
 
@@ -26,8 +26,9 @@ _MOST_MATCHES = 64
 
 
 class LogMessage:
-    def __init__(self, lines: list[Line], events: EventCollector) -> None:
+    def __init__(self, lines: list[Line], events: EventCollector, raw: str = "") -> None:
         self.lines = lines
+        self._raw = raw  # the first line, with its prefixes
         self.events = events
         self.stack: Stack | None = None
         self._pieces = ["".join(line.body.split()) for line in lines]
@@ -45,6 +46,12 @@ class LogMessage:
         if by_nccl := _NCCLS_HOST.search(line.body, 0, 300):
             common["host"] = by_nccl[1]
         self.events.add(kind, line._replace(prefix=self.lines[0].prefix), **common | fields)
+
+    def wait(self, match: re.Match[str], ran_ms: int | None) -> LoggedWait | None:
+        """Only the line with the match counts: an unstamped one may follow a stamp by hours."""
+        if ran_ms is None or self.index_at(match.start()) > 0:
+            return None
+        return wait_times.logged_wait(self.lines[0].body, self._raw, ran_ms)
 
     def _clock_s(self) -> int | None:
         head = self.lines[0].body

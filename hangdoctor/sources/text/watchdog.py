@@ -41,8 +41,9 @@ def _timeout(message: LogMessage, match: re.Match[str]) -> None:
     numbers = {name: number(match[name]) for name in ("seq", "numel_in", "numel_out", "ran_ms")}
     numbers["timeout_s"] = int(match["ms"]) // 1000 if match["ms"] else None
     echo = _QUOTING.search(message.squeezed, max(0, match.start() - 400), match.start()) is not None
-    op = op_family(match["op"])
-    message.add(TimedOut, match, backend="nccl", group=group, group_rank=group_rank, op=op, echo=echo, **numbers)
+    wait = None if echo else message.wait(match, numbers["ran_ms"])
+    call = {"group": group, "group_rank": group_rank, "op": op_family(match["op"]), **numbers}
+    message.add(TimedOut, match, backend="nccl", echo=echo, wait=wait, **call)
 
 
 def _nccl2_timeout(message: LogMessage, match: re.Match[str]) -> None:
@@ -53,11 +54,12 @@ def _nccl2_timeout(message: LogMessage, match: re.Match[str]) -> None:
         group_rank=number(match["rank"]),
         group=match["group"],
         ran_ms=number(match["ran_ms"]),
+        wait=message.wait(match, number(match["ran_ms"])),
     )
 
 
 def _gloo_timeout(message: LogMessage, match: re.Match[str]) -> None:
-    message.add(TimedOut, match, backend="gloo")
+    message.add(TimedOut, match, backend="gloo", wait=message.wait(match, int(match["ms"])))
 
 
 def _progress(message: LogMessage, match: re.Match[str]) -> None:
@@ -101,7 +103,11 @@ PATTERNS = (
         r"Operation timed out (?:after (?P<ran_ms>#) ms)?",
         _nccl2_timeout,
     ),
-    pattern("operation to complete", r"Timed out waiting # ms for (?:send|recv) operation to complete", _gloo_timeout),
+    pattern(
+        "operation to complete",
+        r"Timed out waiting (?P<ms>#) ms for (?:send|recv) operation to complete",
+        _gloo_timeout,
+    ),
     pattern(
         "last completed",
         r"(?:by watchdog at work (?:sequence id)?|Timeout at NCCL work): (?P<seq>#) (?:,|PG status:)" + _COUNTERS,
