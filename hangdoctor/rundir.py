@@ -22,7 +22,7 @@ ATTACH_KEY = "hangdoctor_attach"  # the first key of what `attach` saves
 KEPT_RUNS = 50
 KEPT_BYTES = 4 << 30
 UNFINISHED_FOR_S = 30 * 24 * 3600
-_OUR_NAME = re.compile(r"(?:run|attach)-(\d{8}-\d{6})(\.\d{3})?-\w{8}")
+_OUR_NAME = re.compile(r"(?:run|attach)-(2\d{7}-\d{6})(\.\d{3})?-\w{8}")
 _Made = TypeVar("_Made")
 
 

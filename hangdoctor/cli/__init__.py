@@ -10,12 +10,20 @@ from typing import Annotated
 
 import typer
 
-from hangdoctor.cli import analyze, attach, check, demo, env, explain, log, rehearse, run
+from hangdoctor.cli import analyze, attach, check, demo, env, explain, log, rehearse, run, runs
 from hangdoctor.errors import HangdoctorError
 from hangdoctor.version import __version__
 
 WRAPPERS: list[Callable[..., None]] = [run.run, check.check, rehearse.rehearse]
-COMMANDS: list[Callable[..., None]] = [analyze.analyze, attach.attach, log.log, demo.demo, explain.explain, env.env]
+COMMANDS: list[Callable[..., None]] = [
+    runs.runs,
+    analyze.analyze,
+    attach.attach,
+    log.log,
+    demo.demo,
+    explain.explain,
+    env.env,
+]
 
 
 def _show_version(asked: bool) -> None:
