@@ -5,18 +5,19 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator
+from datetime import datetime
 from itertools import groupby
 from typing import Any
 
 from hangdoctor.model.log_events import DumpedThread, LogEvent, StacksDumped, TextRead
 from hangdoctor.model.stacks import Stack
+from hangdoctor.rundir import ATTACH_KEY
 from hangdoctor.sources import limits, names
 from hangdoctor.sources.limits import Refused
 from hangdoctor.sources.recording.facts import MALFORMED
 from hangdoctor.sources.text import ras
 from hangdoctor.sources.text.stackdumps import ARGUMENTS, spied_frame
 
-ATTACH_KEY = "hangdoctor_attach"
 ATTACH_FORMAT = 1
 _KEYS = (b'"communicators_count"', b'"PEER_DEAD"', b'"owns_gil"', f'"{ATTACH_KEY}"'.encode())
 _NEXT = re.compile(r'[\[{](?=\s{0,100}[{"])')
@@ -73,12 +74,22 @@ def _attached(name: str, document: dict[str, Any], process: dict[str, Any]) -> S
         state=str(process["state"]),
         uses_gpu=None if process["uses_gpu"] is None else bool(process["uses_gpu"]),
         watched_s=float(document["watched_s"]),
+        sampled=_sampled(document),
         changed=bool(process["changed"]),
         woke=bool(process["woke"]),
         unreadable=process["unreadable"] and str(process["unreadable"]),
         threads=tuple(_thread(thread, bool(process["woke"])) for thread in process["threads"] if thread["frames"]),
         workers=tuple(_worker(name, worker) for worker in process.get("workers", ())),
     )
+
+
+def _sampled(document: dict[str, Any]) -> datetime | None:
+    """Release 0.1.0 saved none, and the stacks are worth reading without it."""
+    try:
+        sampled = datetime.fromisoformat(document["sampled"])
+    except MALFORMED:
+        return None
+    return sampled if sampled.tzinfo and 2000 <= sampled.year < 3000 else None
 
 
 def _worker(name: str, worker: dict[str, Any]) -> StacksDumped:
