@@ -10,12 +10,13 @@ from typing import Annotated
 
 import typer
 
-from hangdoctor.cli import analyze, attach, check, demo, env, explain, log, rehearse, run, runs
+from hangdoctor.cli import analyze, attach, check, demo, env, explain, log, rehearse, run, runs, status
 from hangdoctor.errors import HangdoctorError
 from hangdoctor.version import __version__
 
 WRAPPERS: list[Callable[..., None]] = [run.run, check.check, rehearse.rehearse]
 COMMANDS: list[Callable[..., None]] = [
+    status.status,
     runs.runs,
     analyze.analyze,
     attach.attach,

@@ -89,7 +89,9 @@ def _line(call: ListedCall) -> str:
     return one_line(f"{call.text}{place}{state}")
 
 
-def _table(columns: dict[int, dict[int, Cell]], times: dict[int, RowTimes], width: int, *, compare: bool) -> Iterator[str]:
+def _table(
+    columns: dict[int, dict[int, Cell]], times: dict[int, RowTimes], width: int, *, compare: bool
+) -> Iterator[str]:
     alike: dict[tuple[tuple[int, Cell], ...], list[int]] = {}
     for rank in sorted(columns):
         alike.setdefault(tuple(columns[rank].items()), []).append(rank)
