@@ -13,6 +13,7 @@ from hangdoctor import config, rundir
 from hangdoctor.analysis.diagnose import postmortem
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.summary import listing
+from hangdoctor.analysis.summary.coverage import NOTHING_RECORDED
 from hangdoctor.errors import EvidenceError, HangdoctorError, UsageError
 from hangdoctor.model.cluster import NodeExcerpt
 from hangdoctor.model.diagnosis import Diagnosis, Gap, Note, Verdict
@@ -28,7 +29,7 @@ from hangdoctor.sources.foreign import ForeignReader
 from hangdoctor.sources.recording import reader
 from hangdoctor.supervisor import inject
 from hangdoctor.supervisor.collector import salvage
-from hangdoctor.watch import provoke
+from hangdoctor.watch import provoke, status
 from hangdoctor.watch.attach import collect
 from hangdoctor.watch.cluster.peers import key_of
 from hangdoctor.watch.outcome import Listener, Outcome
@@ -94,7 +95,12 @@ def analyze(
         diagnosis = postmortem.diagnose(recorded, foreign, replay if recorded else None)
         if not diagnosis.findings and any(process.lost_before for process in replay.processes.values()):
             diagnosis = replace(diagnosis, gaps=(*_saved_findings(runs, files.archived), *diagnosis.gaps))
-    return replace(diagnosis, notes=(*diagnosis.notes, *notes))
+        if recorded and not replay.registry.worlds and (starting := status.while_starting(runs)):
+            diagnosis = replace(
+                diagnosis, gaps=(starting, *(each for each in diagnosis.gaps if each != NOTHING_RECORDED))
+            )
+        slow = status.stragglers_of(runs, replay)
+    return replace(diagnosis, notes=(*diagnosis.notes, *notes), stragglers=slow)
 
 
 def attach(pid: int, *, seconds: float = 5, folder: Path | None = None) -> tuple[Path, Diagnosis]:

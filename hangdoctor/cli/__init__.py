@@ -11,20 +11,13 @@ from typing import Annotated
 import typer
 
 from hangdoctor.cli import analyze, attach, check, demo, env, explain, log, rehearse, run, runs, status
+from hangdoctor.cli.json_output import OptionalJsonFile
 from hangdoctor.errors import HangdoctorError
 from hangdoctor.version import __version__
 
 WRAPPERS: list[Callable[..., None]] = [run.run, check.check, rehearse.rehearse]
-COMMANDS: list[Callable[..., None]] = [
-    status.status,
-    runs.runs,
-    analyze.analyze,
-    attach.attach,
-    log.log,
-    demo.demo,
-    explain.explain,
-    env.env,
-]
+OVERVIEWS: list[Callable[..., None]] = [status.status, runs.runs]
+COMMANDS: list[Callable[..., None]] = [analyze.analyze, attach.attach, log.log, demo.demo, explain.explain, env.env]
 
 
 def _show_version(asked: bool) -> None:
@@ -54,6 +47,8 @@ def app() -> typer.Typer:
     built.callback()(_hangdoctor)
     for command in WRAPPERS:  # everything from the first word of the job's command on is the job's
         built.command(context_settings={"allow_interspersed_args": False})(command)
+    for command in OVERVIEWS:
+        built.command(cls=OptionalJsonFile)(command)
     for command in COMMANDS:
         built.command()(command)
     return built

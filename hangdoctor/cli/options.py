@@ -37,6 +37,9 @@ Dir = Annotated[
 RunId = Annotated[
     Optional[str], Option("--run-id", metavar="ID", help="Nodes with the same id are one job, whatever their store.")
 ]
+DirToRead = Annotated[
+    Optional[Path], Option("--dir", metavar="DIR", help="Where to look.  [default: where `run` records]")
+]
 Json = Annotated[Optional[str], Option("--json", metavar="FILE", help="Also write the report as JSON; - is stdout.")]
 Html = Annotated[Optional[str], Option("--html", metavar="FILE", help="Also write the report as one HTML page.")]
 Junit = Annotated[Optional[str], Option("--junit", metavar="FILE", help="Also write the report as JUnit XML.")]

@@ -4,13 +4,14 @@
 from __future__ import annotations
 
 from enum import Enum
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Optional
 
 import typer
 
 from hangdoctor.cli import options
 from hangdoctor.errors import HangdoctorError
-from hangdoctor.model.diagnosis import Ending, Verdict
+from hangdoctor.model.diagnosis import Ending, Job, Verdict
 
 if TYPE_CHECKING:
     from hangdoctor.cli.output import Output
@@ -80,18 +81,28 @@ def run(
 
 
 def _print_summary(output: Output, outcome: Outcome) -> None:
+    from hangdoctor.report import pace
+
     diagnosis = outcome.diagnosis
     if outcome.folder is None or diagnosis.job is None:
         return
-    saved = f"the report is in {outcome.folder / 'report.txt'}"
+    _print_verdict(output, outcome, outcome.folder, diagnosis.job)
+    for straggler in diagnosis.stragglers[:1]:
+        between = pace.between_text(straggler, diagnosis.root)
+        output.say(f"straggler: {pace.straggler_text(straggler)}" + (f"; {between}" if between else ""))
+
+
+def _print_verdict(output: Output, outcome: Outcome, folder: Path, job: Job) -> None:
+    diagnosis = outcome.diagnosis
+    saved = f"the report is in {folder / 'report.txt'}"
     saved += f", and node {outcome.reporter} has printed it" if outcome.reporter else ""
-    if diagnosis.job.ended in STOPPED_CODES:  # the report is already printed, but the launcher's errors follow it
+    if job.ended in STOPPED_CODES:  # the report is already printed, but the launcher's errors follow it
         why = diagnosis.findings[0].message if diagnosis.findings else "no progress"
-        output.say(f"stopped the job ({diagnosis.job.ended.value}): {why}; {saved}")
+        output.say(f"stopped the job ({job.ended.value}): {why}; {saved}")
     elif diagnosis.verdict == Verdict.CLEAN:
         count = len(diagnosis.notes)
         harmless = "1 harmless note is" if count == 1 else f"{count} harmless notes are"
-        notes = f"; {harmless} in {outcome.folder / 'report.txt'}" if count else ""
+        notes = f"; {harmless} in {folder / 'report.txt'}" if count else ""
         output.say(f"clean: {diagnosis.ranks_seen} ranks agreed on {diagnosis.calls_seen} calls{notes}")
     elif diagnosis.findings and not outcome.told and not outcome.reporter:
         output.report(diagnosis)

@@ -5,14 +5,13 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import sys
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Optional
 
 import typer
 
-from hangdoctor.cli import options
+from hangdoctor.cli import json_output, options
 from hangdoctor.errors import UsageError
 
 if TYPE_CHECKING:
@@ -25,11 +24,9 @@ def status(
     run: Annotated[
         Optional[Path], typer.Argument(metavar="[RUN]", help="A run folder, or one above it.  [default: the newest]")
     ] = None,
-    dir: options.Dir = None,
+    dir: options.DirToRead = None,
     watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date until the job ends, or Ctrl-C.")] = False,
-    json: Annotated[
-        Optional[str], typer.Option(metavar="FILE", help="Write it as JSON, to this file or to stdout.")
-    ] = None,
+    json: json_output.Json = None,
 ) -> None:
     """Show whether a job is moving, how fast, and who waits for whom. It never disturbs the job."""
     from rich.console import Console
@@ -46,18 +43,10 @@ def status(
     if watch and console.is_terminal and not console.is_dumb_terminal:
         _keep_live(chosen)
     now = source.of(chosen)
-    if json not in (None, "-"):
-        try:
-            Path(json).write_text(report.as_json(now), encoding="ascii")
-        except OSError as error:
-            raise UsageError(
-                f"cannot write {json}: {error.strerror}", help="name a file in a writable folder"
-            ) from None
-    with contextlib.suppress(BrokenPipeError):
-        if json == "-":
-            sys.stdout.write(report.as_json(now))
-        else:
-            console.print(report.render(now, console.width), soft_wrap=True)
+    json_output.save(json, report.as_json(now))
+    with console.capture() as screen:
+        console.print(report.render(now, console.width), soft_wrap=True)
+    json_output.show(report.as_json(now) if json == "-" else screen.get())
 
 
 def _keep_live(run: Run) -> None:

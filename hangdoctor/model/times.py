@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from datetime import datetime, timedelta, timezone
 
+from hangdoctor.model.log_events import UNKNOWN_YEAR
+
 
 def time_of_day(time_ns: int, utc_offset_s: int | None) -> datetime:
     """In a host's zone, or in UTC where that is not known."""
@@ -14,9 +16,16 @@ def time_of_day(time_ns: int, utc_offset_s: int | None) -> datetime:
 
 
 def clock_text(moment: datetime, *, date: bool = True) -> str:
-    """`2027-01-31 03:12:45 UTC+01:00`."""
-    day = f"{moment:%Y-%m-%d} " if date else ""
-    return f"{day}{moment:%H:%M:%S} {moment.tzname()}"
+    """`2027-01-31 03:12:45 UTC+01:00`. A log's time may lack the year and the zone."""
+    day = f"{moment:%m-%d} " if moment.year == UNKNOWN_YEAR else f"{moment:%Y-%m-%d} "
+    zone = moment.tzname() or "by the log's clock"
+    return f"{day if date else ''}{moment:%H:%M:%S} {zone}"
+
+
+def iso_text(moment: datetime) -> str:
+    """With no year it is `--01-31T03:12:45`."""
+    text = moment.isoformat(timespec="seconds")
+    return f"-{text[4:]}" if moment.year == UNKNOWN_YEAR else text
 
 
 def length_text(seconds: float) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 from hangdoctor.model.diagnosis import Label, StallTime, Straggler
 from hangdoctor.model.ranks import doing
-from hangdoctor.model.times import clock_text, length_text
+from hangdoctor.model.times import clock_text, iso_text, length_text
 from hangdoctor.report import wording
 from hangdoctor.report.page import Page
 
@@ -62,7 +62,7 @@ def call_text(label: Label, root: str | None) -> str:
 
 
 def iso(moment: datetime | None) -> str | None:
-    return moment.isoformat(timespec="seconds") if moment else None
+    return iso_text(moment) if moment else None
 
 
 def stall_json(stall: StallTime | None) -> dict[str, Any] | None:

@@ -11,9 +11,10 @@ from pathlib import Path
 from msgspec import structs
 
 from hangdoctor import rundir
-from hangdoctor.analysis.pace import job_status, step_time, stragglers
+from hangdoctor.analysis.matching.replay import Replay
+from hangdoctor.analysis.pace import job_status, node_status, step_time, stragglers
 from hangdoctor.errors import EvidenceError
-from hangdoctor.model.diagnosis import Ending, Job
+from hangdoctor.model.diagnosis import Ending, Gap, Job, Straggler
 from hangdoctor.model.ranks import named
 from hangdoctor.model.status import JobState, JobStatus, NodeStatus, RankState, RankStatus, SavedStatus, StepTime
 from hangdoctor.model.times import length_text, time_of_day
@@ -22,7 +23,8 @@ from hangdoctor.sources import saved_status
 from hangdoctor.sources.cluster import nodes
 from hangdoctor.sources.recording import reader
 from hangdoctor.supervisor import liveness
-from hangdoctor.watch import log_status
+from hangdoctor.supervisor.collector import salvage
+from hangdoctor.watch import log_status, run_folders
 
 FRESH_S = 45.0  # a round of sampling can keep a supervisor for a while, and the clocks of hosts differ
 # A job has stalled once it has not moved for this many steps, but within these bounds.
@@ -46,13 +48,14 @@ def find(path: Path | None, folder: Path | None) -> Run:
     if path and not path.exists():  # a name that `hangdoctor runs` has shown
         named_run = (place / path for place in ([folder] if folder else rundir.default_folders()))
         path = next((each for each in named_run if each.exists()), path)
-    places = [path or folder] if path or folder else rundir.default_folders()
-    found = [run for place in places if place for run in rundir.runs_under(place)]
-    if not found:
-        where = path or folder
-        problem = f"{where} does not exist" if where and not where.exists() else f"there is no run in {places[0]}"
-        raise EvidenceError(problem, help="pass the folder that `hangdoctor run` printed, or the `--dir` that it had")
-    return max(found, key=lambda run: run.path.name)
+    where = path or folder
+    if run := run_folders.newest_run(where):
+        return run
+    if where and where.exists() and run_folders.newest_first(where):
+        raise EvidenceError(f"{where} holds no recording", help="`hangdoctor analyze` reads the folder of an `attach`")
+    place = where or rundir.default_folders()[0]
+    problem = f"{where} does not exist" if where and not where.exists() else f"there is no run in {place}"
+    raise EvidenceError(problem, help="pass the folder that `hangdoctor run` printed, or the `--dir` that it had")
 
 
 def of(run: Run) -> JobStatus:
@@ -95,14 +98,41 @@ def of(run: Run) -> JobStatus:
     return status
 
 
+def while_starting(runs: Sequence[Run]) -> Gap | None:
+    """For folders that hold no rank: what to say if the job may yet record some."""
+    for run in runs:
+        supervisor, supervised = liveness.supervisor_of(run), liveness.is_supervised(run)
+        if supervisor is None or supervised is False or reader.job_of(run).ended:
+            continue
+        saved = saved_status.load(run)
+        if supervised or _is_fresh(saved.nodes[0].written_ns if saved else supervisor.alive_ns):
+            age = length_text(max(time.time_ns() - supervisor.alive_ns, 0) / 1e9)
+            message = f"the job is still starting: it was launched {age} ago, and no rank has made a process group yet"
+            return Gap(message, "`hangdoctor status --watch` follows it; `hangdoctor attach PID` shows where it stands")
+    return None
+
+
+def stragglers_of(runs: Sequence[Run], replay: Replay) -> tuple[Straggler, ...]:
+    """A supervisor has seen the whole run, and a replay holds only the newest steps."""
+    saved = (each.stragglers for each in map(saved_status.load, runs) if each and each.stragglers)
+    if told := next(saved, None):
+        return told
+    return stragglers.worth_telling(stragglers.find(node_status.steps_of(replay, log_status.MOST_STEPS)))
+
+
+def _is_fresh(written_ns: int) -> bool:
+    return abs(time.time_ns() - written_ns) < FRESH_S * 1e9
+
+
 def _view(run: Run) -> _NodeView:
     saved, job, supervised = saved_status.load(run), reader.job_of(run), liveness.is_supervised(run)
-    is_fresh = saved is not None and abs(time.time_ns() - saved.nodes[0].written_ns) < FRESH_S * 1e9
+    is_fresh = saved is not None and _is_fresh(saved.nodes[0].written_ns)
     # A signal is noted at once, and the job may outlive it.
     has_ended = job.ended is not None and (job.ended is not Ending.SIGNAL or job.exit_code is not None)
     if saved and (saved.final or (is_fresh and supervised is not False)):
         alive = not (has_ended or saved.final)
         return _NodeView(run, saved.nodes[0], saved, job, alive, is_watched=alive)
+    salvage()
     status, supervisor = log_status.of(run), liveness.supervisor_of(run)
     answers = [
         rank.state in (RankState.STARTING, RankState.RUNNING)

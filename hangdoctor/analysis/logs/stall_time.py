@@ -18,6 +18,7 @@ from hangdoctor.model.log_events import (
     StacksDumped,
     TimedOut,
 )
+from hangdoctor.model.times import clock_text
 
 _MOST_TRIED = 64
 _ZONE_STEP_S = 900
@@ -42,7 +43,7 @@ def when_sampled(events: Sequence[LogEvent]) -> list[Note]:
     times = sorted({each.sampled for each in events if isinstance(each, StacksDumped) and each.sampled})
     if not times:
         return []
-    first, last = (f"{each:%Y-%m-%d %H:%M:%S %Z}" for each in (times[0], times[-1]))
+    first, last = clock_text(times[0]), clock_text(times[-1])
     when = f"at {first}" if len(times) == 1 else f"between {first} and {last}"
     return [Note(f"the ranks were sampled {when}; stacks do not show when a stall began")]
 

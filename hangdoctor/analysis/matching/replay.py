@@ -33,9 +33,10 @@ def on_pair_communicator(rules: BackendRules, batched: bool) -> bool:
 class Replay:
     """The state of the whole job, as far as its logs have been read. Live and post-mortem analysis both use it."""
 
-    def __init__(self, judging: Judging | None = None, *, predicting: bool = False) -> None:
+    def __init__(self, judging: Judging | None = None, *, predicting: bool = False, pairs: bool = True) -> None:
         judging = judging or Judging()
         self.judging, self.predicting = judging, predicting
+        self.pairs = pairs  # without, each rank is followed, and nothing can be diagnosed
         self.registry = WorldRegistry(judging if predicting else Judging())
         self.processes: dict[str, Process] = {}
         self.sequences: list[CollectiveSequence] = []
@@ -135,8 +136,10 @@ class Replay:
         if len(ids := calls["id"][queued[calls["site"]]]):
             process.completions.newest_queued = int(ids[-1])
         self.progress += len(ids) < len(calls)
-        self._pair_collectives(track, memberships, np.where(accepted, of_call, UNPAIRED))
-        self._pair_messages(process, track, memberships, np.flatnonzero(accepted & (of_call == MESSAGE)), rows.start)
+        if self.pairs:
+            messages = np.flatnonzero(accepted & (of_call == MESSAGE))
+            self._pair_collectives(track, memberships, np.where(accepted, of_call, UNPAIRED))
+            self._pair_messages(process, track, memberships, messages, rows.start)
 
     def _sequence_of(self, membership: Membership | None, signature: Signature) -> int:
         if membership is None or membership.group is None:

@@ -60,6 +60,11 @@ class LogReader:
         facts = self._facts([payload for kind, payload in self._head.read() if kind == wire.FACT], permanent=True)
         return self._before_cut(facts)
 
+    def skip_to(self, segment: int) -> None:
+        """Call this before `frames`. What is skipped counts as lost."""
+        if segment > 1:
+            self._number, self._lost = segment - 1, True
+
     def frames(self) -> list[tuple[int, bytes]] | None:
         """The next frames of the segments, or None if there are none yet."""
         while True:
