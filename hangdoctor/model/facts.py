@@ -237,6 +237,40 @@ class Vitals(Fact):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class GpuReading:
+    """What NVML says of one GPU. Errors are those since a rank first used it in a call."""
+
+    uuid: str
+    bus: str | None = None  # its PCI address
+    failure: str | None = None  # `lost`, or `reset` if it needs one
+    xids: tuple[tuple[int, int], ...] = ()  # a code and when it began to come, once for each time that it did
+    ecc_errors: int = 0  # uncorrectable ones
+    slowdown: str | None = None  # why the hardware has cut its clocks: `heat`, `power` or just `hardware`
+    use_percent: int | None = None
+    silent_s: float = 0.0  # for how long a call about it has been waiting for the driver
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PortReading:
+    """An InfiniBand or RoCE port that was up when the job began, and has lost its link since."""
+
+    adapter: str
+    port: str
+    state: str  # now, as sysfs names it, or `GONE` with its adapter
+    lost_ns: tuple[int, ...] = ()  # when the latest losses were seen
+    opened: bool = False  # whether the process holds its adapter open
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class HealthRead(Fact):
+    """The process's GPUs and its host's ports in a round of sampling."""
+
+    round: int
+    gpus: tuple[GpuReading, ...] = ()
+    ports: tuple[PortReading, ...] = ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Tracing(Fact):
     """From here on the branches of the user's functions are traced, or no longer."""
 

@@ -19,6 +19,7 @@ from hangdoctor.probe import copier, spool, wire
 from hangdoctor.probe.copier import Copier
 from hangdoctor.probe.writer import LogWriter
 from hangdoctor.supervisor import exit_status
+from hangdoctor.supervisor.health.monitor import HealthMonitor
 
 PERIOD_S = 0.25  # the fastest loop of calls needs about twice as long to fill a spool's ring buffer
 BUSY_PERIOD_S = 0.1
@@ -54,6 +55,7 @@ class Collector:
         self.copied = 0  # rises whenever records have been copied
         self.holds_exits = False  # a rank of a job on several nodes waits at its exit for `release_exits`
         self.period_per_rank_s = 0.0  # above 0 for ranks that share their cores, and so write slowly
+        self.health = HealthMonitor()  # idle until it is told of a GPU
         self._ranks: dict[str, Rank] = {}
         self._adopted_at = 0.0
         self._lock = threading.RLock()
@@ -73,6 +75,7 @@ class Collector:
 
     def __exit__(self, *_: object) -> None:
         self._closing.set()
+        self.health.close()
         os.close(self._wake_pipe[1])
         self._thread.join(timeout=2)  # it may be caught in a disk that has stalled
         survivors = [rank for rank in list(self._ranks.values()) if rank.process and rank.process.is_running()]
@@ -95,6 +98,10 @@ class Collector:
     def processes(self) -> list[psutil.Process]:
         """The live ranks' processes. This never waits for the disk."""
         return [rank.process for rank in list(self._ranks.values()) if rank.process]
+
+    def names(self) -> list[str]:
+        """Of the live ranks' logs. This never waits for the disk."""
+        return [rank.name for rank in list(self._ranks.values())]
 
     def settle(self) -> None:
         """Copy everything, and give ranks that are in the middle of dying the moment that they need."""

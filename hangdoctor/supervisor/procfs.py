@@ -26,6 +26,16 @@ def sleeps(pid: int) -> dict[int, int]:
     return counts
 
 
+def open_file_names(pid: int) -> set[str]:
+    """Without their folders, and also of files that have been removed since."""
+    names = set()
+    with suppress(OSError):
+        for number in os.listdir(f"/proc/{pid}/fd"):
+            with suppress(OSError):
+                names.add(os.path.basename(os.readlink(f"/proc/{pid}/fd/{number}")).removesuffix(" (deleted)"))
+    return names
+
+
 def thread_state(pid: int | str, thread_id: int | None) -> tuple[str | None, str]:
     """The scheduler's letter (R runs, S sleeps, D waits for a disk or a driver), and the kernel function it is in."""
     fields = read(pid, f"task/{thread_id}/stat").rpartition(")")[2].split()  # the name before them may hold spaces

@@ -25,11 +25,13 @@ def take(collector: Collector, round: int, thorough: bool, unclear: Collection[s
 
     A thorough round turns py-spy on those that cannot (stopped, or holding the GIL) and on their DataLoader
     workers, and has the Flight Recorder's dumps saved. Any round turns py-spy on the ranks named in `unclear`.
+    The GPUs' health is read in quick rounds too, since NCCL's watchdog may end the job before a thorough one.
     """
     with collector.ranks() as ranks:
         for rank in ranks:
             rank.copier.ring.ask(round + (spool.WITH_DUMPS if thorough else 0))
     chosen = [rank for rank in ranks if thorough or rank.name in unclear]
+    health = collector.health.read({rank.name: rank.process.pid for rank in ranks if rank.process}, thorough=thorough)
     silent = [rank for rank in _await_answers(collector, round) if rank in chosen]
     with ThreadPoolExecutor(4) as pool:
         outside = dict(zip(silent, pool.map(_from_outside, silent), strict=True))
@@ -40,6 +42,8 @@ def take(collector: Collector, round: int, thorough: bool, unclear: Collection[s
                 rank.copier.note({"type": "sample", "round": round, **sample})
             if rank.process and (vitals := _vitals(rank.process)):
                 rank.copier.note({"type": "vitals", "round": round, "children": workers.get(rank, []), **vitals})
+            if rank.name in health:
+                rank.copier.note({"type": "health", "round": round, **health[rank.name]})
 
 
 def _await_answers(collector: Collector, round: int) -> list[Rank]:

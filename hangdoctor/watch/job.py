@@ -207,6 +207,6 @@ class Supervision:
     def _processes(self) -> list[psutil.Process]:
         self.seen.update(self.collector.processes())
         if self.signals.own_process:
-            ours = {self.signals.witness_pid, *(hook.pid for hook in self.reports.hooks)}
+            ours = {self.signals.witness_pid, self.collector.health.pid, *(hook.pid for hook in self.reports.hooks)}
             self.seen.update(child for child in psutil.Process().children() if child.pid not in ours)
         return launch.family(self.seen - self.unrelated_children)

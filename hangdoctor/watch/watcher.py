@@ -132,6 +132,7 @@ class Watcher:
                 self.replay.advance(Evidence(facts=(RecordingEnded(process=process, reason=reason),)))
                 if self.first_time(reason):
                     self.listener.say(f"{reason}; the job runs on, unrecorded")
+        self._watch_gpus()
         self._clock.advance()
         self.progress = measure_progress(self.replay)
         self.timeouts.update(self.progress, self.role.other_nodes(), self.settings)
@@ -159,6 +160,11 @@ class Watcher:
 
     def has_reported(self, diagnosis: Diagnosis) -> bool:
         return self._told >= set(map(_place_of, diagnosis.findings))
+
+    def _watch_gpus(self) -> None:
+        """Only this node's: the run folder may also hold ranks of nodes with no supervisor."""
+        known = self.replay.processes
+        self.collector.health.watch({name: known[name].gpu_uuids for name in self.collector.names() if name in known})
 
     def _is_worth_a_look(self) -> bool:
         return True

@@ -50,11 +50,12 @@ def download_wheels(pack, python, packages):
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.gpu.pack", description=__doc__)
     parser.add_argument("--python", default="3.12", metavar="X.Y", help="that machine's Python; by default 3.12")
-    parser.add_argument("more", nargs="*", metavar="PACKAGE", help="what it lacks besides py-spy, msgspec and zstd")
+    parser.add_argument("more", nargs="*", metavar="PACKAGE", help="what it lacks besides those packed anyway")
     given = parser.parse_args()
     shutil.rmtree(PACK, ignore_errors=True)
     has_zstd = int(given.python.split(".")[1]) >= 14
-    download_wheels(PACK, given.python, ["py-spy", "msgspec", *([] if has_zstd else ["backports.zstd"]), *given.more])
+    packages = ["py-spy", "msgspec", "nvidia-ml-py", *([] if has_zstd else ["backports.zstd"])]
+    download_wheels(PACK, given.python, [*packages, *given.more])
     copy_sources(PACK)
     size = sum(path.stat().st_size for path in PACK.rglob("*") if path.is_file())
     print(f"{PACK} holds {size / 2**20:.1f} MiB. Copy it over, and run `bash gpu-pack/run`")

@@ -48,6 +48,7 @@ def test_a_dead_gpu_stays_transport(gpusim, tmp_path):
     result = ended(gpusim, tmp_path, "torch.cuda._sleep(10**18)", 10)
 
     assert (result.first["kind"], result.first["culprits"]) == ("transport", []), result.err
+    assert "NVML shows nothing wrong with the GPUs of ranks 0-1" in result.err
 
 
 def test_an_abort_in_native_code_is_a_crash_even_in_a_stall(gpusim, tmp_path):

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from hangdoctor.analysis.findings import describe, labels
 from hangdoctor.analysis.findings.context import CheckContext
+from hangdoctor.analysis.findings.health import HealthReview
 from hangdoctor.analysis.knowledge import activities, stack_patterns, thread_kinds
 from hangdoctor.analysis.knowledge.activities import Activity
 from hangdoctor.analysis.matching import thread_waits
@@ -37,14 +38,17 @@ def find(context: CheckContext) -> Iterator[Finding]:
     ended = (each for each in stuck if stuck[each] is Activity.SCRIPT_ENDED)
     lingering = [label for each in ended for label in _threads_at_exit(context, each, ranks[each])]
     sides = [Label((ranks[each],), stuck[each].text, stack=_stack(each)) for each in stuck]
+    health = HealthReview({each: ranks[each] for each in stuck})
     yield context.finding(
         Kind.RANK_STUCK,
         Certainty.LIKELY,
         wait.world,
         f"{doing(culprits, 'is')} {state}, while {doing((each.rank for each in waiting), 'waits')} in {what}",
-        stuck[first].help.format(pid=first.started.pid if first.started else "PID"),
+        health.help or stuck[first].help.format(pid=first.started.pid if first.started else "PID"),
         culprits=culprits,
         calls=[*sides, *workers[:2], *labels.of_waits(waiting), *lingering[:2]],
+        details=health.details(),
+        keeps_help=health.help is not None,
     )
 
 

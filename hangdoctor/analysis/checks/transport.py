@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from hangdoctor.analysis.findings import describe, labels
 from hangdoctor.analysis.findings.context import CheckContext, place
+from hangdoctor.analysis.findings.health import HealthReview
 from hangdoctor.analysis.matching import completion
 from hangdoctor.analysis.matching.worlds import Call
 from hangdoctor.model.diagnosis import Certainty, Finding, Gap, Kind
@@ -22,6 +23,20 @@ def find(context: CheckContext) -> Iterator[Finding]:
     hosts = sorted({each.host for each in places if each.host})
     gpus = [f"rank {each.rank} {each.gpu}" for each in places if each.gpu]
     backend = "run with `NCCL_DEBUG=INFO`, ask `ncclras`, " if first.rules.queued else ""
+    health = HealthReview(first.group.world.ranks, calls)
+    if health.help:
+        yield context.finding(
+            Kind.TRANSPORT,
+            Certainty.LIKELY,
+            first.group.world,
+            health.causes[0].text,
+            health.help,
+            culprits=health.culprits,
+            calls=[labels.of_call(call) for call in calls],
+            details=[*health.details(skip=1), f"in the job: {_message(calls)}"],
+            keeps_help=True,
+        )
+        return
     yield context.finding(
         Kind.TRANSPORT,
         Certainty.LIKELY,
@@ -32,6 +47,8 @@ def find(context: CheckContext) -> Iterator[Finding]:
         details=[
             f"hosts: {describe.listed(hosts)}" if hosts else None,
             f"GPUs: {describe.listed(gpus, 4)}" if gpus else None,
+            *health.details(),
+            health.all_clear(),
             "a GPU may also still be busy with an earlier kernel" if first.rules.queued else None,
         ],
     )

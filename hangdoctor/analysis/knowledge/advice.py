@@ -28,6 +28,10 @@ FAILED_GPU = (
     "that rank's GPU failed, and not the code: restart the job without its node, and pass that node's `dmesg -T` "
     "and `nvidia-smi -q` to see whether it needs repair"
 )
+DRAIN_NODE = "drain {node} and restart the job without it; give its administrators the output of `nvidia-bug-report.sh`"
+RESET_GPU = "have that GPU reset or {node} rebooted; if it recurs, try a newer driver before suspecting the GPU"
+CHECK_NVLINK_FABRIC = "several nodes report it, so have the NVLink fabric checked, starting with the first to report"
+CHECK_ADAPTER = "check that adapter, its cable and its switch port (`ibstat`, `mlxlink`), and restart without {node}"
 NETWORK = (
     "check the hosts' links and GPUs (`ibstat`, `dmesg`, `nvidia-smi -q`), run nccl-tests on the same nodes, "
     "and rerun with NCCL_DEBUG=INFO"

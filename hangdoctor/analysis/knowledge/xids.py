@@ -67,7 +67,12 @@ def meaning(xid: XidLogged) -> tuple[XidClass, str]:
     if xid.of_switch or xid.code in _NVLINK_5:
         part = "NVSwitch" if xid.of_switch else "NVLink"
         return (XidClass.LINK, f"a fatal {part} error") if xid.fatal else (XidClass.HARMLESS, f"an {part} event")
-    return _XIDS.get(xid.code, (XidClass.UNKNOWN, ""))
+    return meaning_of(xid.code)
+
+
+def meaning_of(code: int) -> tuple[XidClass, str]:
+    """From the number alone, as NVML gives it. That does not say whether an NVLink event is fatal."""
+    return _XIDS.get(code, (XidClass.UNKNOWN, "an NVLink event" if code in _NVLINK_5 else ""))
 
 
 def points_at_hardware(message: str) -> bool:

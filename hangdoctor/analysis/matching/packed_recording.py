@@ -20,6 +20,7 @@ PACKED_TRACKS = 64
 _REPEATED = (
     facts.Sampled,
     facts.Vitals,
+    facts.HealthRead,
     facts.CompletionStatus,
     facts.Counters,
     facts.StoreUsed,

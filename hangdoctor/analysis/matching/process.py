@@ -57,6 +57,7 @@ class ProcessLog:
         self.errors: deque[facts.Raised] = deque(maxlen=MOST_KEPT)  # of calls, waits and helper threads
         self.samples: deque[facts.Sampled] = deque(maxlen=3)
         self.vitals: deque[facts.Vitals] = deque(maxlen=3)
+        self.health: facts.HealthRead | None = None
         self.models: deque[facts.ModelWrapped] = deque(maxlen=8)
         self.unfinished_reduction: facts.ReductionUnfinished | None = None
         self.unordered: list[facts.Unordered] = []
@@ -93,6 +94,11 @@ class ProcessLog:
     @property
     def host(self) -> str | None:
         return self.started.host if self.started else None
+
+    @property
+    def gpu_uuids(self) -> list[str]:
+        """Of the real GPUs that its calls have used."""
+        return [uuid for uuid in self.devices.values() if uuid and not self.is_rehearsed]
 
     @property
     def gone(self) -> bool:
@@ -199,6 +205,8 @@ class ProcessLog:
                 self.samples.append(_without_stand_in(fact) if self.is_rehearsed else fact)
             case facts.Vitals():
                 self.vitals.append(fact)
+            case facts.HealthRead():
+                self.health = fact
             case facts.ModelWrapped():
                 self.models.append(fact)
             case facts.ReductionUnfinished():

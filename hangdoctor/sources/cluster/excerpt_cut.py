@@ -21,7 +21,7 @@ from hangdoctor.sources.recording.log import EVENT
 
 # Events of each rank, and whether the source goes with them. The first that fits is taken.
 SIZES = ((4096, True), (1024, True), (256, True), (256, False), (64, False))
-FACTS_OF_A_KIND = {"sample": 3, "vitals": 3, "model": 2, "queues": 2, "counters": 1, "counts": 1}
+FACTS_OF_A_KIND = {"sample": 3, "vitals": 3, "health": 1, "model": 2, "queues": 2, "counters": 1, "counts": 1}
 OTHER_FACTS = 64
 Json = dict[str, Any]
 

@@ -48,6 +48,7 @@ TYPES: dict[str, type[facts.Fact]] = {
     "counters": facts.Counters,
     "sample": facts.Sampled,
     "vitals": facts.Vitals,
+    "health": facts.HealthRead,
     "tracing": facts.Tracing,
     "untraced": facts.Untraced,
     "counts": facts.PointsCounted,

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from hangdoctor.model.evidence import CALL, MARK, TRACE, Mark, Site, Table, Track
-from hangdoctor.model.facts import Ended, Fact, RecordingEnded, Sampled, Stopped, Vitals
+from hangdoctor.model.facts import Ended, Fact, HealthRead, RecordingEnded, Sampled, Stopped, Vitals
 from hangdoctor.model.ops import Signature
 from hangdoctor.model.stacks import Stack
 from hangdoctor.probe import wire
@@ -32,7 +32,7 @@ EVENT = np.dtype(
         ("again", "<u4"),
     ]
 )
-_FROM_OUTSIDE = (Stopped, Vitals, Sampled)  # written from outside, so `at` is the id of the process's next record
+_FROM_OUTSIDE = (Stopped, Vitals, Sampled, HealthRead)  # written from outside, so `at` is the id of the next record
 _IS_MARK = np.isin(np.arange(256), [mark.value for mark in Mark if mark is not Mark.COMPLETED])  # by an event's kind
 _BLOCKING_P2P = ("send", "recv")
 

@@ -162,14 +162,14 @@ def _help(fault: NodeFault, causes: Sequence[Joined]) -> str:
         more = "raise the job's memory limit" if event.by_cgroup else "run fewer ranks on a node"
         return f"{more}, or use less host memory: fewer DataLoader workers, less prefetching, smaller caches"
     if fault is NodeFault.NETWORK:
-        return f"check that adapter, its cable and its switch port (`ibstat`, `mlxlink`), and restart without {node}"
+        return advice.CHECK_ADAPTER.format(node=node)
     if fault is NodeFault.LINK and len(hosts) > 1:
-        return "several nodes report it, so have the NVLink fabric checked, starting with the first to report"
+        return advice.CHECK_NVLINK_FABRIC
     if fault is NodeFault.CONTAINED:
         return "restart the job: the GPU has contained the error; if it recurs there, have that GPU checked"
     if fault is NodeFault.FIRMWARE:
-        return f"have that GPU reset or {node} rebooted; if it recurs, try a newer driver before suspecting the GPU"
-    return f"drain {node} and restart the job without it; give its administrators the output of `nvidia-bug-report.sh`"
+        return advice.RESET_GPU.format(node=node)
+    return advice.DRAIN_NODE.format(node=node)
 
 
 def _supported(finding: Finding, joins: Sequence[Joined]) -> tuple[Finding, list[Joined]]:
