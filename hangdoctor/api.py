@@ -19,6 +19,7 @@ from hangdoctor.model.diagnosis import Diagnosis, Gap, Note, Verdict
 from hangdoctor.model.evidence import Evidence
 from hangdoctor.model.listing import ListedCall
 from hangdoctor.report import FORMATS
+from hangdoctor.report.audience import Audience
 from hangdoctor.rundir import Run
 from hangdoctor.settings import Judging, Settings
 from hangdoctor.sources.cluster import nodes
@@ -103,11 +104,14 @@ def attach(pid: int, *, seconds: float = 5, folder: Path | None = None) -> tuple
     return saved, analyze(saved)
 
 
-def render(diagnosis: Diagnosis, format: str = "text") -> str:
-    """A report in one of the formats `text`, `json`, `junit` and `html`."""
+def render(diagnosis: Diagnosis, format: str = "text", *, redact: bool = False) -> str:
+    """A report in one of the formats `text`, `json`, `junit` and `html`. Credentials in it are masked.
+
+    `redact` also leaves out source text, hosts, addresses and the folders of paths.
+    """
     if format not in FORMATS:
         raise UsageError(f"there is no report format {format!r}", help=f"choose one of {', '.join(FORMATS)}")
-    return FORMATS[format](diagnosis)
+    return FORMATS[format](Audience(public=redact).shown(diagnosis))
 
 
 def load_settings(command: config.Command = "run", folder: PathLike | None = None) -> Settings:

@@ -48,6 +48,7 @@ _TRUTH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no"
 class Config:
     settings: Settings
     reports: dict[str, str]  # the file for each format that is asked for
+    redact: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,6 +98,7 @@ _KEYS = {
     "expect-ranks": _count(*_AROUND_A_JOB, "analyze"),
     "as": _text('"nccl" or "none"', "nccl|none", *DEFAULTS),
     "as-torch": _text('a release in quotes, such as "2.13"', r"\d+\.\d+(\.\d+)?", *DEFAULTS),
+    "redact": _SWITCH,
     "as-device-id": _SWITCH,
     "as-all-groups": _SWITCH,
     "ranks": _count("rehearse"),
@@ -136,7 +138,7 @@ def load(command: Command, folder: Path | None = None, *, rehearsed: bool = Fals
     if rehearsed:
         rehearsal = Rehearsal(ranks=values.get("ranks"), steps=values.get("steps"), provoke=values.get("provoke", ()))
         settings = replace(settings, rehearsal=rehearsal)
-    return Config(settings, {name: values[name] for name in REPORTS if name in values})
+    return Config(settings, {name: values[name] for name in REPORTS if name in values}, values.get("redact", False))
 
 
 def _is_time(name: str) -> bool:

@@ -72,8 +72,10 @@ def _fill_closed_streams() -> None:
 
 
 def _fail(message: str, help: str | None, code: int) -> None:
+    from hangdoctor.model.credentials import mask
     from hangdoctor.report.escape import one_line
 
+    text = f"error: {one_line(mask(message))}" + (f"\nhelp: {one_line(mask(help))}" if help else "")
     with contextlib.suppress(OSError):
-        print(f"error: {one_line(message)}" + (f"\nhelp: {one_line(help)}" if help else ""), file=sys.stderr)
+        print(text, file=sys.stderr)
     sys.exit(code)

@@ -15,6 +15,7 @@ def analyze(
     json: options.Json = None,
     html: options.Html = None,
     junit: options.Junit = None,
+    redact: options.Redact = False,
     expect_ranks: options.ExpectRanks = None,
     as_: options.As = None,
     as_torch: options.AsTorch = None,
@@ -27,7 +28,7 @@ def analyze(
     from hangdoctor.cli.output import Output, verdict_code
 
     chosen = config.load("analyze", **options.given(context))
-    output = Output(around_job=False, **chosen.reports)
+    output = Output(around_job=False, redact=chosen.redact, **chosen.reports)
     output.check_files()
     gc.set_threshold(200_000)  # nearly all that is read is kept, so frequent collections only cost time
     with progress.reading() as advance:

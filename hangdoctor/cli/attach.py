@@ -17,12 +17,14 @@ def attach(
     json: options.Json = None,
     html: options.Html = None,
     junit: options.Junit = None,
+    redact: options.Redact = False,
 ) -> None:
     """Diagnose a running job from its stacks, and leave it untouched: 1 a fault, 3 inconclusive."""
     from hangdoctor import api, config
     from hangdoctor.cli.output import Output, verdict_code
 
-    output = Output(around_job=False, **config.load("analyze", json=json, html=html, junit=junit).reports)
+    chosen = config.load("analyze", json=json, html=html, junit=junit, redact=redact)
+    output = Output(around_job=False, redact=chosen.redact, **chosen.reports)
     output.check_files()
     saved, diagnosis = api.attach(pid, seconds=seconds_of_flag("seconds", seconds), folder=dir)
     output.report(diagnosis)

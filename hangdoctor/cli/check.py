@@ -17,6 +17,7 @@ def check(
     json: options.Json = None,
     html: options.Html = None,
     junit: options.Junit = None,
+    redact: options.Redact = False,
     timeout: options.Timeout = None,
     startup_timeout: options.StartupTimeout = None,
     grace: options.Grace = None,
@@ -44,9 +45,10 @@ def run_gate(name: Literal["check", "rehearse"], context: typer.Context, command
     from hangdoctor.report.wording import statement
 
     chosen = config.load(name, **options.given(context))
-    output = Output(around_job=True, **chosen.reports)
+    output = Output(around_job=True, redact=chosen.redact, **chosen.reports)
     output.check_files()
     outcome = api.run(command, chosen.settings, listener=output, own_process=True)
+    output.audience.learn_names(outcome.diagnosis)
     if outcome.told and outcome.diagnosis.findings:  # it was printed while the job still ran
         output.say(f"fault: {statement(outcome.diagnosis.findings[0])}; the report is above")
         output.annotate(outcome.diagnosis)

@@ -29,14 +29,16 @@ def demo(
     json: options.Json = None,
     html: options.Html = None,
     junit: options.Junit = None,
+    redact: options.Redact = False,
 ) -> None:
     """Run a small broken job on the CPU, and show its report. Without torch, show a recording of it."""
-    from hangdoctor import api
+    from hangdoctor import api, config
     from hangdoctor.cli.output import INTERRUPTED, Output
 
     if name not in RANKS:
         raise UsageError(f"there is no demo {name!r}", help=f"choose one of {', '.join(RANKS)}")
-    output = Output(around_job=False, json=json, html=html, junit=junit)
+    redact = config.load("analyze", redact=redact).redact
+    output = Output(around_job=False, redact=redact, json=json, html=html, junit=junit)
     output.check_files()
     launcher, diagnosis = _launcher(), None
     if launcher:

@@ -7,13 +7,19 @@ import contextlib
 import os
 import re
 import sys
-from collections.abc import Iterable
-from typing import Annotated, Optional
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import cache
+from typing import TYPE_CHECKING, Annotated, Any, Optional
 
 import typer
 
 from hangdoctor.cli import options
 from hangdoctor.errors import EvidenceError, UsageError
+
+if TYPE_CHECKING:
+    from hangdoctor.model.listing import ListedCall
+    from hangdoctor.report.audience import Audience
 
 
 def log(
@@ -27,10 +33,12 @@ def log(
     json: Annotated[
         Optional[str], typer.Option(metavar="FILE", help="Write one JSON object per call instead; - is stdout.")
     ] = None,
+    redact: options.Redact = False,
 ) -> None:
     """List the recorded calls in order, with the ranks side by side."""
-    from hangdoctor import api
+    from hangdoctor import api, config
     from hangdoctor.report import listing
+    from hangdoctor.report.audience import Audience
 
     ranks = None if rank is None else _ranks(rank)
     calls = (
@@ -40,15 +48,23 @@ def log(
         and (group is None or group in listing.group_names(call))
         and first <= call.index <= (call.index if last is None else last)
     )
+    shown = _shown(calls, Audience(public=config.load("analyze", redact=redact).redact))
     if json is None:
         width = os.get_terminal_size().columns if sys.stdout.isatty() else 120
-        count = _write("-", listing.side_by_side(calls, width))
+        count = _write("-", listing.side_by_side(shown, width))
     else:
-        count = _write(json, map(listing.json_line, calls))
+        count = _write(json, map(listing.json_line, shown))
     if not count:
         raise EvidenceError(
             "no recorded call matches", help="loosen the filters, or see what `analyze` says is missing"
         )
+
+
+def _shown(calls: Iterable[ListedCall], audience: Audience) -> Iterator[ListedCall]:
+    shown: Callable[[Any], Any] = cache(audience.shown)  # a loop repeats its calls
+    for call in calls:
+        names = {name: shown(getattr(call, name)) for name in ("text", "group", "thread", "stack")}
+        yield replace(call, **names)
 
 
 def _ranks(text: str) -> list[range]:

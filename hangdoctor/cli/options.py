@@ -40,9 +40,16 @@ RunId = Annotated[
 Json = Annotated[Optional[str], Option("--json", metavar="FILE", help="Also write the report as JSON; - is stdout.")]
 Html = Annotated[Optional[str], Option("--html", metavar="FILE", help="Also write the report as one HTML page.")]
 Junit = Annotated[Optional[str], Option("--junit", metavar="FILE", help="Also write the report as JUnit XML.")]
+Redact = Annotated[
+    bool, Option("--redact", help="For a public issue: leave out source text, hosts, addresses and folders.")
+]
 Timeout = Annotated[
     Optional[str],
-    Option("--timeout", metavar="SECONDS", help="Stop the job when communication has made no progress for this long."),
+    Option(
+        "--timeout",
+        metavar="SECONDS",
+        help="Stop the job when communication has made no progress for this long, such as 90, 10m or 2h.",
+    ),
 ]
 StartupTimeout = Annotated[
     Optional[str],

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import sys
 from pathlib import Path
 from typing import TextIO
@@ -12,20 +13,23 @@ from hangdoctor.cli.status_line import StatusLine
 from hangdoctor.errors import HangdoctorError, UsageError
 from hangdoctor.model.diagnosis import Diagnosis, Ending, Verdict
 from hangdoctor.report import FORMATS
+from hangdoctor.report.audience import Audience
 from hangdoctor.report.escape import one_line
 
 EXIT_CODES = {Verdict.CLEAN: 0, Verdict.FAULT: 1, Verdict.INCONCLUSIVE: 3}
 INTERRUPTED = 130
+_DIGEST_LINE = re.compile(r"hangdoctor-digest \d+ \w+ (?P<part>\d+)/\d+ [\w-]+ \w+")
 
 
 class Output:
     """Also prints what a live job's watcher reports. An error in writing to the terminal never ends the watch."""
 
-    def __init__(self, *, around_job: bool, **files: str | None) -> None:
+    def __init__(self, *, around_job: bool, redact: bool = False, **files: str | None) -> None:
         self.files = {format: target for format, target in files.items() if target is not None}
         if list(self.files.values()).count("-") > 1:
             raise UsageError("two reports cannot both go to standard output", help="give one of them a file")
         self.stream: TextIO = sys.stderr if around_job or "-" in self.files.values() else sys.stdout
+        self.audience = Audience(public=redact)
         self._status = StatusLine(sys.stderr)
 
     def check_files(self) -> None:
@@ -38,17 +42,27 @@ class Output:
                 raise UsageError(f"`--{format} {target}` cannot be written", help="name a file in a writable folder")
 
     def say(self, line: str) -> None:
+        digest = _DIGEST_LINE.fullmatch(line)  # it was masked before it was packed, and a change would damage it
+        if digest is None:
+            self._print(self.audience.line(line))
+        elif not self.audience.public:
+            self._print(line)
+        elif digest["part"] == "1":
+            self._print("`--redact` leaves out this node's digest, which holds source, hosts and paths")
+
+    def _print(self, line: str) -> None:
         with contextlib.suppress(OSError, ValueError):
             print(f"hangdoctor: {one_line(line)}", file=sys.stderr, flush=True)
 
     def status(self, line: str | None) -> None:
-        self._status.show(line and f"hangdoctor: {line}")
+        self._status.show(line and f"hangdoctor: {self.audience.line(line)}")
 
     def report(self, diagnosis: Diagnosis, *, stall: bool = False) -> None:
         from rich.console import Console
 
         from hangdoctor.report import terminal
 
+        diagnosis = self.audience.shown(diagnosis)
         with contextlib.suppress(OSError, ValueError):
             console = Console(file=self.stream, highlight=False)
             with console.capture() as captured:
@@ -61,13 +75,14 @@ class Output:
         from hangdoctor.report import github
 
         if github.running():
+            diagnosis = self.audience.shown(diagnosis)
             with contextlib.suppress(OSError, ValueError):
                 github.publish(github.commands(diagnosis), github.summary(diagnosis), sys.stderr)
 
     def write_files(self, diagnosis: Diagnosis) -> None:
         problems = []
         for format, target in self.files.items():
-            text = FORMATS[format](diagnosis)
+            text = FORMATS[format](self.audience.shown(diagnosis))
             try:
                 if target == "-":
                     print(text, end="", flush=True)

@@ -21,6 +21,7 @@ def rehearse(
     json: options.Json = None,
     html: options.Html = None,
     junit: options.Junit = None,
+    redact: options.Redact = False,
     timeout: options.Timeout = None,
     startup_timeout: options.StartupTimeout = None,
     grace: options.Grace = None,

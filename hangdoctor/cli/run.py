@@ -32,6 +32,7 @@ def run(
     json: options.Json = None,
     html: options.Html = None,
     junit: options.Junit = None,
+    redact: options.Redact = False,
     timeout: options.Timeout = None,
     startup_timeout: options.StartupTimeout = None,
     warn_after: Annotated[
@@ -67,8 +68,9 @@ def run(
     from hangdoctor.watch.start import supervise  # not through the API, whose imports the job would wait for
 
     chosen = config.load("run", **options.given(context))
-    output = Output(around_job=True, **chosen.reports)
+    output = Output(around_job=True, redact=chosen.redact, **chosen.reports)
     outcome = supervise(command, chosen.settings, output, own_process=True)
+    output.audience.learn_names(outcome.diagnosis)
     job = outcome.diagnosis.job
     assert job is not None
     try:

@@ -16,6 +16,7 @@ import pytest
 
 from hangdoctor import config as stored
 from hangdoctor.errors import HangdoctorError
+from hangdoctor.model.credentials import mask
 from hangdoctor.pytest_plugin import MARKER, own_process
 from hangdoctor.pytest_plugin.client import Result, SidecarClient, interrupt_signal
 from hangdoctor.pytest_plugin.summary import Summary
@@ -51,22 +52,23 @@ def _register_hooks(config: pytest.Config, options: Any) -> PytestHooks | None:
         return None  # Lightning starts each further rank by running pytest's command line again
     flags = {name: getattr(options, f"hangdoctor_{name}") for name in ("as", "timeout", "confirm", "dir")}
     try:
-        settings = stored.load("pytest", config.rootpath, rehearsed=options.hangdoctor_rehearse, **flags).settings
+        chosen = stored.load("pytest", config.rootpath, rehearsed=options.hangdoctor_rehearse, **flags)
     except HangdoctorError as error:
         raise _usage_error(error) from None
+    settings = chosen.settings
     folder = settings.dir and config.invocation_params.dir / settings.dir.expanduser()
-    hooks = PytestHooks(replace(settings, dir=folder))
+    hooks = PytestHooks(replace(settings, dir=folder), redact=chosen.redact)
     config.pluginmanager.register(hooks, WATCHING)
     return hooks
 
 
 def _usage_error(error: HangdoctorError) -> pytest.UsageError:
-    return pytest.UsageError(f"hangdoctor: {error.message}\nhelp: {error.help}")
+    return pytest.UsageError(mask(f"hangdoctor: {error.message}\nhelp: {error.help}"))
 
 
 class PytestHooks:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, *, redact: bool) -> None:
+        self._settings, self._redact = settings, redact
         self._client: SidecarClient | None = None
         self._pid = os.getpid()
         self._undo = contextlib.ExitStack()
@@ -84,7 +86,7 @@ class PytestHooks:
         self._client = SidecarClient()
         self._undo.callback(self._client.close)
         try:
-            probe, variables = self._client.ask("start", self._settings)
+            probe, variables = self._client.ask("start", self._settings, self._redact)
         except HangdoctorError as error:
             raise _usage_error(error) from None
         patch = self._undo.enter_context(pytest.MonkeyPatch.context())
@@ -164,7 +166,7 @@ class PytestHooks:
         try:
             return self._client.ask(*request)
         except HangdoctorError as error:
-            self._broken = f"{error.message}; {error.help}"
+            self._broken = mask(f"{error.message}; {error.help}")
             return None
 
     def _sparing_pytest(self, kill: Callable[[int, int], None]) -> Callable[[int, int], None]:

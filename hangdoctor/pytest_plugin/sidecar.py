@@ -18,6 +18,7 @@ from hangdoctor.errors import HangdoctorError
 from hangdoctor.model.diagnosis import Diagnosis, Ending, Verdict
 from hangdoctor.pytest_plugin.client import STOPPING, Result, interrupt_signal
 from hangdoctor.report import github, terminal
+from hangdoctor.report.audience import Audience
 from hangdoctor.report.escape import one_line
 from hangdoctor.report.wording import headline
 from hangdoctor.settings import Settings
@@ -29,11 +30,13 @@ from hangdoctor.watch.watcher import TICK_S
 TEST_PATIENCE_S = 2.0  # how long a test has to notice by itself that its ranks are gone
 TEARDOWN_PATIENCE_S = 15.0
 UNHEARD_INTERRUPTS = 5
+UNINTERRUPTIBLE = "pytest's own process cannot be interrupted where it waits; it goes on when torch times out"
 
 
 class Sidecar:
-    def __init__(self, connection: Connection, suite: Suite) -> None:
+    def __init__(self, connection: Connection, suite: Suite, audience: Audience) -> None:
         self.connection, self.runner, self.settings, self.suite = connection, suite.runner, suite.settings, suite
+        self.audience = audience
         self.test_stopped = False
         self.interrupt_at_s: float | None = None
         self.interrupts = 0
@@ -76,8 +79,8 @@ class Sidecar:
             return
         self.interrupt_at_s, self.interrupts = time.monotonic() + TEST_PATIENCE_S, self.interrupts + 1
         if self.interrupts == UNHEARD_INTERRUPTS and self.suite.stopped:
-            print(f"\n{terminal.text(self.suite.stopped)}", file=sys.stderr)
-            _Console().say("pytest's own process cannot be interrupted where it waits; it goes on when torch times out")
+            print(f"\n{terminal.text(self.audience.shown(self.suite.stopped))}", file=sys.stderr)
+            _Console(self.audience).say(UNINTERRUPTIBLE)
         if self.interrupts == 1:
             self.connection.send(STOPPING)
         with contextlib.suppress(psutil.Error):
@@ -100,31 +103,40 @@ class Sidecar:
         limit = None if diagnosis.findings else next(iter(diagnosis.limits), None)
         failed = diagnosis.verdict == Verdict.FAULT or (self.suite.stopped is not None and limit is None)
         watched = failed or (limit is None and 0 < diagnosis.ranks_seen == diagnosis.ranks_expected)
+        self.audience.learn_names(diagnosis)
         result = Result(
             watched=watched,
-            accepted=[one_line(note.message) for note in notes if note.accepted],
-            unmatched=[one_line(note.message) for note in diagnosis.notes if note in unmatched],
-            gaps=[] if watched else [one_line(gap.message) for gap in diagnosis.gaps],
+            accepted=[self._line(note.message) for note in notes if note.accepted],
+            unmatched=[self._line(note.message) for note in diagnosis.notes if note in unmatched],
+            gaps=[] if watched else [self._line(gap.message) for gap in diagnosis.gaps],
         )
         if limit is not None and (self.suite.stopped or self.suite.has_new_trouble):
-            result["unsupported"] = one_line(f"{limit.message}; {limit.help}")
+            result["unsupported"] = self._line(f"{limit.message}; {limit.help}")
         if failed and (self.suite.stopped or not skipped):  # ranks may skip a test by an exit code, as torch's do
             diagnosis = replace(diagnosis, notes=notes)
             try:
                 kept = f"the recording and report.html are in {self.suite.keep(diagnosis)}"
             except OSError as error:
                 kept = f"the recording could not be kept: {error}"
-            result["failure"] = f"{terminal.text(diagnosis)}\n{one_line(kept)}"
-            result["commands"], result["summary"] = github.commands(diagnosis), github.summary(diagnosis)
+            shown = self.audience.shown(diagnosis)
+            result["failure"] = f"{terminal.text(shown)}\n{self._line(kept)}"
+            result["commands"], result["summary"] = github.commands(shown), github.summary(shown)
         return result
+
+    def _line(self, text: str) -> str:
+        return one_line(self.audience.line(text))
 
 
 class _Console:
+    def __init__(self, audience: Audience) -> None:
+        self.audience = audience
+
     def say(self, line: str) -> None:
-        print(f"hangdoctor: {one_line(line)}", file=sys.stderr, flush=True)
+        print(f"hangdoctor: {one_line(self.audience.line(line))}", file=sys.stderr, flush=True)
 
     def report(self, diagnosis: Diagnosis, *, stall: bool) -> None:
         """The whole report becomes the test's failure, if the deadlock stands."""
+        self.audience.learn_names(diagnosis)
         self.say(": ".join(headline(diagnosis)))
 
 
@@ -135,7 +147,8 @@ def _variables(run: rundir.Run, settings: Settings) -> dict[str, str | None]:
 
 
 def main(connection: Connection, runner: psutil.Process) -> None:
-    _, settings = connection.recv()
+    _, settings, redact = connection.recv()
+    audience = Audience(public=redact)
     with contextlib.ExitStack() as stack:
         try:
             run = rundir.create(settings.dir)
@@ -149,10 +162,10 @@ def main(connection: Connection, runner: psutil.Process) -> None:
             advice = "pass a `--hangdoctor-dir` that can be written"
             connection.send(HangdoctorError(f"cannot record: {error}", help=advice))
             return
-        suite = Suite(run, settings, collector, _Console(), runner)
+        suite = Suite(run, settings, collector, _Console(audience), runner)
         connection.send((str(run.probe), _variables(run, settings)))
         try:
-            Sidecar(connection, suite).serve()
+            Sidecar(connection, suite, audience).serve()
         except (EOFError, ConnectionError):  # pytest was killed, and nobody else knows of its ranks
             suite.end_ranks()
         except Exception as error:

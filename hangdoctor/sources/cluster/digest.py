@@ -1,17 +1,23 @@
 """A digest is a node's excerpt, printed as Base64 lines, so that the console alone is enough to diagnose the job.
 
-Each line stands alone, so prefixes and interleaving do no harm.
+Each line stands alone, so prefixes and interleaving do no harm. Consoles are widely read, so credentials are
+masked. The excerpts that nodes hand each other are not: their store keys must equal those in the leader's own logs.
 """
 
 from __future__ import annotations
 
 import base64
+import json
 import re
 import zlib
 from collections.abc import Iterable, Iterator
 
+from msgspec.structs import replace
+
 from hangdoctor.model.cluster import NodeExcerpt
+from hangdoctor.model.credentials import mask, mask_source
 from hangdoctor.model.diagnosis import Gap
+from hangdoctor.probe import wire
 from hangdoctor.sources.cluster import codec
 
 MOST_BYTES = 48 << 10
@@ -24,10 +30,28 @@ _LONGEST_LINE = 900
 
 
 def lines(packed: bytes) -> list[str]:
+    """The digest of a packed excerpt."""
+    if (excerpt := codec.unpack(NodeExcerpt, packed)) is None:
+        return []
+    packed = codec.pack(_masked(excerpt))
     parts = [packed[start : start + LINE_BYTES] for start in range(0, len(packed), LINE_BYTES)]
     texts = [base64.urlsafe_b64encode(part).rstrip(b"=") for part in parts]
     lead = f"{_MARK.decode()} {codec.VERSION} {zlib.crc32(packed):08x}"
     return [f"{lead} {n}/{len(texts)} {text.decode()} {zlib.crc32(text):08x}" for n, text in enumerate(texts, 1)]
+
+
+def _masked(excerpt: NodeExcerpt) -> NodeExcerpt:
+    texts = tuple(wire.encode(_masked_json(json.loads(text))).decode() for text in excerpt.texts)
+    sources = tuple((mask(file), mask_source(text)) for file, text in excerpt.sources)
+    return replace(excerpt, texts=texts, sources=sources, store=excerpt.store and mask(excerpt.store))
+
+
+def _masked_json(value: object) -> object:
+    if isinstance(value, dict):
+        return {name: _masked_json(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_masked_json(each) for each in value]
+    return mask(value) if isinstance(value, str) else value
 
 
 class Digests:
