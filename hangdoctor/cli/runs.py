@@ -16,11 +16,12 @@ def runs(
     from hangdoctor import config
     from hangdoctor.report import runs as report
     from hangdoctor.report.escape import one_line
+    from hangdoctor.report.masking import masked
     from hangdoctor.watch.run_folders import places
     from hangdoctor.watch.runs import list_runs
 
     folder = config.load("run", dir=dir).settings.dir
-    found = list_runs(folder)
+    found = masked(list_runs(folder))
     json_output.save(json, report.as_json(found))
     if json == "-":
         json_output.show(report.as_json(found))

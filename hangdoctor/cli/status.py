@@ -15,6 +15,7 @@ from hangdoctor.cli import json_output, options
 from hangdoctor.errors import UsageError
 
 if TYPE_CHECKING:
+    from hangdoctor.report.audience import Audience
     from hangdoctor.rundir import Run
 
 REFRESH_S = 1.0
@@ -27,29 +28,32 @@ def status(
     dir: options.DirToRead = None,
     watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date until the job ends, or Ctrl-C.")] = False,
     json: json_output.Json = None,
+    redact: options.Redact = False,
 ) -> None:
     """Show whether a job is moving, how fast, and who waits for whom. It never disturbs the job."""
     from rich.console import Console
 
     from hangdoctor import config
     from hangdoctor.report import status as report
+    from hangdoctor.report.audience import Audience
     from hangdoctor.watch import status as source
 
     if watch and json is not None:
         raise UsageError("`--watch` draws a screen, and cannot write JSON", help="call `status --json` in a loop")
     gc.set_threshold(200_000)
-    chosen = source.find(run, config.load("run", dir=dir).settings.dir)
+    stored = config.load("run", dir=dir, redact=redact)
+    chosen, audience = source.find(run, stored.settings.dir), Audience(public=stored.redact)
     console = Console(highlight=False)
     if watch and console.is_terminal and not console.is_dumb_terminal:
-        _keep_live(chosen)
-    now = source.of(chosen)
+        _keep_live(chosen, audience)
+    now = audience.shown(source.of(chosen))
     json_output.save(json, report.as_json(now))
     with console.capture() as screen:
         console.print(report.render(now, console.width), soft_wrap=True)
     json_output.show(report.as_json(now) if json == "-" else screen.get())
 
 
-def _keep_live(run: Run) -> None:
+def _keep_live(run: Run, audience: Audience) -> None:
     """On the terminal's other screen, so that only the last status stays in its history."""
     from rich.console import Console
 
@@ -61,7 +65,7 @@ def _keep_live(run: Run) -> None:
     with contextlib.suppress(KeyboardInterrupt), console.screen() as screen:
         while True:
             began_s = time.monotonic()
-            now = source.of(run)
+            now = audience.shown(source.of(run))
             if now.state is JobState.ENDED:
                 return
             screen.update(report.render(now, console.width, console.height))

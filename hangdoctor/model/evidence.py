@@ -29,7 +29,9 @@ MARK = np.dtype(
 # `trace` is a `Trace`, or None where its definition was lost. It ends at the next call.
 TRACE = np.dtype([("id", "i8"), ("trace", "O")])
 # A wait that the probe has timed. On a GPU, `began_us` holds the low 32 bits of that GPU's clock.
-TIMED_WAIT = np.dtype([("call", "i8"), ("began_us", "i8"), ("took_us", "i8"), ("on_gpu", "?"), ("after_pause", "?")])
+TIMED_WAIT = np.dtype(
+    [("call", "i8"), ("began_us", "i8"), ("took_us", "i8"), ("on_gpu", "?"), ("after_pause", "?"), ("host_ahead", "?")]
+)
 
 
 class CallFlag(IntFlag):

@@ -18,7 +18,7 @@ class JobState(str, Enum):
     UNKNOWN = "unknown"
 
 
-class RankState(str, Enum):
+class RankPhase(str, Enum):
     STARTING = "starting"  # it has made no call yet
     RUNNING = "running"
     EXITED = "exited"
@@ -32,6 +32,7 @@ class Stretch(Struct, frozen=True):
     after: Label
     before: Label
     seconds: bytes  # float32, for each step
+    with_host: bytes = b""  # likewise, as in `RankSteps`
 
 
 class RankSteps(Struct, frozen=True, kw_only=True):
@@ -47,10 +48,13 @@ class RankSteps(Struct, frozen=True, kw_only=True):
     began_ns: bytes  # int64
     step_s: bytes  # float32
     work_s: bytes  # float32: the part of the step outside waits; NaN where its waits were not timed
+    # Only where calls are queued:
+    with_host_s: bytes = b""  # float32: the same, with the host's work that ran while its GPU waited
+    gpu_bound: bytes = b""  # bool: the host was ahead of the GPU for most of the work
     stretches: tuple[Stretch, ...] = ()  # the longest few
 
 
-class Channel(Struct, frozen=True, array_like=True):
+class ChannelPosition(Struct, frozen=True, array_like=True):
     """A numbered sequence of calls: a group's collectives, or the messages from one rank to another."""
 
     key: int  # the same on all its ranks
@@ -62,12 +66,12 @@ class RankStatus(Struct, frozen=True, kw_only=True):
     rank: int
     host: str | None
     pid: int | None
-    state: RankState
+    state: RankPhase
     active_ns: int  # when it last communicated
     utc_offset_s: int | None
     where: Label  # its ranks are left empty, so that equal places compare equal
     waits: bool = False  # in a call, or for other ranks to start
-    channels: tuple[Channel, ...] = ()
+    channels: tuple[ChannelPosition, ...] = ()
 
 
 class StepTime(Struct, frozen=True):

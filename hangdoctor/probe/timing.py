@@ -62,6 +62,7 @@ class GpuTimer:
             if stream_id not in self._streams:
                 self._streams[stream_id] = torch_compat.torch().cuda.current_stream(self.device)
             stream = self._streams[stream_id]
+            self._flags = self._flags & wire.AFTER_PAUSE | (wire.HOST_AHEAD if self._unread else 0)
             return self._event_on(stream), stream
         except Exception as error:
             self._give_up(error)

@@ -23,7 +23,7 @@ CALL, RETURNED, REJECTED, WAITING, WAITED, WAIT_FAILED, POLLED, FUTURE_TAKEN, DR
 SYNCHRONIZED, ENDING_BATCH, ENDED_BATCH, TRACE = range(11, 15)
 AFTER, HOST_STOP = 15, 16  # only the stand-in GPUs of `rehearse` write these
 DDP_WAITED, GPU_WAITED = 17, 18
-AFTER_PAUSE = 1  # a flag of GPU_WAITED
+AFTER_PAUSE, HOST_AHEAD = 1, 2  # the flags of GPU_WAITED
 BATCHED, OPENS_BATCH, CAPTURED, INTERNAL = 1, 2, 4, 8
 POINTS_OF_CODE = ("line", "enter", "leave")  # the other points of a trace are steps of training
 

@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 class Audience:
-    """A host has one stand-in in all that this returns. It imports late, so that no job waits for it to start."""
+    """A host has one alias in all that this returns. It imports late, so that no job waits for it to start."""
 
     def __init__(self, *, public: bool) -> None:
         self.public = public

@@ -19,7 +19,7 @@ _IDENTIFIERS = ("op", "state", "package", "function", "accident")  # fields that
 _OUR_WORDS = ("node", "host", "rank", "job", "worker", "store")  # these stay in sentences, likewise
 
 _IN_PATH = r"""[^\s"'`()\[\]{}<>,;:=|]"""
-# One pass, so that no stand-in is taken for a name.
+# One pass, so that no alias is taken for a name.
 _PART = re.compile(
     rf"""(?P<url>\b[a-z][a-z0-9+]{{0,15}}://(?:\[[\w:.%]{{1,60}}\])?[^\s"'`()\[\]<>,;]*(?<![.:]))
     | (?P<quoted>(?<=['"])~?/[^'"\n:]{{1,400}}(?=['"]))
@@ -52,14 +52,14 @@ _ASSERTION = re.compile(r" at `assert\b[^`]*`")
 
 
 class Redactor:
-    """Stand-ins are numbered in the order in which they are first needed."""
+    """Aliases are numbered in the order in which they are first needed."""
 
     def __init__(self) -> None:
         self._hosts: dict[str, str] = {}  # each spelling, in lower case, and the name that it stands for
         self._files: set[str] = set()  # without their folders
         self._packages: set[str] = set()
         self._odd_folders: set[str] = set()  # those that would not pass for one word of a sentence, or for a path
-        self._stand_ins: dict[str, dict[str, str]] = {"host": {}, "address": {}, "path": {}}
+        self._aliases: dict[str, dict[str, str]] = {"host": {}, "address": {}, "path": {}}
         self._add_host(socket.gethostname())
 
     def redacted(self, tree: T) -> T:
@@ -133,7 +133,7 @@ class Redactor:
         return f"{parts['scheme']}{host and self._host(host)}{parts['port'] or ''}{shown}"
 
     def _path(self, path: str, *, is_file: bool = False) -> str:
-        """A file's own name, or a library's file from its package on. What may be a folder gets a stand-in."""
+        """A file's own name, or a library's file from its package on. What may be a folder gets an alias."""
         if _PUBLIC_PATH.fullmatch(path):
             return path
         name = path.replace("\\", "/").rpartition("/")[2]
@@ -144,7 +144,7 @@ class Redactor:
                 return path
             in_torch = _TORCH.search(path)
             return path[in_torch.start() :] if in_torch else self._names(name)
-        return self._stand_in("path", path.rstrip("/"))
+        return self._alias("path", path.rstrip("/"))
 
     def _names(self, word: str) -> str:
         """Hosts and addresses may be parts of a word, as in `dmesg-gpu7.txt`."""
@@ -168,16 +168,16 @@ class Redactor:
         if _is_address(host):
             return self._address(host)
         self._add_host(host)
-        return self._stand_in("host", self._hosts[host.lower()]) if host.lower() in self._hosts else host
+        return self._alias("host", self._hosts[host.lower()]) if host.lower() in self._hosts else host
 
     def _address(self, text: str) -> str:
         """A loopback address stays: it gives nothing away, and is often the fault."""
         address = ipaddress.ip_address(text)
         address = getattr(address, "ipv4_mapped", None) or address
-        return text if address.is_loopback or address.is_unspecified else self._stand_in("address", str(address))
+        return text if address.is_loopback or address.is_unspecified else self._alias("address", str(address))
 
-    def _stand_in(self, kind: str, name: str) -> str:
-        known = self._stand_ins[kind]
+    def _alias(self, kind: str, name: str) -> str:
+        known = self._aliases[kind]
         return known.setdefault(name, f"{kind}-{len(known) + 1}")
 
 

@@ -17,7 +17,7 @@ from msgspec import structs
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.pace import node_status
 from hangdoctor.model.diagnosis import Label
-from hangdoctor.model.status import NodeStatus, RankState, RankStatus
+from hangdoctor.model.status import NodeStatus, RankPhase, RankStatus
 from hangdoctor.rundir import Run
 from hangdoctor.sources.recording import outline
 from hangdoctor.sources.recording.tail import TailReader
@@ -61,7 +61,7 @@ def _of_some(run: Run, events: int, logs: Sequence[Path]) -> tuple[int, NodeStat
 
 def gone(rank: RankStatus) -> RankStatus:
     """Of a rank whose process no longer exists, though its log does not say so."""
-    if rank.state not in (RankState.STARTING, RankState.RUNNING):
+    if rank.state not in (RankPhase.STARTING, RankPhase.RUNNING):
         return rank
     where: Label = replace(rank.where, text=f"gone; last seen {rank.where.text}")
-    return structs.replace(rank, state=RankState.FAILED, where=where)
+    return structs.replace(rank, state=RankPhase.FAILED, where=where)

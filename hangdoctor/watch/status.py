@@ -16,7 +16,7 @@ from hangdoctor.analysis.pace import job_status, node_status, step_time, straggl
 from hangdoctor.errors import EvidenceError
 from hangdoctor.model.diagnosis import Ending, Gap, Job, Straggler
 from hangdoctor.model.ranks import named
-from hangdoctor.model.status import JobState, JobStatus, NodeStatus, RankState, RankStatus, SavedStatus, StepTime
+from hangdoctor.model.status import JobState, JobStatus, NodeStatus, RankPhase, RankStatus, SavedStatus, StepTime
 from hangdoctor.model.times import length_text, time_of_day
 from hangdoctor.rundir import Run
 from hangdoctor.sources import saved_status
@@ -135,7 +135,7 @@ def _view(run: Run) -> _NodeView:
     salvage()
     status, supervisor = log_status.of(run), liveness.supervisor_of(run)
     answers = [
-        rank.state in (RankState.STARTING, RankState.RUNNING)
+        rank.state in (RankPhase.STARTING, RankPhase.RUNNING)
         and not has_ended
         and liveness.is_alive(rank.host, rank.pid, rank.active_ns, supervisor)
         for rank in status.ranks
@@ -153,7 +153,7 @@ def _idle_s(everyone: Sequence[NodeStatus], watching: SavedStatus | None) -> flo
     now_ns, idle_s = time.time_ns(), []
     for node in (each for each in everyone if each.ranks):
         then_s = max(node.written_ns - max(rank.active_ns for rank in node.ranks), 0) / 1e9
-        is_over = all(rank.state in (RankState.EXITED, RankState.FAILED) for rank in node.ranks)
+        is_over = all(rank.state in (RankPhase.EXITED, RankPhase.FAILED) for rank in node.ranks)
         age_s = max(now_ns - node.written_ns, 0) / 1e9
         idle_s.append(then_s + age_s if then_s >= 1 or is_over or age_s > FRESH_S else then_s)
     return max(min(idle_s, default=0), watching.waited_s if watching else 0)
@@ -171,8 +171,8 @@ def _state(
     is_alive = any(view.alive for view in views)
     if watching and (watching.deadlocked or watching.reported):
         return JobState.STALLED
-    live = [rank for rank in ranks if rank.state in (RankState.STARTING, RankState.RUNNING)]
-    if all(rank.state is RankState.STARTING for rank in ranks):
+    live = [rank for rank in ranks if rank.state in (RankPhase.STARTING, RankPhase.RUNNING)]
+    if all(rank.state is RankPhase.STARTING for rank in ranks):
         if not is_alive and (not ranks or idle_s > LATEST_S):
             return JobState.UNKNOWN if ranks or liveness.supervisor_of(views[0].run) else JobState.STARTING
         return JobState.STALLED if idle_s > LATEST_S and any(rank.waits for rank in ranks) else JobState.STARTING

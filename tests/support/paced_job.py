@@ -17,6 +17,7 @@ parser.add_argument("--unit", type=float, default=0.02, help="seconds of each la
 parser.add_argument("--slow", type=int, default=-1, help="the rank that is 20 percent slower")
 parser.add_argument("--slow-from", type=int, default=0)
 parser.add_argument("--no-optimizer", action="store_true")
+parser.add_argument("--sync", choices=["never", "step", "layer"], default="never", help="when the host reads a value")
 options = parser.parse_args()
 
 device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if options.nccl else torch.device("cpu")
@@ -49,6 +50,8 @@ def layers():
     for _ in range(2):
         work(options.unit * (1 + stage / 2))  # the last stage has more to do
         dist.all_reduce(activations, group=tensor_group)
+        if options.sync == "layer":
+            activations[0].item()
 
 
 data_group, tensor_group = group_along(1), group_along(2)
@@ -70,6 +73,8 @@ for step in range(options.steps):
     dist.all_reduce(weight.grad, group=data_group)
     if optimizer:
         optimizer.step()
+    if options.sync == "step":
+        activations[0].item()
     if rank == 0 and step % 10 == 9:  # a checkpoint
         time.sleep(15 * options.unit)
 dist.barrier()

@@ -162,7 +162,7 @@ def test_redact_as_a_variable_reaches_into_quoted_lines(tmp_path):
         ("rank 1 dies of `AssertionError` at `assert loss < limit`", "rank 1 dies of `AssertionError`"),
     ],
 )
-def test_redact_puts_stand_ins_into_sentences(said, shown):
+def test_redact_puts_aliases_into_sentences(said, shown):
     assert Audience(public=True).line(said) == shown
 
 
@@ -180,7 +180,7 @@ def test_redact_leaves_other_sentences_alone(said):
     assert Audience(public=True).line(said) == said
 
 
-def test_a_host_has_one_stand_in_in_every_field_and_in_later_lines():
+def test_a_host_has_one_alias_in_every_field_and_in_later_lines():
     began, audience = datetime(2027, 1, 1), Audience(public=True)
     call = Label((1,), "barrier", stack=Stack((Frame("/home/alice/train.py", 3, "train"),)))
     slow = Straggler(ranks=(1,), hosts=("train",), delay_s=1, share=0.5, since=began, between=(call,))

@@ -31,6 +31,7 @@ TIMES = {
     "gpu_began_us": "u4",  # a stream's wait, by the low bits of its GPU's clock
     "gpu_wait_s": "f4",
     "after_pause": "?",  # some waits before that one were not timed
+    "host_ahead": "?",  # the host queued it before the previous one had ended
 }
 MESSAGE, UNPAIRED = -1, -2
 
@@ -114,6 +115,7 @@ class History:
         at, gpu = rows[known & waits["on_gpu"]], waits[known & waits["on_gpu"]]
         self["gpu_began_us"][at], self["gpu_wait_s"][at] = gpu["began_us"], gpu["took_us"] / 1e6
         self["after_pause"][at[gpu["after_pause"]]] = True
+        self["host_ahead"][at] = gpu["host_ahead"]
         at, host = rows[known & ~waits["on_gpu"]], waits[known & ~waits["on_gpu"]]
         began_s = (host["began_us"] * 1000 - self["entered_ns"][at]) / 1e9
         self["wait_began_s"][at], self["wait_ended_s"][at] = began_s, began_s + host["took_us"] / 1e6

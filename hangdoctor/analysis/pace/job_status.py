@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from hangdoctor.model.diagnosis import Label
 from hangdoctor.model.grouping import group_by
-from hangdoctor.model.status import Awaiting, NodeStatus, RankState, RankStatus
+from hangdoctor.model.status import Awaiting, NodeStatus, RankPhase, RankStatus
 
 
 def places(ranks: Sequence[RankStatus]) -> tuple[Label, ...]:
@@ -42,14 +42,14 @@ def _direct_waits(nodes: Sequence[NodeStatus], ranks: dict[int, RankStatus]) -> 
                 known = (each for each in members.get(key) or ranks if _tells_position(ranks.get(each)))
                 behind[key, position] = frozenset(each for each in known if reached[each].get(key, 0) < position)
             on += [behind[key, position]] if behind[key, position] else []
-        if own.state is RankState.STARTING and own.waits and unknown:
+        if own.state is RankPhase.STARTING and own.waits and unknown:
             on.append(unknown)
         if on:
             yield rank, on[0] if len(on) == 1 else frozenset().union(*on)
 
 
 def _tells_position(rank: RankStatus | None) -> bool:
-    return rank is not None and (bool(rank.channels) or rank.state is RankState.STARTING)
+    return rank is not None and (bool(rank.channels) or rank.state is RankPhase.STARTING)
 
 
 def _followed(first: frozenset[int], direct: dict[int, frozenset[int]]) -> frozenset[int]:

@@ -18,7 +18,7 @@ from hangdoctor.analysis.pace import steps
 from hangdoctor.analysis.summary import nodes
 from hangdoctor.model.diagnosis import Label
 from hangdoctor.model.ops import SEND
-from hangdoctor.model.status import Channel, NodeStatus, RankState, RankStatus, RankSteps
+from hangdoctor.model.status import ChannelPosition, NodeStatus, RankPhase, RankStatus, RankSteps
 
 MOST_AHEAD = 1024  # calls by which a host can lead its GPU
 Members = dict[int, tuple[int, ...]]
@@ -47,7 +47,7 @@ def of(replay: Replay, run: str, now_ns: int, *, with_channels: bool) -> NodeSta
 
 def _rank(context: CheckContext, membership: Membership, members: Members | None) -> RankStatus:
     process, started = membership.process, membership.process.started
-    state = RankState.RUNNING if process.history.total else RankState.STARTING
+    state = RankPhase.RUNNING if process.history.total else RankPhase.STARTING
     open_call, making = _open_call(process), [each for each in process.memberships.values() if each.opened is None]
     if (process.gone or process.exiting or process.crash) and not process.stopped:
         state, where = _ending(process)
@@ -65,21 +65,21 @@ def _rank(context: CheckContext, membership: Membership, members: Members | None
         utc_offset_s=process.utc_offset_s,
         where=where,
         waits=bool(open_call or making),
-        channels=() if members is None else _channels(process, open_call, members, state is RankState.RUNNING),
+        channels=() if members is None else _channels(process, open_call, members, state is RankPhase.RUNNING),
     )
 
 
-def _ending(process: Process) -> tuple[RankState, Label]:
+def _ending(process: Process) -> tuple[RankPhase, Label]:
     ended, exiting = process.ended, process.exiting
     if process.crash:
-        return RankState.FAILED, Label((), f"raised {process.crash.type}", stack=steps.innermost(process.crash.stack))
+        return RankPhase.FAILED, Label((), f"raised {process.crash.type}", stack=steps.innermost(process.crash.stack))
     if ended and ended.signal:
-        return RankState.FAILED, Label((), f"killed by {ended.signal}")
+        return RankPhase.FAILED, Label((), f"killed by {ended.signal}")
     code = ended.code if ended and ended.code is not None else exiting and (exiting.code or 0)
     if code is None:
-        return RankState.FAILED, Label((), "gone without a word")
+        return RankPhase.FAILED, Label((), "gone without a word")
     text = f"exited with code {code}" if code else "exited" if ended else "exiting"
-    return RankState.FAILED if code else RankState.EXITED, Label((), text)
+    return RankPhase.FAILED if code else RankPhase.EXITED, Label((), text)
 
 
 def _open_call(process: Process) -> Call | None:
@@ -107,7 +107,7 @@ def _outside_calls(context: CheckContext, process: Process) -> Label:
     return _at_call("after", newest[0]) if newest else Label((), "before its first call")
 
 
-def _channels(process: Process, open_call: Call | None, members: Members, alive: bool) -> tuple[Channel, ...]:
+def _channels(process: Process, open_call: Call | None, members: Members, alive: bool) -> tuple[ChannelPosition, ...]:
     history = process.history
     rows = np.flatnonzero(~history.having(State.REJECTED))[::-1]
     sites = history["site"][rows].tolist()
@@ -116,7 +116,7 @@ def _channels(process: Process, open_call: Call | None, members: Members, alive:
     for place in np.sort(firsts).tolist():
         own = sites[place].signature
         newest.setdefault((own.group, own.sequence, own.is_p2p and own.op, own.peer), place)
-    found: dict[int, Channel] = {}
+    found: dict[int, ChannelPosition] = {}
     for place in newest.values():
         if (call := process.call_at(int(rows[place]))) is None:
             continue
@@ -127,7 +127,7 @@ def _channels(process: Process, open_call: Call | None, members: Members, alive:
         elif alive and call.is_awaited and not completion.is_done(call):
             unseen = place == 0 and call.wait_is_unobservable and not history["wait_ended_s"][rows[0]]
             waits_at = call.index if unseen or (call.rules.queued and place < MOST_AHEAD) else 0
-        found[key] = Channel(key, call.index, waits_at)
+        found[key] = ChannelPosition(key, call.index, waits_at)
         if waits_at:
             members[key] = ranks
     return tuple(found.values())

@@ -20,6 +20,8 @@ class AlikeRanks:
     places: Table  # of that step in the rank's own arrays
     step_s: Table
     work_s: Table
+    with_host_s: Table
+    gpu_bound: Table
 
 
 def is_sound(steps: RankSteps) -> bool:
@@ -27,7 +29,8 @@ def is_sound(steps: RankSteps) -> bool:
     size = len(steps.work_s)
     halves = (steps.step_s, *(stretch.seconds for stretch in steps.stretches))
     fits = len(steps.positions) == len(steps.began_ns) == 2 * size and all(len(each) == size for each in halves)
-    return size > 0 and size % 4 == 0 and fits
+    optional = (steps.with_host_s, steps.gpu_bound * 4, *(stretch.with_host for stretch in steps.stretches))
+    return size > 0 and size % 4 == 0 and fits and all(len(each) in (0, size) for each in optional)
 
 
 def seconds(packed: bytes) -> Table:
@@ -75,6 +78,15 @@ def _lined_up(ranks: list[RankSteps]) -> AlikeRanks:
     values, counts = np.unique(np.concatenate([np.unique(each) for each in positions]), return_counts=True)
     shared = values[counts == len(ranks)]
     places = np.array([each.searchsorted(shared).clip(0, len(each) - 1) for each in positions])
-    step_s = np.array([seconds(each.step_s)[at] for each, at in zip(ranks, places, strict=True)], np.float64)
-    work_s = np.array([seconds(each.work_s)[at] for each, at in zip(ranks, places, strict=True)], np.float64)
-    return AlikeRanks(ranks, places, step_s, work_s)
+
+    def table(rows: Iterable[Table], dtype: type = np.float64) -> Table:
+        return np.array([row[at] for row, at in zip(rows, places, strict=True)], dtype)
+
+    return AlikeRanks(
+        ranks,
+        places,
+        table(seconds(each.step_s) for each in ranks),
+        table(seconds(each.work_s) for each in ranks),
+        table(seconds(each.with_host_s or each.work_s) for each in ranks),
+        table((np.frombuffer(each.gpu_bound or bytes(len(each.work_s) // 4), "u1") for each in ranks), bool),
+    )

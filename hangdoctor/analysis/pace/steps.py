@@ -54,7 +54,7 @@ def of(process: Process, rank: int, most: int) -> RankSteps | None:
     positions[steps[at_anchor]] = history["index"][rows[at_anchor]]
 
     queued = np.array([bool(call and call.rules.queued) for call in examples])[codes]
-    times = timeline.of(process, rows, steps, count, queued)
+    times = timeline.of(process, rows, codes, steps, count, queued)
     timed = ~np.isnan(times.work_s)
     kept = np.flatnonzero((positions > 0) & (timed if timed.any() else True))[-most:]
     return RankSteps(
@@ -64,11 +64,13 @@ def of(process: Process, rank: int, most: int) -> RankSteps | None:
         sites=tuple(sorted(set(keys.values()))),
         anchor=keys[anchor],
         message_peers=tuple(sorted({call.peer for call in calls.values() if call.peer is not None})),
-        positions=positions[kept].astype("<i8").tobytes(),
+        positions=_packed(positions, kept, "<i8"),
         began_ns=history["entered_ns"][rows[starts[kept]]].astype("<i8").tobytes(),
-        step_s=times.step_s[kept].astype("<f4").tobytes(),
-        work_s=times.work_s[kept].astype("<f4").tobytes(),
-        stretches=_stretches(times, codes, examples, count, kept),
+        step_s=_packed(times.step_s, kept),
+        work_s=_packed(times.work_s, kept),
+        with_host_s=_packed(times.with_host_s, kept),
+        gpu_bound=_packed(times.gpu_bound, kept, "?"),
+        stretches=_stretches(times.gaps, codes, examples, count, kept),
     )
 
 
@@ -169,18 +171,25 @@ def _is_occasional(call: Call) -> bool:
 
 
 def _stretches(
-    times: timeline.StepTimes, codes: Table, examples: list[Call | None], count: int, kept: Table
+    gaps: timeline.Gaps, codes: Table, examples: list[Call | None], count: int, kept: Table
 ) -> tuple[Stretch, ...]:
-    if not len(times.gap_s):
+    if not len(gaps.seconds):
         return ()
-    pairs, inverse = np.unique(codes[times.after] * len(examples) + codes[times.before], return_inverse=True)
-    longest = np.argsort(-np.bincount(inverse, np.nan_to_num(times.gap_s)), kind="stable")[:MOST_STRETCHES]
+    pairs, inverse = np.unique(codes[gaps.after] * len(examples) + codes[gaps.before], return_inverse=True)
+    lengths_s = gaps.seconds if gaps.with_host_s is None else gaps.seconds + gaps.with_host_s
+    longest = np.argsort(-np.bincount(inverse, np.nan_to_num(lengths_s)), kind="stable")[:MOST_STRETCHES]
     found = []
     for pair in longest.tolist():
         after, before = (examples[code] for code in divmod(int(pairs[pair]), len(examples)))
         if after and before:
-            seconds = np.bincount(times.gap_step, times.gap_s * (inverse == pair), count)[kept].astype("<f4")
-            found.append(
-                Stretch(site_key(after) * 3 + site_key(before), label(after), label(before), seconds.tobytes())
+            seconds, with_host = (
+                _packed(None if each is None else np.bincount(gaps.step, each * (inverse == pair), count), kept)
+                for each in (gaps.seconds, gaps.with_host_s)
             )
+            key = site_key(after) * 3 + site_key(before)
+            found.append(Stretch(key, label(after), label(before), seconds, with_host))
     return tuple(found)
+
+
+def _packed(by_step: Table | None, kept: Table, dtype: str = "<f4") -> bytes:
+    return b"" if by_step is None else by_step[kept].astype(dtype).tobytes()

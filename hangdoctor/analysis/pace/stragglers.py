@@ -59,8 +59,8 @@ def continued(earlier: Sequence[Straggler], newer: Sequence[Straggler]) -> list[
 def _among(alike: AlikeRanks, needed: float) -> Iterator[Straggler]:
     if alike.work_s.shape[1] < needed:
         return
-    usual_s = _median_of_others(alike.work_s)
-    delay_s, waits_s = alike.work_s - usual_s, alike.step_s - alike.work_s
+    delay_s, waits_s = _delays(alike), alike.step_s - alike.work_s
+    usual_s = alike.work_s - delay_s
     step_s = np.median(alike.step_s, axis=0)
     late = delay_s > np.maximum(SHARE_OF_WORK * usual_s, np.maximum(SHARE_OF_STEP * step_s, LEAST_DELAY_S))
     totals = np.pad(np.where(late, 1, ON_TIME).cumsum(axis=1), ((0, 0), (1, 0)))
@@ -88,6 +88,14 @@ def _among(alike: AlikeRanks, needed: float) -> Iterator[Straggler]:
         )
 
 
+def _delays(alike: AlikeRanks) -> Table:
+    """A host that its GPU waits for may merely have fallen behind once. It is late only by what it works longer."""
+    delay_s = alike.work_s - _median_of_others(alike.work_s)
+    return np.where(
+        alike.gpu_bound, delay_s, np.minimum(delay_s, alike.with_host_s - _median_of_others(alike.with_host_s))
+    )
+
+
 def _median_of_others(values: Table) -> Table:
     """For each cell, the median of the rest of its column."""
     order = np.argsort(values, axis=0)
@@ -107,11 +115,13 @@ def _newest_spell(scores: Table, needed: float) -> tuple[slice, bool]:
 
 def _longest_stretch(alike: AlikeRanks, row: int, spell: slice) -> tuple[tuple[Label, ...], float]:
     """The two calls between which the rank loses most, and how much. A stretch that a peer does not list is short."""
+    by_gpu = 2 * alike.gpu_bound[row, spell].sum() > spell.stop - spell.start
 
     def usual_s(at: int) -> dict[int, float]:
         steps, found = alike.places[at, spell], {}
         for stretch in alike.ranks[at].stretches:
-            found[stretch.key] = float(np.median(np.nan_to_num(peers.seconds(stretch.seconds)[steps])))
+            seconds = peers.seconds(stretch.seconds if by_gpu else stretch.with_host or stretch.seconds)
+            found[stretch.key] = float(np.median(np.nan_to_num(seconds[steps])))
         return found
 
     others = [at for at in range(len(alike.ranks)) if at != row]

@@ -1,12 +1,13 @@
 """Lays one rank's waits end to end. What lies between them is its work.
 
 Where calls are queued the host runs ahead, so the waits of the GPU's streams count, by the GPU's clock. Work then
-includes the time for which the GPU idles for want of a kernel, so a slow host shows as a slow GPU does.
+includes the time for which the GPU idles for want of a kernel, so a slow host shows as a slow GPU does. But a host that
+has got ahead works while its GPU waits, and would seem to do nothing. A second measure therefore adds that work.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -14,24 +15,38 @@ from hangdoctor.analysis.matching.history import State
 from hangdoctor.analysis.matching.worlds import Process
 from hangdoctor.model.evidence import CallFlag, Table
 
+OFTEN_AHEAD = 0.25  # of the gaps between one pair of calls
+STEADIER = 0.8
+
 
 def _none() -> Table:
     return np.zeros(0, np.int64)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class StepTimes:
-    step_s: Table
-    work_s: Table  # NaN for a step whose waits are not all known
-    # Each gap between two waits: its length, its step, and the places of the calls that it follows and precedes.
-    gap_s: Table = field(default_factory=_none)
-    gap_step: Table = field(default_factory=_none)
+class Gaps:
+    """Each gap between two waits: its length, its step, and the places of the calls that it follows and precedes."""
+
+    seconds: Table = field(default_factory=_none)
+    step: Table = field(default_factory=_none)
     after: Table = field(default_factory=_none)
     before: Table = field(default_factory=_none)
+    with_host_s: Table | None = None
 
 
-def of(process: Process, rows: Table, steps: Table, count: int, queued: Table) -> StepTimes:
-    """`steps` gives each row's step; those from 0 to `count` - 1 are whole. `queued` says where the host runs ahead."""
+@dataclass(frozen=True, slots=True, eq=False)
+class StepTimes:
+    """`RankSteps` explains the fields."""
+
+    step_s: Table
+    work_s: Table
+    gaps: Gaps = field(default_factory=Gaps)
+    with_host_s: Table | None = None
+    gpu_bound: Table | None = None
+
+
+def of(process: Process, rows: Table, sites: Table, steps: Table, count: int, queued: Table) -> StepTimes:
+    """Each row has a site, a step, and whether the host runs ahead there. Steps 0 to `count` - 1 are whole."""
     history = process.history
     entered_s = (history["entered_ns"][rows] - history["entered_ns"][rows[0]]) / 1e9
     began_s, ended_s = history["wait_began_s"][rows], history["wait_ended_s"][rows]
@@ -46,10 +61,40 @@ def of(process: Process, rows: Table, steps: Table, count: int, queued: Table) -
     if len(timed) < 2 or process.captures:
         return unknown
     on_gpu = _on_gpu(process, rows, timed, steps, count)
+    gaps, ahead = on_gpu.gaps, history["host_ahead"][rows[on_gpu.gaps.before]]
+    host_s = np.maximum((entered_s + began_s)[gaps.before] - (entered_s + began_s)[gaps.after], 0)
+    runs_on = _host_runs_on(gaps, host_s, ahead, sites)
+    with_host_s = np.where(runs_on, np.maximum(host_s, gaps.seconds), gaps.seconds)
     host_waits_s = _by_step(steps, np.where(queued, 0, ended_s - began_s), count)
     work_s = np.maximum(on_gpu.work_s - host_waits_s, 0)
-    step_s = np.where(np.isnan(work_s), on_host.step_s, on_gpu.step_s)
-    return StepTimes(step_s, work_s, on_gpu.gap_s, on_gpu.gap_step, on_gpu.after, on_gpu.before)
+    return StepTimes(
+        np.where(np.isnan(work_s), on_host.step_s, on_gpu.step_s),
+        work_s,
+        replace(gaps, with_host_s=with_host_s),
+        np.maximum(_by_step(gaps.step, with_host_s, count) - host_waits_s, 0),
+        2 * _by_step(gaps.step, gaps.seconds * ahead, count) > on_gpu.work_s,
+    )
+
+
+def _host_runs_on(gaps: Gaps, host_s: Table, ahead: Table, sites: Table) -> Table:
+    """For each gap, whether the host works through the wait before it, and is not held by an `.item()` or the like.
+
+    We do not see those. But a host that is held needs longer after a longer wait, while the GPU's gap stays the same.
+    For one that runs on, it is the other way round.
+    """
+    pairs = sites[gaps.after] * (sites.max() + 1) + sites[gaps.before]
+    order = np.argsort(pairs, kind="stable")
+    runs_on = np.zeros(len(pairs), bool)
+    for same in np.split(order, np.flatnonzero(np.diff(pairs[order])) + 1) if len(order) else ():
+        often_ahead = ahead[same].mean() >= OFTEN_AHEAD
+        runs_on[same] = often_ahead or _spread(host_s[same]) < STEADIER * _spread(gaps.seconds[same])
+    return runs_on
+
+
+def _spread(values: Table) -> float:
+    """Without the tenth that lies furthest out, such as the steps with a checkpoint."""
+    distances = np.sort(np.abs(values - np.median(values)))
+    return float(distances[: len(values) - len(values) // 10 - (len(values) > 4)].mean())
 
 
 def _on_gpu(process: Process, rows: Table, timed: Table, steps: Table, count: int) -> StepTimes:
@@ -72,7 +117,7 @@ def _joined(places: Table, began_s: Table, ended_s: Table, steps: Table, count: 
     gap_s, step = np.maximum(began_s[order][1:] - busy_until_s[:-1], 0), steps[places[1:]]
     whole = (step >= 0) & (step < count)
     step_s, work_s = _by_step(step, np.diff(busy_until_s), count), _by_step(step, gap_s, count)
-    return StepTimes(step_s, work_s, gap_s[whole], step[whole], places[:-1][whole], places[1:][whole])
+    return StepTimes(step_s, work_s, Gaps(gap_s[whole], step[whole], places[:-1][whole], places[1:][whole]))
 
 
 def _by_step(steps: Table, values: Table, count: int) -> Table:

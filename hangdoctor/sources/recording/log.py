@@ -218,6 +218,7 @@ def _timed_waits(events: Table, ids: Table) -> Table | None:
     events, ids, waits = events[chosen], ids[chosen], np.empty(len(chosen), TIMED_WAIT)
     waits["call"], waits["took_us"] = ids - ((ids - events["a"]) & wire.LOW_BITS), events["c"]
     waits["on_gpu"], waits["after_pause"] = events["kind"] == wire.GPU_WAITED, events["flags"] & wire.AFTER_PAUSE
+    waits["host_ahead"] = events["flags"] & wire.HOST_AHEAD
     waits["began_us"] = np.where(waits["on_gpu"], events["b"], events["time_ns"] // 1000 - events["c"])
     return waits
 
