@@ -17,6 +17,7 @@ TENSOR, STAGES = 8, 4
 WORLD, TP, PP, DP = range(4)
 LAYERS = 8
 CALLS_PER_FRAME = 500
+START_NS, EVENT_NS = 1_780_000_000 * 10**9, 10**6
 
 
 def culprit(size):
@@ -67,7 +68,7 @@ def head(writer, rank, size):
             {"type": "opened", "group": group, "backends": [["cpu", "gloo", "ProcessGroupGloo"]], "timeout_s": 1800},
         ]
     for at, fact in enumerate(facts, 1):
-        writer.permanent(wire.encode({"at": at, "time_ns": at, "thread": 0, **fact}))
+        writer.permanent(wire.encode({"at": at, "time_ns": START_NS + at, "thread": 0, **fact}))
 
 
 def segments(calls, steps, last):
@@ -83,7 +84,8 @@ def segments(calls, steps, last):
     channels = [(s["group"], s["op"] if "peer" in s else None, s.get("peer")) for s, _ in calls]
     channel = np.array([channels.index(each) for each in channels])[sequence]
     events = np.zeros((len(sequence), 4), EVENT)
-    events["id"] = events["again"] = events["time_ns"] = 1000 + np.arange(events.size).reshape(events.shape)
+    events["id"] = events["again"] = 1000 + np.arange(events.size).reshape(events.shape)
+    events["time_ns"] = START_NS + events["id"].astype(np.int64) * EVENT_NS
     events["kind"], events["a"] = [wire.CALL, wire.RETURNED, wire.WAITING, wire.WAITED], events["id"][:, :1]
     events["a"][:, 0], events["b"][:, 0] = 100 + 2 * np.array(sequence), 101 + 2 * np.array(sequence)
     for each in set(channel.tolist()):
@@ -110,7 +112,8 @@ def write(folder, size, calls):
             writer.make_room()
             writer.append(frame if writer.defined else definitions + frame)
             writer.defined.add(0)
-        writer.permanent(wire.encode({"type": "stopped", "at": last + 1, "upto": last, "time_ns": last}))
+        stopped = {"type": "stopped", "at": last + 1, "upto": last, "time_ns": START_NS + last * EVENT_NS}
+        writer.permanent(wire.encode(stopped))
         writer.close()
         total += steps * len(step(kind[0])) + 1
     run.save_json("job.json", {"ended": "deadlock", "exit_code": None})

@@ -34,6 +34,19 @@ def growth(folder, pairs):
     return f"CPU for ten times the ranks {ranks / base:.1f}x, for ten times the calls {calls / base:.1f}x"
 
 
+def status(folder, pairs, size=1024):
+    """With no status saved by a supervisor, so that every log is read."""
+    results = []
+    for calls in (200, 2000):
+        run, _ = generated.write(folder / str(calls), size, calls)
+        outputs, wall_s, _, _ = zip(
+            *(spent([*jobs.HANGDOCTOR, "status", str(run.path), "--json"], folder) for _ in range(pairs)), strict=True
+        )
+        assert all(json.loads(output)["ranks"]["seen"] == size for output in outputs)
+        results.append(f"{calls:,} calls each: {spread(wall_s, ' s')}")
+    return f"{size:,} ranks; {'; '.join(results)}"
+
+
 def write_dumps(folder, size):
     """The last rank never enters the last of 2,000 all-reduces. As in torch's dumps, only the frames are shared."""
     frames = [{"name": f"level{n}", "filename": "/job/main.py", "line": n} for n in range(12)]

@@ -97,9 +97,8 @@ def analyze(
         if not diagnosis.findings and any(process.lost_before for process in replay.processes.values()):
             diagnosis = replace(diagnosis, gaps=(*_saved_findings(runs, files.archived), *diagnosis.gaps))
         if recorded and not replay.registry.worlds and (starting := status.while_starting(runs)):
-            diagnosis = replace(
-                diagnosis, gaps=(starting, *(each for each in diagnosis.gaps if each != NOTHING_RECORDED))
-            )
+            others = (each for each in diagnosis.gaps if each != NOTHING_RECORDED)
+            diagnosis = replace(diagnosis, gaps=(starting, *others))
         slow = status.stragglers_of(runs, replay)
     return replace(diagnosis, notes=(*diagnosis.notes, *notes), stragglers=slow)
 

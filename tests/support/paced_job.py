@@ -14,7 +14,8 @@ parser.add_argument("--steps", type=int, default=30)
 parser.add_argument("--work", choices=["host", "gpu", "cpu"], default="host")
 parser.add_argument("--nccl", action="store_true")
 parser.add_argument("--unit", type=float, default=0.02, help="seconds of each layer")
-parser.add_argument("--slow", type=int, default=-1, help="the rank that is 20 percent slower")
+parser.add_argument("--slow", type=int, default=-1, help="the rank that is slower")
+parser.add_argument("--factor", type=float, default=1.2)
 parser.add_argument("--slow-from", type=int, default=0)
 parser.add_argument("--no-optimizer", action="store_true")
 parser.add_argument("--sync", choices=["never", "step", "layer"], default="never", help="when the host reads a value")
@@ -35,7 +36,7 @@ def group_along(axis):
 
 
 def work(seconds):
-    seconds *= 1.2 if rank == options.slow and step >= options.slow_from else 1
+    seconds *= options.factor if rank == options.slow and step >= options.slow_from else 1
     if options.work == "gpu":
         torch.cuda._sleep(int(seconds * 1e9))
     elif options.work == "host":

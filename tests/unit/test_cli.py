@@ -68,7 +68,7 @@ def test_reading_needs_neither_torch_nor_linux(arguments, code):
 def test_log_puts_ranks_side_by_side_and_marks_the_difference():
     shown = jobs.cli("log", "--from", "25", DEMO).stdout.splitlines()
 
-    assert shown[1].split() == ["call", "rank", "0", "ranks", "1-2"]
+    assert shown[1].split() == ["call", "time", "max", "wait", "rank", "0", "ranks", "1-2"]
     assert [line.split()[0] for line in shown[2:]] == ["25", ">"]
 
 

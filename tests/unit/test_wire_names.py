@@ -10,6 +10,7 @@ from enum import EnumMeta
 import msgspec
 
 from hangdoctor.model.cluster import Decision, NodeExcerpt, Status
+from hangdoctor.model.status import NodeStatus
 
 SENT = {
     "status": "answered beat by_folder excerpt left member obeyed order phase vigour",
@@ -17,7 +18,8 @@ SENT = {
     "status.order": "deadlocked excerpt finished go members news round ruling sample stalled thorough",
     "status.phase": "failing finished running",
     "status.vigour": (
-        "all_waiting calls collective_s has_world job_stalled_s mark progress quiet_s sees_progress stalled_s"
+        "all_waiting calls collective_s has_world job_stalled_s mark progress quiet_s ranks_serial "
+        "sees_progress stalled_s"
     ),
     "excerpt": "final job key logs member members round serial sources store tallies texts",
     "excerpt.job": "ended exit_code signalled_ns",
@@ -28,7 +30,7 @@ SENT = {
     "ruling.action": "end restart stop tell",
     "ruling.diagnosis": (
         "calls_seen coverage deadlocked findings gaps job lanes notes observations ranks_expected "
-        "ranks_seen root sources stacks verdict"
+        "ranks_seen root sources stacks stall stragglers verdict"
     ),
     "ruling.diagnosis.coverage": "lines never_ran steps",
     "ruling.diagnosis.coverage.never_ran": "file line text",
@@ -58,7 +60,19 @@ SENT = {
     "ruling.diagnosis.notes": "accepted message",
     "ruling.diagnosis.observations": "citation message",
     "ruling.diagnosis.stacks": "ranks stack state thread",
+    "ruling.diagnosis.stall": "began lasted_s resumed",
+    "ruling.diagnosis.stragglers": "between between_share delay_s hosts plot ranks share since until",
+    "ruling.diagnosis.stragglers.plot": "at_s own_s peers_s",
     "ruling.diagnosis.verdict": "clean fault inconclusive",
+    "ranks": "members ranks root run size steps written_ns",
+    "ranks.ranks": "active_ns channels host pid rank state utc_offset_s waits where",
+    "ranks.ranks.channels": "key reached waits_at",
+    "ranks.ranks.state": "exited failed running starting",
+    "ranks.steps": (
+        "anchor began_ns gpu_bound host message_peers positions rank sites step_s stretches utc_offset_s with_host_s "
+        "work_s"
+    ),
+    "ranks.steps.stretches": "after before key seconds with_host",
 }
 
 
@@ -80,7 +94,7 @@ def names_sent(kind, path, seen):
 
 def sent_today():
     seen = set()
-    packets = {"status": Status, "excerpt": NodeExcerpt, "ruling": Decision}
+    packets = {"status": Status, "excerpt": NodeExcerpt, "ruling": Decision, "ranks": NodeStatus}
     return {path: names for name, kind in packets.items() for path, names in names_sent(kind, name, seen)}
 
 

@@ -175,6 +175,8 @@ def _stretches(
 ) -> tuple[Stretch, ...]:
     if not len(gaps.seconds):
         return ()
+    _, firsts, of_code = np.unique([site_key(call) if call else -1 for call in examples], True, True)
+    codes = firsts[of_code][codes]  # calls that other ranks could not tell apart become one
     pairs, inverse = np.unique(codes[gaps.after] * len(examples) + codes[gaps.before], return_inverse=True)
     lengths_s = gaps.seconds if gaps.with_host_s is None else gaps.seconds + gaps.with_host_s
     longest = np.argsort(-np.bincount(inverse, np.nan_to_num(lengths_s)), kind="stable")[:MOST_STRETCHES]

@@ -25,8 +25,9 @@ def _none() -> Table:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Gaps:
-    """Each gap between two waits: its length, its step, and the places of the calls that it follows and precedes."""
+    """Each gap between two waits, with its step and the places of the calls that it follows and precedes."""
 
+    began_s: Table = field(default_factory=_none)
     seconds: Table = field(default_factory=_none)
     step: Table = field(default_factory=_none)
     after: Table = field(default_factory=_none)
@@ -62,8 +63,9 @@ def of(process: Process, rows: Table, sites: Table, steps: Table, count: int, qu
         return unknown
     on_gpu = _on_gpu(process, rows, timed, steps, count)
     gaps, ahead = on_gpu.gaps, history["host_ahead"][rows[on_gpu.gaps.before]]
-    host_s = np.maximum((entered_s + began_s)[gaps.before] - (entered_s + began_s)[gaps.after], 0)
-    runs_on = _host_runs_on(gaps, host_s, ahead, sites)
+    queued_at_s = entered_s + began_s
+    host_s = np.maximum(queued_at_s[gaps.before] - queued_at_s[gaps.after], 0)
+    runs_on = _host_runs_on(gaps, host_s, queued_at_s[gaps.before] - gaps.began_s, ahead, sites)
     with_host_s = np.where(runs_on, np.maximum(host_s, gaps.seconds), gaps.seconds)
     host_waits_s = _by_step(steps, np.where(queued, 0, ended_s - began_s), count)
     work_s = np.maximum(on_gpu.work_s - host_waits_s, 0)
@@ -76,18 +78,18 @@ def of(process: Process, rows: Table, sites: Table, steps: Table, count: int, qu
     )
 
 
-def _host_runs_on(gaps: Gaps, host_s: Table, ahead: Table, sites: Table) -> Table:
+def _host_runs_on(gaps: Gaps, host_s: Table, after_wait_s: Table, ahead: Table, sites: Table) -> Table:
     """For each gap, whether the host works through the wait before it, and is not held by an `.item()` or the like.
 
-    We do not see those. But a host that is held needs longer after a longer wait, while the GPU's gap stays the same.
-    For one that runs on, it is the other way round.
+    We do not see those. But a host that is held comes to its next call a steady time after the wait has ended, and one
+    that runs on a steady time after its previous call. `after_wait_s` spans two clocks, so only its spread counts.
     """
     pairs = sites[gaps.after] * (sites.max() + 1) + sites[gaps.before]
     order = np.argsort(pairs, kind="stable")
     runs_on = np.zeros(len(pairs), bool)
     for same in np.split(order, np.flatnonzero(np.diff(pairs[order])) + 1) if len(order) else ():
         often_ahead = ahead[same].mean() >= OFTEN_AHEAD
-        runs_on[same] = often_ahead or _spread(host_s[same]) < STEADIER * _spread(gaps.seconds[same])
+        runs_on[same] = often_ahead or _spread(host_s[same]) < STEADIER * _spread(after_wait_s[same])
     return runs_on
 
 
@@ -117,7 +119,9 @@ def _joined(places: Table, began_s: Table, ended_s: Table, steps: Table, count: 
     gap_s, step = np.maximum(began_s[order][1:] - busy_until_s[:-1], 0), steps[places[1:]]
     whole = (step >= 0) & (step < count)
     step_s, work_s = _by_step(step, np.diff(busy_until_s), count), _by_step(step, gap_s, count)
-    return StepTimes(step_s, work_s, Gaps(gap_s[whole], step[whole], places[:-1][whole], places[1:][whole]))
+    return StepTimes(
+        step_s, work_s, Gaps(busy_until_s[:-1][whole], gap_s[whole], step[whole], places[:-1][whole], places[1:][whole])
+    )
 
 
 def _by_step(steps: Table, values: Table, count: int) -> Table:
