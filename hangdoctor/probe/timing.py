@@ -171,7 +171,10 @@ def install(recorder: Recorder, on_gpus: bool) -> DdpWaits:
     # An earlier torch holds the GIL while it records an event, which blocks once the GPU's queue is full.
     timer = recorder.gpu_timer = GpuTimer(recorder, on_gpus and torch_compat.release() >= (2, 5))
     ddp = DdpWaits(recorder, timer)
-    patching.replace(*torch_compat.buffer_broadcast_hook(), ddp.broadcasting)
+    home, public, name = torch_compat.buffer_broadcast_hook()
+    if hasattr(home, name) and getattr(public, name, None) is getattr(home, name):
+        patching.replace(home, name, ddp.broadcasting)
+        setattr(public, name, getattr(home, name))
     for helper in (GpuTimer.begin, GpuTimer.end, GpuTimer.read, DdpWaits._before_buckets):
         torch_compat.hide_from_dynamo(helper)
     return ddp

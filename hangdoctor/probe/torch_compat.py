@@ -114,9 +114,9 @@ def after_backward(callback: Callable[[], None]) -> None:
         torch().autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def buffer_broadcast_hook() -> Tuple[Any, str]:
-    """DDP calls it before a forward pass. It waits for its own calls."""
-    return torch().distributed, "_broadcast_coalesced"
+def buffer_broadcast_hook() -> Tuple[Any, Any, str]:
+    """DDP calls it before a forward pass, and it waits for its own calls. Pickle looks in the first module."""
+    return torch()._C._distributed_c10d, torch().distributed, "_broadcast_coalesced"
 
 
 def compiling_test() -> Callable[[], bool]:

@@ -26,10 +26,12 @@ def test_the_command_works(tmp_path, words):
         '[rank1]:   File "/job/train.py", line 12, in <module>\n'
         "[rank1]: KeyError: 'labels'\n"
     )
+    if words[0] == "status":
+        shutil.copytree(jobs.ROOT / "hangdoctor" / "demos" / "recorded" / "rank0-logs", tmp_path / "hangdoctor")
     done = jobs.cli(*words, cwd=tmp_path, env=jobs.environment(XDG_STATE_HOME=str(tmp_path)))
 
-    wanted = {"demo": "only rank 0 calls", "analyze": "KeyError", "explain": "missing-call"}.get(words[0], "clean")
-    assert wanted in done.stdout + done.stderr and "bundled" not in done.stderr
+    wanted = {"demo": "only rank 0 calls", "analyze": "KeyError", "explain": "missing-call", "status": "ended: "}
+    assert wanted.get(words[0], "clean") in done.stdout + done.stderr and "bundled" not in done.stderr
     assert done.returncode in ((1, 3) if words[0] == "analyze" else (0,))
 
 

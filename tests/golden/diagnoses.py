@@ -1,6 +1,7 @@
 """Diagnoses of the shapes that a reporter must cope with."""
 
 from dataclasses import replace
+from datetime import datetime, timedelta, timezone
 
 from hangdoctor.model.diagnosis import (
     Certainty,
@@ -22,6 +23,9 @@ from hangdoctor.model.diagnosis import (
     Place,
     Premise,
     SourceLine,
+    StallTime,
+    StepWork,
+    Straggler,
     ThreadStack,
     Unsupported,
     Verdict,
@@ -253,6 +257,25 @@ def provoked():
     return replace(diagnosis, findings=tuple(replace(diagnosis.findings[0], premise=each) for each in premises))
 
 
+def slow(host="node-b"):
+    """Rank 0 takes long over a checkpoint, and rank 2 has been late in each step."""
+    began = datetime(2030, 3, 4, 3, 15, tzinfo=timezone(timedelta(hours=-8)))
+    sides = Label((0,), "writing a file", stack=at(31)), Label((1, 2), "barrier", "barrier", stack=at(32))
+    message = "rank 0 is writing a file, while ranks 1-2 wait in `barrier`"
+    stuck = finding(Kind.RANK_STUCK, message, "let it finish", Certainty.LIKELY, culprits=(0,), calls=sides)
+    straggler = Straggler(
+        ranks=(2,),
+        hosts=(host,),
+        delay_s=0.5,
+        share=0.2,
+        since=began - timedelta(seconds=100),
+        between=(Label((), "`all_reduce`", "all_reduce", stack=at(24)), Label((), "`recv`", "recv", stack=at(18))),
+        between_share=0.9,
+        plot=tuple(StepWork(2.5 * step, 2.5 if step >= 0 else 2.0, 2.0) for step in range(-10, 40)),
+    )
+    return replace(fault(stuck), job=Job(), stall=StallTime(began, 61.0), stragglers=(straggler,))
+
+
 def rehearsed(text="dist.barrier()"):
     never_ran = tuple(SourceLine(TRAIN, line, text) for line in range(40, 47))
     return replace(clean(), root=ROOT, coverage=Coverage(steps=20, lines=9, never_ran=never_ran))
@@ -267,5 +290,16 @@ def unsupported():
 
 EXAMPLES = {
     make.__name__: make
-    for make in (rank0_only, ring, through_a_framework, crashed, clean, inconclusive, provoked, rehearsed, unsupported)
+    for make in (
+        rank0_only,
+        ring,
+        through_a_framework,
+        crashed,
+        clean,
+        inconclusive,
+        provoked,
+        slow,
+        rehearsed,
+        unsupported,
+    )
 }

@@ -63,6 +63,13 @@ def test_finding_comes_first(opened, name):
         expect(page.locator("h1")).to_be_in_viewport()
 
 
+def test_a_stragglers_work_is_plotted_above_its_peers(opened):
+    with opened(diagnoses.slow(diagnoses.HOSTILE)) as page:
+        expect(page.locator("main")).to_contain_text("500 ms late in each step")
+        own, peers = (page.locator(f".plot polyline.{name}").bounding_box() for name in ("own", "peers"))
+        assert own["y"] < peers["y"] and own["width"] > 100
+
+
 def test_a_clean_rehearsal_lists_the_lines_that_never_ran(opened):
     with opened(diagnoses.rehearsed(diagnoses.HOSTILE)) as page:
         expect(page.locator("h1")).to_contain_text("over 20 optimizer steps")

@@ -6,7 +6,7 @@ from hangdoctor.model.ops import Signature
 from hangdoctor.report import listing
 
 
-def call(rank, text, group="1"):
+def call(rank, text, group="1", entered_ns=0, wait_s=None):
     return ListedCall(
         world=WorldId(),
         rank=rank,
@@ -17,7 +17,9 @@ def call(rank, text, group="1"):
         peer=None,
         root=None,
         thread=None,
-        entered_ns=0,
+        entered_ns=entered_ns,
+        utc_offset_s=3600,
+        wait_s=wait_s,
         state="waited",
         stack=None,
     )
@@ -33,3 +35,10 @@ def test_calls_that_differ_only_after_two_spaces_are_marked():
     *_, row = listing.side_by_side([call(0, "all-gather of `a  b`"), call(1, "all-gather of `a  c`")], 120)
 
     assert row.startswith(">")
+
+
+def test_a_row_has_the_first_ranks_time_of_day_and_the_longest_wait():
+    calls = [call(0, "same", entered_ns=5 * 10**9, wait_s=0.001), call(1, "same", entered_ns=2 * 10**9, wait_s=3.0)]
+    *_, row = listing.side_by_side(calls, 120)
+
+    assert row.split() == ["1", "01:00:02.000", "3.0", "s", "same"]
