@@ -31,6 +31,7 @@ def status(
     redact: options.Redact = False,
 ) -> None:
     """Show whether a job is moving, how fast, and who waits for whom. It never disturbs the job."""
+    gc.set_threshold(200_000)  # before the imports, which would otherwise set off many collections
     from rich.console import Console
 
     from hangdoctor import config
@@ -40,9 +41,9 @@ def status(
 
     if watch and json is not None:
         raise UsageError("`--watch` draws a screen, and cannot write JSON", help="call `status --json` in a loop")
-    gc.set_threshold(200_000)
     stored = config.load("run", dir=dir, redact=redact)
     chosen, audience = source.find(run, stored.settings.dir), Audience(public=stored.redact)
+    gc.freeze()  # neither forked workers nor the exit need go through all that is imported
     console = Console(highlight=False)
     if watch and console.is_terminal and not console.is_dumb_terminal:
         _keep_live(chosen, audience)

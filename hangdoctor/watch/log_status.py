@@ -16,6 +16,7 @@ from msgspec import structs
 
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.pace import node_status
+from hangdoctor.analysis.pace.step_time import SAMPLED_RANKS
 from hangdoctor.model.diagnosis import Label
 from hangdoctor.model.status import NodeStatus, RankPhase, RankStatus
 from hangdoctor.rundir import Run
@@ -23,17 +24,21 @@ from hangdoctor.sources.recording import outline
 from hangdoctor.sources.recording.tail import TailReader
 
 MOST_STEPS = 256
-EVENTS = 1 << 21  # of all logs together
+EVENTS = 1 << 20  # of all logs together
 FEWEST_EVENTS = 2048  # of each
+MOST_COMPARED = 256  # of more logs we read too few steps to find a straggler, so only some are timed
 LOGS_PER_WORKER = 128
 MOST_WORKERS = 4  # the job may need the other cores
 
 
-def of(run: Run) -> NodeStatus:
+def of(run: Run, nodes: int = 1) -> NodeStatus:
+    """`nodes` counts the job's run folders, which share what may be read."""
     logs: list[Path] = []
     with suppress(OSError):
         logs = outline.logs(run)
-    read = partial(_of_some, run, max(EVENTS // max(len(logs), 1), FEWEST_EVENTS))
+    total = max(len(logs) * nodes, 1)
+    every = total // SAMPLED_RANKS if total > MOST_COMPARED else 1
+    read = partial(_of_some, run, max(EVENTS // total, FEWEST_EVENTS), every)
     workers = min(len(logs) // LOGS_PER_WORKER, MOST_WORKERS, multiprocessing.cpu_count())
     if workers < 2 or sys.platform != "linux":
         return read(logs)[1]
@@ -49,14 +54,14 @@ def of(run: Run) -> NodeStatus:
     )
 
 
-def _of_some(run: Run, events: int, logs: Sequence[Path]) -> tuple[int, NodeStatus]:
+def _of_some(run: Run, events: int, every: int, logs: Sequence[Path]) -> tuple[int, NodeStatus]:
     """With the number of the attempt that it is about."""
     replay = Replay(pairs=False)
     for evidence in TailReader(run, logs, events).read():
         replay.advance(evidence)
     status = node_status.of(replay, run.path.name, time.time_ns(), with_channels=True)
     attempt = next((each.world.id.attempt for each in node_status.newest_world(replay) if each.world), -1)
-    return attempt, structs.replace(status, steps=node_status.steps_of(replay, MOST_STEPS))
+    return attempt, structs.replace(status, steps=node_status.steps_of(replay, MOST_STEPS, every=every))
 
 
 def gone(rank: RankStatus) -> RankStatus:

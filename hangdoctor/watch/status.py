@@ -59,7 +59,8 @@ def find(path: Path | None, folder: Path | None) -> Run:
 
 
 def of(run: Run) -> JobStatus:
-    views = [_view(each) for each in nodes.of_one_job(run)]
+    runs = nodes.of_one_job(run)
+    views = [_view(each, len(runs)) for each in runs]
     saved = [view.saved for view in views if view.saved]
     leading = max(saved, key=lambda each: (each.leader is None, len(each.nodes)), default=None)
     relayed = {node.run: node for each in saved for node in each.nodes[1:]}
@@ -114,9 +115,12 @@ def while_starting(runs: Sequence[Run]) -> Gap | None:
 
 def stragglers_of(runs: Sequence[Run], replay: Replay) -> tuple[Straggler, ...]:
     """A supervisor has seen the whole run, and a replay holds only the newest steps."""
-    saved = (each.stragglers for each in map(saved_status.load, runs) if each and each.stragglers)
-    if told := next(saved, None):
-        return told
+    ranks = len(node_status.newest_world(replay))
+    for saved in filter(None, map(saved_status.load, runs)):
+        if saved.stragglers or sum(len(node.ranks) for node in saved.nodes) >= ranks:
+            return saved.stragglers
+    if not stragglers.find(node_status.steps_of(replay, log_status.MOST_STEPS, stretches=False)):  # the usual case
+        return ()
     return stragglers.worth_telling(stragglers.find(node_status.steps_of(replay, log_status.MOST_STEPS)))
 
 
@@ -124,7 +128,7 @@ def _is_fresh(written_ns: int) -> bool:
     return abs(time.time_ns() - written_ns) < FRESH_S * 1e9
 
 
-def _view(run: Run) -> _NodeView:
+def _view(run: Run, node_count: int) -> _NodeView:
     saved, job, supervised = saved_status.load(run), reader.job_of(run), liveness.is_supervised(run)
     is_fresh = saved is not None and _is_fresh(saved.nodes[0].written_ns)
     # A signal is noted at once, and the job may outlive it.
@@ -133,7 +137,7 @@ def _view(run: Run) -> _NodeView:
         alive = not (has_ended or saved.final)
         return _NodeView(run, saved.nodes[0], saved, job, alive, is_watched=alive)
     salvage()
-    status, supervisor = log_status.of(run), liveness.supervisor_of(run)
+    status, supervisor = log_status.of(run, node_count), liveness.supervisor_of(run)
     answers = [
         rank.state in (RankPhase.STARTING, RankPhase.RUNNING)
         and not has_ended
@@ -196,6 +200,8 @@ def _notes(
         notes.append("the job may be moving unseen: it replays CUDA graphs, or a rank is no longer recorded")
     elif state is JobState.UNKNOWN and not any(view.alive for view in views):
         notes.append("this host cannot tell whether the job is alive; ask the scheduler, or run this on its node")
+    if leading is None and len(seen) > log_status.MOST_COMPARED:
+        notes.append("no supervisor has compared all these ranks' steps; `hangdoctor analyze` looks for stragglers")
     for view in views[:8]:
         supervisor = liveness.supervisor_of(view.run)
         if supervisor and view.job.ended is None and not view.is_watched and not liveness.is_supervised(view.run):

@@ -29,10 +29,10 @@ def newest_world(replay: Replay) -> list[Membership]:
     return [each for each in launch if each.world is launch[0].world]
 
 
-def steps_of(replay: Replay, most: int) -> tuple[RankSteps, ...]:
-    """A rehearsal's times say nothing of the job's."""
-    real = (each for each in newest_world(replay) if not each.process.is_rehearsed)
-    return tuple(filter(None, (steps.of(each.process, each.rank, most) for each in real)))
+def steps_of(replay: Replay, most: int, *, every: int = 1, stretches: bool = True) -> tuple[RankSteps, ...]:
+    """Of one rank in `every`. A rehearsal's times say nothing of the job's."""
+    real = (each for each in newest_world(replay)[::every] if not each.process.is_rehearsed)
+    return tuple(filter(None, (steps.of(each.process, each.rank, most, stretches=stretches) for each in real)))
 
 
 def of(replay: Replay, run: str, now_ns: int, *, with_channels: bool) -> NodeStatus:

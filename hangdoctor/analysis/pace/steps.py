@@ -26,7 +26,7 @@ MOST_STRETCHES = 6
 _STEPS = (PointKind.OPTIMIZER_STEP, PointKind.SKIPPED_STEP)
 
 
-def of(process: Process, rank: int, most: int) -> RankSteps | None:
+def of(process: Process, rank: int, most: int, *, stretches: bool = True) -> RankSteps | None:
     """Up to `most` of its newest whole steps. None if it has too few."""
     history = process.history
     rows = _training_rows(process)
@@ -70,7 +70,7 @@ def of(process: Process, rank: int, most: int) -> RankSteps | None:
         work_s=_packed(times.work_s, kept),
         with_host_s=_packed(times.with_host_s, kept),
         gpu_bound=_packed(times.gpu_bound, kept, "?"),
-        stretches=_stretches(times.gaps, codes, examples, count, kept),
+        stretches=_stretches(times.gaps, codes, examples, count, kept) if stretches else (),
     )
 
 

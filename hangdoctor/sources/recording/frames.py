@@ -8,6 +8,7 @@ from pathlib import Path
 from hangdoctor.probe import wire
 
 MOST_FRAME_BYTES = 64 << 20
+_LOSS = wire.LOSS, b""
 
 
 class NewerFormat(Exception):
@@ -16,8 +17,10 @@ class NewerFormat(Exception):
 
 
 class FrameFile:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    """With `event_bytes`, a read leaves out all but that much of its newest events, and a loss takes their place."""
+
+    def __init__(self, path: Path, event_bytes: int | None = None) -> None:
+        self.path, self._event_bytes = path, event_bytes
         self.offset = 0
         self.unfinished = False  # it ends inside a frame
         self.damaged = False  # nothing more can be read from it
@@ -35,9 +38,14 @@ class FrameFile:
             self.damaged = True
             return []
         position = self._header(data) if self.offset == 0 else 0
-        frames = []
+        frames: list[tuple[int, bytes]] = []
+        kept_from = self._newest_events(data, position) if position else 0
         while position is not None and position + wire.FRAME.size <= len(data):
             kind, length, checksum = wire.FRAME.unpack_from(data, position)
+            if kind == wire.EVENTS and position < kept_from:
+                frames += [] if frames[-1:] == [_LOSS] else [_LOSS]
+                position += wire.FRAME.size + length
+                continue
             payload = data[position + wire.FRAME.size : position + wire.FRAME.size + length]
             if len(payload) < length <= MOST_FRAME_BYTES:
                 break
@@ -49,6 +57,20 @@ class FrameFile:
         self.unfinished = position != len(data)
         self.offset += position or 0
         return frames
+
+    def _newest_events(self, data: bytes, position: int) -> int:
+        """Where the first frame of events that is wanted starts."""
+        if (wanted := self._event_bytes) is None:
+            return 0
+        found: list[tuple[int, int]] = []
+        while position + wire.FRAME.size <= len(data):
+            kind, length, _ = wire.FRAME.unpack_from(data, position)
+            found += [(position, length)] if kind == wire.EVENTS else []
+            position += wire.FRAME.size + length
+        for start, length in reversed(found[:-1] if position > len(data) else found):
+            if (wanted := wanted - length) <= 0:
+                return start
+        return 0
 
     def _header(self, data: bytes) -> int | None:
         if len(data) < wire.FILE_HEADER.size:

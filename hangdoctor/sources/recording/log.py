@@ -38,8 +38,9 @@ _BLOCKING_P2P = ("send", "recv")
 
 
 class LogReader:
-    def __init__(self, folder: Path, sources: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, sources: Path, event_bytes: int | None = None) -> None:
+        """`event_bytes` limits what is read of each segment, as in `FrameFile`."""
+        self.folder, self._event_bytes = folder, event_bytes
         self.process = folder.name
         self.closed = False  # the head says that nothing of use will follow
         self._decoder = FactDecoder(self.process, sources)
@@ -78,7 +79,7 @@ class LogReader:
                     return frames
                 self._lost |= self._segment.damaged or self._segment.unfinished
             self._lost |= number != self._number + 1
-            self._number, self._segment = number, FrameFile(self.folder / wire.segment_name(number))
+            self._number, self._segment = number, FrameFile(self.folder / wire.segment_name(number), self._event_bytes)
             self._defined = {}
 
     def decode(self, frames: list[tuple[int, bytes]]) -> tuple[list[Fact], list[Track]]:

@@ -18,8 +18,8 @@ from hangdoctor.sources.recording.reader import RunReader
 class TailReader(RunReader):
     def __init__(self, run: Run, logs: Sequence[Path], events: int) -> None:
         super().__init__(run)
-        self._logs = [LogReader(log, run.sources) for log in logs]
         self._wanted_bytes = events * wire.EVENT.size
+        self._logs = [LogReader(log, run.sources, self._wanted_bytes) for log in logs]
 
     def read(self) -> Iterator[Evidence]:
         yield self._heads()
@@ -49,5 +49,7 @@ class TailReader(RunReader):
                 break
         else:
             return frames
-        older = [frame for frame in frames[:start] if frame[0] != wire.EVENTS]
-        return frames if len(older) == start else [*older, (wire.LOSS, b""), *frames[start:]]
+        older = [frame for frame in frames[:start] if frame[0] not in (wire.EVENTS, wire.LOSS)]
+        first, excess = frames[start][1], (size - self._wanted_bytes) // wire.EVENT.size * wire.EVENT.size
+        shortened = first[: wire.ID.size] + first[wire.ID.size + max(excess - wire.EVENT.size, 0) :]
+        return [*older, (wire.LOSS, b""), (wire.EVENTS, shortened), *frames[start + 1 :]]
