@@ -69,7 +69,7 @@ class Request(Struct, frozen=True, kw_only=True):
     members: tuple[Member, ...] = ()
     stalled: bool = False  # ranks wait, and the job has made no progress for some seconds
     deadlocked: bool = False  # it has reported a deadlock, which still stands
-    news: str = ""  # when a deadlocked job will be stopped, or that it has moved; every node prints it
+    news: str = ""  # the newest lines on a stall, such as when the job will be stopped; every node prints each once
 
 
 class Status(Struct, frozen=True, kw_only=True):

@@ -61,7 +61,7 @@ def _synchronizing(recorder: Recorder, original: Any) -> Callable[..., Any]:
         result = original(*args, **kwargs)
         if issued:
             recorder.attempt(note, state, issued, args)
-            recorder.gpu_timer.read()
+            recorder.attempt(recorder.gpu_timer.read)
         return result
 
     return synchronize

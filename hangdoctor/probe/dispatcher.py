@@ -82,7 +82,7 @@ class DispatcherCalls(CallRecorder):
             finally:
                 entered[2].inside = 0
             if entered[2].timed:
-                recorder.gpu_timer.end(entered[2].timed, entered[3])
+                recorder.attempt(recorder.gpu_timer.end, entered[2].timed, entered[3])
             if not entered[0] and recorder.spool is not None:
                 try:
                     self.returned(entered)

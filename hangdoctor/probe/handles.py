@@ -32,7 +32,7 @@ def waiting(
 ) -> Any:
     """Run `wait`, and record its start and end. With no frame it has its call's stack. `state` saves a look-up."""
     spool, timer = recorder.spool, recorder.gpu_timer
-    timed = timer.begin() if call in timer.calls else None
+    timed = recorder.attempt(timer.begin) if call in timer.calls else None
     if spool is not None:
         try:
             state = state or getattr(recorder.local, "state", None) or recorder.state()
@@ -56,7 +56,7 @@ def waiting(
         except Exception as error:
             recorder.fail(error)
     if timed:
-        timer.end(timed, call)
+        recorder.attempt(timer.end, timed, call)
     return result
 
 

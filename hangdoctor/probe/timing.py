@@ -137,21 +137,27 @@ class DdpWaits:
             self.call = call
             if backward != self.backward:
                 self.backward = backward
-                torch_compat.after_backward(self._before_buckets)
+                self._after_backward(self._before_buckets)
 
     def _before_buckets(self) -> None:
         call, began_ns = self.call, time.monotonic_ns()
         begun = self.timer.begin() if call in self.timer.calls else None
+        self._after_backward(self._ended, call, began_ns, begun)
 
-        def after_buckets() -> None:
-            self.recorder.attempt(self._ended, call, began_ns, begun)
+    def _after_backward(self, action: Callable[..., None], *args: Any) -> None:
+        def callback() -> None:
+            self.recorder.attempt(action, *args)
 
-        torch_compat.after_backward(torch_compat.hide_from_dynamo(after_buckets))
+        torch_compat.after_backward(torch_compat.hide_from_dynamo(callback))
 
     def broadcasting(self, original: Any) -> Callable[..., Any]:
         def broadcast(*args: Any, **kwargs: Any) -> Any:
             state: Optional[ThreadState] = getattr(self.recorder.local, "state", None)
-            before, began_ns, begun = state.call if state else 0, time.monotonic_ns(), self.timer.begin()
+            before, began_ns, begun = (
+                state.call if state else 0,
+                time.monotonic_ns(),
+                self.recorder.attempt(self.timer.begin),
+            )
             result = original(*args, **kwargs)
             if state and state.call != before:
                 self.recorder.attempt(self._ended, state.call, began_ns, begun)

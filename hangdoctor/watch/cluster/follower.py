@@ -30,8 +30,9 @@ class Follower(SingleNodeRole):
         return (leader.request.stalled, leader.request.deadlocked) if leader else (False, False)
 
     def _answer(self, request: Request) -> None:
-        if request.news and request.news != self._news:
-            self.watcher.listener.say(request.news[:200])
+        for line in request.news.splitlines()[-3:]:
+            if line not in self._news.splitlines():
+                self.watcher.listener.say(line[:200])
         self._news = request.news
         if self.node.round < request.round < 1 << 31:
             self.node.round = request.round

@@ -280,4 +280,5 @@ class JobWatcher(Watcher):
             return
         super()._announce(news)
         if isinstance(role := self.role, Leader):
-            role.request(news=news)
+            earlier = role.peers.status.request.news.splitlines()[-2:]  # a follower may not have read them yet
+            role.request(news="\n".join([*earlier, news]))
