@@ -136,8 +136,12 @@ def backward_hook() -> Tuple[Any, str]:
 
 
 def starts_backward(caller: FrameType) -> bool:
-    """For the caller of that hook. `autograd.grad` calls it too, and so does a reentrant checkpoint."""
-    return caller.f_code.co_name == "backward" and backward_pass() < 0
+    """For the caller of that hook. `autograd.grad` calls it too, and so does a reentrant checkpoint.
+
+    torch 1.13 does not say whether a pass is running, so there a checkpoint's counts as one of its own.
+    """
+    can_tell = hasattr(torch()._C, "_current_graph_task_id")
+    return caller.f_code.co_name == "backward" and (not can_tell or backward_pass() < 0)
 
 
 def scaler_hook() -> Tuple[Any, str]:

@@ -19,5 +19,7 @@ def bare_and_recorded(folder, python, env=None):
 def flat(seen):
     functions = seen.pop("functions")
     # Before Python 3.12, `check` traces branches with a trace function, and docs/internals.md says so.
-    seen["hooks"] = ["None" if "SettraceTracer" in hook else hook for hook in seen["hooks"]]
+    seen["hooks"] = [
+        "None" if "SettraceTracer" in hook or "_as_trace_function" in hook else hook for hook in seen["hooks"]
+    ]
     return {**seen, **{f"{name} {aspect}": each for name in functions for aspect, each in functions[name].items()}}
