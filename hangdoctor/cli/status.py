@@ -15,6 +15,8 @@ from hangdoctor.cli import json_output, options
 from hangdoctor.errors import UsageError
 
 if TYPE_CHECKING:
+    from rich.console import Console
+
     from hangdoctor.report.audience import Audience
     from hangdoctor.rundir import Run
 
@@ -46,23 +48,24 @@ def status(
     gc.freeze()  # neither forked workers nor the exit need go through all that is imported
     console = Console(highlight=False)
     if watch and console.is_terminal and not console.is_dumb_terminal:
-        _keep_live(chosen, audience)
+        _keep_live(chosen, audience, console)
     now = audience.shown(source.of(chosen))
-    json_output.save(json, report.as_json(now))
+    if json == "-":
+        json_output.show(report.as_json(now))
+        return
+    if json is not None:
+        json_output.save(json, report.as_json(now))
     with console.capture() as screen:
         console.print(report.render(now, console.width), soft_wrap=True)
-    json_output.show(report.as_json(now) if json == "-" else screen.get())
+    json_output.show(screen.get())
 
 
-def _keep_live(run: Run, audience: Audience) -> None:
+def _keep_live(run: Run, audience: Audience, console: Console) -> None:
     """On the terminal's other screen, so that only the last status stays in its history."""
-    from rich.console import Console
-
     from hangdoctor.model.status import JobState
     from hangdoctor.report import status as report
     from hangdoctor.watch import status as source
 
-    console = Console(highlight=False)
     with contextlib.suppress(KeyboardInterrupt), console.screen() as screen:
         while True:
             began_s = time.monotonic()

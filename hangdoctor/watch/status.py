@@ -71,7 +71,7 @@ def of(run: Run) -> JobStatus:
     watching = leading if any(view.is_watched and view.saved is leading for view in views) else None
     idle_s = _idle_s(everyone, watching)
     state = _state(views, ranks, idle_s, pace, watching)
-    stands = state is not JobState.PROGRESSING and (idle_s or 0) >= MOVING_S
+    stands = state is not JobState.PROGRESSING and idle_s >= MOVING_S
     newest = max(ranks, key=lambda rank: rank.active_ns, default=None)
     last = time_of_day(newest.active_ns, newest.utc_offset_s) if newest and newest.active_ns else None
     if newest and watching and watching.waited_s > _idle_s(everyone, None) + MOVING_S:  # only some wait
