@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from msgspec import Struct
+
 from hangdoctor.model.ops import Shape
 from hangdoctor.model.stacks import Stack
 from hangdoctor.model.traces import TracePoint
@@ -14,16 +16,14 @@ from hangdoctor.model.traces import TracePoint
 NATIVE_THREAD = "native thread"  # as the probe names one that Python did not start, such as autograd's
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Fact:
+class Fact(Struct, frozen=True, kw_only=True, gc=False):
     process: str  # any text that tells this process from the others
     at: int = 0
     time_ns: int = 0
     thread: int = 0
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Started(Fact):
+class Started(Fact, frozen=True, kw_only=True):
     host: str | None = None
     pid: int | None = None
     launcher_pid: int | None = None  # its parent, if that gave it a session of its own
@@ -42,8 +42,7 @@ class Started(Fact):
     observes: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class GroupOpening(Fact):
+class GroupOpening(Fact, frozen=True, kw_only=True):
     """The process enters the creation of a world or a group, as a member or not."""
 
     group: int  # numbered per process
@@ -63,10 +62,10 @@ class GroupOpening(Fact):
     parent: tuple[int, ...] | None = None  # `split_group` only: the ranks that must call it
     inherited: tuple[str, int] | None = None  # through a fork: the process that made the group, and its number there
     stack: Stack | None = None
+    checksum: int | None = None  # over the members of all groups so far that every rank of its world must make
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class GroupNamed(Fact):
+class GroupNamed(Fact, frozen=True, kw_only=True):
     """The name that the members use for the group in the store. It is known before the creation blocks."""
 
     group: int
@@ -76,8 +75,7 @@ class GroupNamed(Fact):
     size: int | None = None
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class GroupOpened(Fact):
+class GroupOpened(Fact, frozen=True, kw_only=True):
     group: int
     backends: tuple[tuple[str, str, str | None], ...] = ()  # device type, backend name, class
     timeout_s: float | None = None
@@ -86,37 +84,45 @@ class GroupOpened(Fact):
     fingerprint: str | None = None  # worlds in a Python store only: equal in processes that really share it
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class GroupClosing(Fact):
+class NonMemberCreations(Fact, frozen=True, kw_only=True):
+    """Successive calls of `new_group` that left the process out and have returned. It is placed at the last one's end.
+
+    `model/creations.py` gives back the facts that it stands for.
+    """
+
+    group: int  # the number of the first
+    count: int
+    # By id: an opening whose `ranks` are offsets from the first member, and how many of the calls follow it.
+    patterns: tuple[tuple[int, GroupOpening, int], ...]
+    creations: bytes  # compressed
+    checksum: int | None = None  # as the last one's `GroupOpening` has it
+
+
+class GroupClosing(Fact, frozen=True, kw_only=True):
     group: int
     stack: Stack | None = None
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class GroupClosed(Fact):
+class GroupClosed(Fact, frozen=True, kw_only=True):
     group: int
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class ThreadNamed(Fact):
+class ThreadNamed(Fact, frozen=True, kw_only=True):
     name: str
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class DeviceUsed(Fact):
+class DeviceUsed(Fact, frozen=True, kw_only=True):
     device: str
     uuid: str | None = None
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class StoreUsed(Fact):
+class StoreUsed(Fact, frozen=True, kw_only=True):
     action: str  # set, wait, or how a wait ended: done, failed
     keys: tuple[str, ...] = ()
     stack: Stack | None = None
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Raised(Fact):
+class Raised(Fact, frozen=True, kw_only=True):
     type: str
     message: str
     stack: Stack | None = None
@@ -125,21 +131,18 @@ class Raised(Fact):
     cause: str | None = None  # the first exception of its chain
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class ScriptEnded(Fact):
+class ScriptEnded(Fact, frozen=True, kw_only=True):
     """The main thread is past the script's last line. A quick exit may leave no such fact."""
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Exiting(Fact):
+class Exiting(Fact, frozen=True, kw_only=True):
     """The interpreter is exiting by itself, and not because of a signal."""
 
     code: int | None = None
     stack: Stack | None = None
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Ended(Fact):
+class Ended(Fact, frozen=True, kw_only=True):
     """The process was seen to be gone, and everything that it wrote has been read."""
 
     code: int | None = None
@@ -147,30 +150,26 @@ class Ended(Fact):
     replaced: bool = False  # by another program, through `exec`; the code is then 0
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Stopped(Fact):
+class Stopped(Fact, frozen=True, kw_only=True):
     """hangdoctor stops the job here. What the process does afterwards is our doing, and no evidence."""
 
     finished: bool = False  # it has taken the steps that a rehearsal asked for
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class ModelWrapped(Fact):
+class ModelWrapped(Fact, frozen=True, kw_only=True):
     """DistributedDataParallel is about to wrap a model with these trainable parameters."""
 
     parameters: tuple[tuple[str, Shape, str], ...]  # name, shape, dtype
     stack: Stack | None = None
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class ReductionUnfinished(Fact):
+class ReductionUnfinished(Fact, frozen=True, kw_only=True):
     """DistributedDataParallel still waits for these gradients although backward has returned."""
 
     parameters: tuple[str, ...]
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Unordered(Fact):
+class Unordered(Fact, frozen=True, kw_only=True):
     """Nothing that the probe can see orders two calls of different threads."""
 
     call: int
@@ -178,8 +177,7 @@ class Unordered(Fact):
     overlapped: bool = False  # the earlier one was still being waited for
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class CompletionStatus(Fact):
+class CompletionStatus(Fact, frozen=True, kw_only=True):
     """What the Flight Recorder says of the groups that queue their calls. It says nothing of those not listed."""
 
     issued: int  # every call up to this one had reached its backend
@@ -188,8 +186,7 @@ class CompletionStatus(Fact):
     reason: str | None = None  # why some group is not listed
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Counters(Fact):
+class Counters(Fact, frozen=True, kw_only=True):
     """A group's Flight Recorder counters, covering the calls up to `at`. Only older recordings have them."""
 
     group: int
@@ -209,8 +206,7 @@ class ThreadSample:
     daemon: bool | None = None
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Sampled(Fact):
+class Sampled(Fact, frozen=True, kw_only=True):
     """The stacks of all Python threads. Rounds follow each other: one ends on all ranks before the next begins."""
 
     round: int
@@ -225,8 +221,7 @@ class Sampled(Fact):
     serves_rpc: bool = False
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Vitals(Fact):
+class Vitals(Fact, frozen=True, kw_only=True):
     """What the operating system says of the process in a round of sampling."""
 
     round: int
@@ -261,8 +256,7 @@ class PortReading:
     opened: bool = False  # whether the process holds its adapter open
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class HealthRead(Fact):
+class HealthRead(Fact, frozen=True, kw_only=True):
     """The process's GPUs and its host's ports in a round of sampling."""
 
     round: int
@@ -270,16 +264,14 @@ class HealthRead(Fact):
     ports: tuple[PortReading, ...] = ()
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Tracing(Fact):
+class Tracing(Fact, frozen=True, kw_only=True):
     """From here on the branches of the user's functions are traced, or no longer."""
 
     on: bool
     reason: str | None = None
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Untraced(Fact):
+class Untraced(Fact, frozen=True, kw_only=True):
     """These lines of a function are no longer traced: they ran too often, or on another thread."""
 
     file: str
@@ -288,15 +280,13 @@ class Untraced(Fact):
     last: int
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class PointsCounted(Fact):
+class PointsCounted(Fact, frozen=True, kw_only=True):
     """How often all traces so far hold each step of training, and each line of the functions around calls."""
 
     points: tuple[tuple[TracePoint, int], ...] = ()
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class FeatureRefused(Fact):
+class FeatureRefused(Fact, frozen=True, kw_only=True):
     """A rehearsed process needs something for which there is no stand-in."""
 
     feature: str  # completes "rehearse cannot stand in for ..."
@@ -304,15 +294,13 @@ class FeatureRefused(Fact):
     stack: Stack | None = None
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class RecordingEnded(Fact):
+class RecordingEnded(Fact, frozen=True, kw_only=True):
     """From here on the process was not recorded."""
 
     reason: str
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class StepsTaken(Fact):
+class StepsTaken(Fact, frozen=True, kw_only=True):
     """The steps of training that a rehearsed process's GPU has got through."""
 
     count: int
@@ -322,8 +310,7 @@ class StepsTaken(Fact):
     passes: int = 0
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Chance(Fact):
+class Chance(Fact, frozen=True, kw_only=True):
     """An accident of `--provoke` could strike here."""
 
     accident: str
@@ -336,8 +323,7 @@ class Chance(Fact):
     trains: bool = False
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Provoked(Fact):
+class Provoked(Fact, frozen=True, kw_only=True):
     """The accident has struck."""
 
     accident: str
@@ -345,8 +331,7 @@ class Provoked(Fact):
     stack: Stack | None = None
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class SourceText(Fact):
+class SourceText(Fact, frozen=True, kw_only=True):
     """A source file as it was while the job ran."""
 
     file: str

@@ -9,7 +9,6 @@ from enum import Enum
 from itertools import accumulate
 
 from hangdoctor.model.diagnosis import Citation
-from hangdoctor.model.facts import Fact
 from hangdoctor.model.stacks import Stack
 
 DAY_S = 24 * 3600
@@ -24,9 +23,11 @@ def clock_of(month: int, day: int, time_of_day_s: int) -> int:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class LogEvent(Fact):
-    """Something that a file says. `process` is its line's prefix without the rank, and `at` its order in the file."""
+class LogEvent:
+    """Something that a file says."""
 
+    process: str  # its line's prefix without the rank
+    at: int = 0  # its order in the file
     file: str
     line: int | None = None
     text: str = ""

@@ -12,7 +12,7 @@ import zlib
 from array import array
 from typing import Any, Dict, Iterator, List, Optional, Set, Tuple
 
-from . import spool, wire
+from . import non_members, spool, wire
 from .ring import Ring
 from .writer import LogWriter
 
@@ -100,17 +100,17 @@ class Copier:
                     self._writer.permanent(wire.encode(fact), always=True)
 
     def _store(self, writer: LogWriter, events: bytes, blobs: List[Tuple[int, bytes, bytes]]) -> None:
-        transient = []
+        permanent: List[Dict[str, Any]] = []
+        transient: List[Dict[str, Any]] = []
         for slot, header, payload in blobs:
             _, _, use, thread, time_ns = wire.EVENT.unpack(header)[:5]
             if use == spool.DEFINITION:
                 self._define(slot, payload)
                 continue
             fact = {"at": slot, "time_ns": time_ns, "thread": thread, **json.loads(payload)}
-            if use == spool.PERMANENT_FACT:
-                self._fact(writer, fact, True)
-            else:
-                transient.append(fact)
+            (permanent if use == spool.PERMANENT_FACT else transient).append(fact)
+        for fact in non_members.folded(permanent):
+            self._fact(writer, fact, True)
         if events:
             writer.make_room()
             words = array("I", events)

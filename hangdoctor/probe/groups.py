@@ -5,8 +5,10 @@ from __future__ import annotations
 import inspect
 import itertools
 import os
+import sys
 import time
 import weakref
+import zlib
 from types import ModuleType
 from typing import Any, Callable, Dict, List, Optional, Tuple
 
@@ -14,6 +16,7 @@ from . import frames, patching, stores, torch_compat
 from .recorder import Recorder
 
 Arguments = Dict[str, Any]
+MOST_PATTERNS = 1024
 
 
 class RecordedGroup:
@@ -33,11 +36,28 @@ class RecordedGroup:
         return sum(count[0] for (kind, _), count in list(self.positions.items()) if kind in self.queuing)
 
 
+class Creation:
+    """A group that a thread is making."""
+
+    def __init__(self, number: int, ranks: Optional[List[int]]) -> None:
+        self.number, self.ranks, self.is_named = number, ranks, False
+
+
+class RecordedWorld:
+    """The default group, and what has been made in it."""
+
+    def __init__(self, number: int, rank: int) -> None:
+        self.number, self.rank = number, rank
+        self.checksum = 0  # over the members of the groups that all ranks must make
+        self.patterns: Dict[Any, Tuple[int, Any]] = {}  # an id, and the code objects whose ids the key holds
+
+
 live: Dict[int, RecordedGroup] = {}  # by the id of torch's object
 _inherited: Dict[int, RecordedGroup] = {}  # likewise, those of the processes from which this one was forked
 any_ended = [False]  # whether a group whose backend queues its calls has been destroyed or freed
 _numbers = itertools.count()
-_world: List[Optional[int]] = [None]  # the number of the default group
+_world: List[Optional[RecordedWorld]] = [None]
+_pattern_ids = itertools.count(1)
 
 
 def install(recorder: Recorder, c10d: ModuleType) -> None:
@@ -88,15 +108,15 @@ def _creating(recorder: Recorder, fields: Callable[[Arguments], Arguments]) -> C
             opening = recorder.attempt(_opening, recorder, fields, signature, args, kwargs) if recorder.open() else None
             if opening is None:
                 return original(*args, **kwargs)
-            number, watched = opening
+            creation, watched = opening
             try:
                 result = original(*args, **kwargs)
             except BaseException as error:
-                recorder.attempt(_failed, recorder, number, error)
+                recorder.attempt(_failed, recorder, creation.number, error)
                 raise
             finally:
                 fingerprint = watched and watched.end()
-            recorder.attempt(_created, recorder, number, fields is _world_fields, result, fingerprint)
+            recorder.attempt(_created, recorder, creation, fields is _world_fields, result, fingerprint)
             return result
 
         return create
@@ -106,33 +126,56 @@ def _creating(recorder: Recorder, fields: Callable[[Arguments], Arguments]) -> C
 
 def _opening(
     recorder: Recorder, fields: Any, signature: inspect.Signature, args: Any, kwargs: Any
-) -> Optional[Tuple[int, Optional[stores.StoreWatcher]]]:
+) -> Optional[Tuple[Creation, Optional[stores.StoreWatcher]]]:
     state = recorder.state()
     try:
         arguments = dict(signature.bind(*args, **kwargs).arguments)
         if state.creating is not None:
             if fields is _helper_fields:
-                recorder.fact("named", True, group=state.creating, **_name_fields(arguments))
+                _named(recorder, state.creating, arguments)
             return None
         own = fields(arguments)
     except (TypeError, ValueError, LookupError):  # torch is about to reject these arguments itself
         return None
     timeout, backend, device = (arguments.get(name) for name in ("timeout", "backend", "device_id"))
-    state.creating = number = next(_numbers)
-    recorder.fact(
-        "opening",
-        True,
-        group=number,
+    own.update(
         backend=None if backend is None else str(backend),
         device_id=None if device is None else str(device),
         timeout_s=timeout.total_seconds() if hasattr(timeout, "total_seconds") else None,  # type: ignore[union-attr]
         role=arguments.get("group_desc"),
-        stack=frames.here(),
-        **own,
     )
+    state.creating = creation = Creation(next(_numbers), own.get("ranks"))
+    world, place = _world[0] if "world" in own else None, {"group": creation.number}
+    if world and not own.get("local_sync"):
+        members = own.get("split") or creation.ranks
+        is_unread = members is None and arguments.get("ranks") is not None  # then it equals no other process's
+        text = repr(os.urandom(8) if is_unread else members)
+        place["checksum"] = world.checksum = zlib.crc32(text.encode(), world.checksum)
+    if world and own["how"] == "new_group" and creation.ranks and _leaves_out(creation.ranks, world.rank):
+        recorder.fact("opening", True, pattern=_pattern(recorder, world, own), first=creation.ranks[0], **place)
+    else:
+        recorder.fact("opening", True, stack=frames.here(), **own, **place)
     if fields is _helper_fields:
-        recorder.fact("named", True, group=number, **_name_fields(arguments))
-    return number, stores.StoreWatcher() if own.get("python_store") else None
+        _named(recorder, creation, arguments)
+    return creation, stores.StoreWatcher() if own.get("python_store") else None
+
+
+def _leaves_out(ranks: List[int], rank: int) -> bool:
+    return rank not in ranks and 0 <= ranks[0] < 1 << 31
+
+
+def _pattern(recorder: Recorder, world: RecordedWorld, own: Arguments) -> int:
+    """The id of all that a loop's calls of `new_group` share. Their members differ only by where they start."""
+    first = own["ranks"][0]
+    shared = {**own, "ranks": tuple([rank - first for rank in own["ranks"]]), "role": own["role"] and str(own["role"])}
+    key = (frames.key(sys._getframe()), *shared.values())
+    if key not in world.patterns:
+        if len(world.patterns) >= MOST_PATTERNS:
+            world.patterns.clear()
+        number = next(_pattern_ids)
+        recorder.fact("pattern", True, id=number, stack=frames.here(), **shared)
+        world.patterns[key] = number, [frame.f_code for frame in frames.walk(sys._getframe())]
+    return world.patterns[key][0]
 
 
 def _world_fields(arguments: Arguments) -> Arguments:
@@ -158,7 +201,7 @@ def _group_fields(arguments: Arguments) -> Arguments:
     if members and arguments.get("sort_ranks", True):
         members.sort()
     local_sync = bool(arguments.get("use_local_synchronization"))
-    return {"how": "new_group", "world": _world[0], "ranks": members, "local_sync": local_sync}
+    return {"how": "new_group", "world": _world[0].number, "ranks": members, "local_sync": local_sync}
 
 
 def _split_fields(arguments: Arguments) -> Arguments:
@@ -169,7 +212,7 @@ def _split_fields(arguments: Arguments) -> Arguments:
     of_parent = c10d.get_process_group_ranks(parent)
     lists = [[of_parent[rank] for rank in ranks] for ranks in arguments.get("split_ranks") or ()]
     own = next((ranks for ranks in lists if c10d.get_rank() in ranks), [])
-    return {"how": "split_group", "world": _world[0], "ranks": own, "split": lists, "parent": of_parent}
+    return {"how": "split_group", "world": _world[0].number, "ranks": own, "split": lists, "parent": of_parent}
 
 
 def _helper_fields(arguments: Arguments) -> Arguments:
@@ -180,10 +223,13 @@ def _helper_fields(arguments: Arguments) -> Arguments:
     return {"how": "_new_process_group_helper", "store": store, "python_store": python_store, **own}
 
 
-def _name_fields(arguments: Arguments) -> Arguments:
-    ranks = [int(rank) for rank in arguments.get("global_ranks_in_group") or ()]
-    rank, size = arguments.get("group_rank"), arguments.get("group_size")
-    return {"name": str(arguments.get("group_name")), "ranks": ranks or None, "rank": rank, "size": size}
+def _named(recorder: Recorder, creation: Creation, arguments: Arguments) -> None:
+    """Of the arguments of `_new_process_group_helper`, it writes what the `opening` fact may lack."""
+    ranks, fields = list(map(int, arguments.get("global_ranks_in_group") or ())), {}
+    if not ranks or ranks != creation.ranks:
+        fields = {"ranks": ranks or None, "rank": arguments.get("group_rank"), "size": arguments.get("group_size")}
+    creation.is_named = True
+    recorder.fact("named", True, group=creation.number, name=str(arguments.get("group_name")), **fields)
 
 
 def _failed(recorder: Recorder, number: int, error: BaseException) -> None:
@@ -191,18 +237,19 @@ def _failed(recorder: Recorder, number: int, error: BaseException) -> None:
     recorder.fact("opened", True, group=number, error=frames.summary(error))
 
 
-def _created(recorder: Recorder, number: int, is_world: bool, result: Any, fingerprint: Optional[str]) -> None:
+def _created(recorder: Recorder, creation: Creation, is_world: bool, result: Any, fingerprint: Optional[str]) -> None:
     recorder.state().creating = None
-    c10d = torch_compat.c10d()
+    c10d, number = torch_compat.c10d(), creation.number
     if is_world:
-        result, _world[0] = c10d.GroupMember.WORLD, number
+        result = c10d.GroupMember.WORLD
+        _world[0] = RecordedWorld(number, -1 if result is None else result.rank())
     elif isinstance(result, tuple):
         result = result[0]
     if not isinstance(result, c10d.ProcessGroup) or id(result) in live:
         recorder.fact("opened", True, group=number)
         return
-    world = getattr(c10d, "_world", None)
-    if not is_world and world is not None and result in world.pg_group_ranks and result in world.pg_names:
+    world = None if is_world or creation.is_named else getattr(c10d, "_world", None)
+    if world is not None and result in world.pg_group_ranks and result in world.pg_names:
         ranks = sorted(world.pg_group_ranks[result], key=world.pg_group_ranks[result].get)
         recorder.fact("named", True, group=number, name=str(world.pg_names[result]), ranks=ranks)
     _opened(recorder, number, result, fingerprint=fingerprint)
@@ -250,8 +297,9 @@ def _closing(recorder: Recorder, process_group: Any) -> Optional[int]:
     group = live.get(id(torch_compat.c10d().GroupMember.WORLD if process_group is None else process_group))
     if group is None:
         return None
-    any_ended[0] |= bool(group.queuing) or group.number == _world[0]
-    if group.number == _world[0]:
+    is_world = _world[0] is not None and group.number == _world[0].number
+    any_ended[0] |= bool(group.queuing) or is_world
+    if is_world:
         _world[0] = None
     recorder.state()
     recorder.end_trace()

@@ -38,7 +38,7 @@ class ThreadState:
         self.label: Optional[str] = None  # what FSDP makes its calls for
         self.backward: Tuple[int, Tuple[int, ...]] = (-1, ())  # backward pass, key of the stack that began it
         self.bucket = (-1, 0)  # backward pass, calls made in it
-        self.creating: Optional[int] = None  # the number of the group that it is creating
+        self.creating: Any = None  # the `Creation` of the group that it is making
         self.store_wait: Optional[Tuple[Any, ...]] = None  # the arguments of the store's method that it is in
         self.timed: Any = None  # how the timing of its newest call has begun, if a GPU's stream waits for that
         self.named = False
@@ -87,7 +87,7 @@ class Recorder:
         self._codes: Dict[Tuple[str, str], int] = {}
         self._numbers = itertools.count(1)
         self._thread_numbers = itertools.count()
-        self._permanent: List[Tuple[int, int, Dict[str, Any]]] = []
+        self._permanent: List[Tuple[int, int, bytes]] = []
         self._permanent_bytes = self._overruns = 0
         self._opening = threads.RLock()
 
@@ -200,7 +200,7 @@ class Recorder:
             return 0
         if permanent and self._permanent_bytes < MOST_PERMANENT_BYTES:
             self._permanent_bytes += len(payload)
-            self._permanent.append((slot, thread, fields))
+            self._permanent.append((slot, thread, payload))
         return slot
 
     def mark(self, kind: int, call: int, frame: Optional[FrameType] = None, value: int = 0) -> None:
@@ -223,8 +223,8 @@ class Recorder:
         overruns = target.word(spool.OVERRUNS_AT)
         if overruns != self._overruns:
             self._overruns = overruns
-            for slot, thread, fields in list(self._permanent):
-                target.blob(spool.PERMANENT_FACT, thread, wire.encode({**fields, "at": slot, "again": True}))
+            for slot, thread, payload in list(self._permanent):
+                target.blob(spool.PERMANENT_FACT, thread, b'%s,"at":%d,"again":true}' % (payload[:-1], slot))
 
     def stack(self, target: Spool, top: Optional[FrameType], below: Tuple[int, ...] = ()) -> int:
         """The id of the stack from `top` outwards. On autograd's thread, `below` keys the stack in `backward()`."""

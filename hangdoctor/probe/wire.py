@@ -7,7 +7,7 @@ import struct
 import zlib
 from typing import Any
 
-VERSION = 1
+VERSION = 2
 MAGIC = b"HANGDOC\n"
 FILE_HEADER = struct.Struct("<8sI")
 HEAD_NAME = "head"

@@ -4,6 +4,7 @@ import random
 from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
 from hangdoctor.analysis.diagnose import recordings
 from hangdoctor.analysis.waits.proof import find_proof
@@ -121,6 +122,6 @@ def test_the_replay_agrees_with_what_real_gloo_did(seed, fault, hangs):
 def test_a_gloo_group_that_came_about_without_a_member_is_a_fault_even_if_unused():
     """On real Gloo this usually hangs, and passes when the other end happens to connect."""
     history = History(programs.program([programs.barrier()], [programs.barrier()], cpu=[0, 1]))
-    history.ranks[0].facts[4] = replace(history.ranks[0].facts[4], ranks=(0,))
+    history.ranks[0].facts[4] = structs.replace(history.ranks[0].facts[4], ranks=(0,))
 
     assert kinds(recordings.diagnose(replayed(history.finished().evidence()))) == ["group-creation-mismatch"]

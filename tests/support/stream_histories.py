@@ -3,6 +3,8 @@
 from collections import Counter, defaultdict
 from dataclasses import replace
 
+from msgspec import structs
+
 from hangdoctor.analysis.diagnose import recordings
 from hangdoctor.model import facts
 from hangdoctor.model.diagnosis import Ending, Job
@@ -43,7 +45,7 @@ class StreamHistory(History):
         self.ranks = [Rank(program, rank, "nccl", torch, device_id) for rank in range(len(program.ranks))]
         self.posted, self.turns = defaultdict(dict), Counter()
         for rank in self.ranks:
-            rank.facts[0] = replace(rank.facts[0], observes=(*OBSERVES, "stand-in", "streams"))
+            rank.facts[0] = structs.replace(rank.facts[0], observes=(*OBSERVES, "stand-in", "streams"))
             rank.held = defaultdict(dict)  # by stream: the calls that it waits for, with the lines that asked
             rank.open, rank.newest, rank.line = {}, {}, 800
         while sum(self._step(rank) + self._run(rank) for rank in self.ranks):

@@ -4,6 +4,7 @@ import textwrap
 from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
 from hangdoctor.analysis.diagnose import recordings
 from hangdoctor.analysis.user_code.communication import communicating_calls
@@ -167,8 +168,8 @@ if step == 1000:
 def covered(*inner_frames, expect_ranks=None):
     history = History(program([all_reduce(line=5)], [all_reduce(line=5), all_reduce("own", line=7)], own=[1]))
     for rank in history.finished().ranks:
-        rank.facts[0] = replace(rank.facts[0], observes=(*rank.facts[0].observes, "stand-in"))
-        rank.facts = [replace(each, stack=None) if hasattr(each, "stack") else each for each in rank.facts]
+        rank.facts[0] = structs.replace(rank.facts[0], observes=(*rank.facts[0].observes, "stand-in"))
+        rank.facts = [structs.replace(each, stack=None) if hasattr(each, "stack") else each for each in rank.facts]
     evidence = history.evidence()
     tracks = [
         replace(track, sites=tuple(Site(s.signature, Stack((*inner_frames, *s.stack.frames))) for s in track.sites))

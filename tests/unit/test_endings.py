@@ -1,8 +1,7 @@
 """What ends a stalled NCCL job is a symptom of the stall, unless a rank has failed for a reason of its own."""
 
-from dataclasses import replace
-
 import pytest
+from msgspec import structs
 
 from hangdoctor.analysis.diagnose import postmortem, recordings
 from hangdoctor.analysis.summary import endings
@@ -123,7 +122,7 @@ def test_a_node_that_never_heard_of_the_stall_is_ended_by_its_launcher(signal, a
 def test_a_rank_that_died_while_another_still_answered_stays_dead():
     history = die(stalled(), (1, None, 20))
     sample = next(fact for fact in history.ranks[0].facts if isinstance(fact, facts.Sampled))
-    history.ranks[0].facts.append(replace(sample, at=history.ranks[0].take_id(), time_ns=60 * SECOND))
+    history.ranks[0].facts.append(structs.replace(sample, at=history.ranks[0].take_id(), time_ns=60 * SECOND))
     diagnosis = postmortem.of_recording(replayed(die(history, (0, None, 600)).evidence()))
 
     assert (kinds(diagnosis), blamed(diagnosis)) == (["rank-crashed"], [1])

@@ -1,8 +1,8 @@
 """Ranks that are all inside `new_group`, as when Gloo has connected some of them to the wrong peer."""
 
-from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
 from hangdoctor.analysis.diagnose import recordings
 from hangdoctor.model.diagnosis import Ending, Job
@@ -17,7 +17,7 @@ def test_a_rank_that_makes_another_group_in_that_place_is_the_mismatch(differs):
         if differs or rank.rank != 1:
             del rank.facts[6]  # the creation has not returned
     if differs:
-        history.ranks[1].facts[4] = replace(history.ranks[1].facts[4], ranks=(0, 1, 2))
+        history.ranks[1].facts[4] = structs.replace(history.ranks[1].facts[4], ranks=(0, 1, 2))
     diagnosis = recordings.diagnose(replayed(history.sampled().evidence()), Job(Ending.TIMEOUT))
 
     wanted = (["group-creation-mismatch"], [1]) if differs else ([], [])

@@ -7,6 +7,7 @@ import shutil
 from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
 from hangdoctor import rundir
 from hangdoctor.analysis.diagnose import recordings
@@ -30,7 +31,7 @@ DOWN = facts.PortReading(adapter="mlx5_1", port="1", state="DOWN", lost_ns=(NOW,
 def finding(history, gpus=(), ports=(), hosts="aabb"):
     """`gpus` has, by rank, how its GPU differs from a healthy one. `ports` are those of each host but `a`."""
     for rank, host in zip(history.ranks, hosts, strict=False):
-        rank.facts[0] = replace(rank.facts[0], host=host)
+        rank.facts[0] = structs.replace(rank.facts[0], host=host)
         fields = {"uuid": f"uuid{rank.rank}", "bus": f"0000:0{rank.rank}:00.0", "use_percent": 100}
         gpu = facts.GpuReading(**fields | dict(gpus).get(rank.rank, {}))
         rank.fact(facts.HealthRead, round=3, gpus=(gpu,), ports=ports if host != "a" else ())

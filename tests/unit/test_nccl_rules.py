@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
 from hangdoctor.analysis.diagnose import recordings
 from hangdoctor.analysis.knowledge import backends
@@ -145,7 +146,7 @@ def test_rules_are_chosen_from_what_was_recorded():
 def test_a_mixed_group_has_rules_for_each_device():
     history = History(program([], []))
     both = (("cpu", "gloo", "ProcessGroupGloo"), ("cuda", "nccl", "ProcessGroupNCCL"))
-    history.ranks[0].facts[-1] = replace(history.ranks[0].facts[-1], backends=both)
+    history.ranks[0].facts[-1] = structs.replace(history.ranks[0].facts[-1], backends=both)
     membership = replayed(history.evidence()).processes["rank0"].memberships[0]
 
     assert (membership.rules("cpu"), membership.rules("cuda")) == (backends.GLOO, backends.LAZY)
@@ -155,7 +156,7 @@ def test_a_mixed_group_has_rules_for_each_device():
 def test_a_gloo_subgroup_unbalances_the_splits_only_before_nccl2(torch, wanted):
     history = History(program([barrier()], [barrier()], saver=[0]))
     for rank in history.ranks:
-        rank.facts[4] = replace(rank.facts[4], backend="gloo")
+        rank.facts[4] = structs.replace(rank.facts[4], backend="gloo")
     judging = Judging(as_nccl=True, as_torch=torch, as_device_id=True)
 
     assert kinds(recordings.diagnose(replayed(history.finished().evidence(), judging=judging))) == wanted
@@ -183,7 +184,9 @@ def test_another_librarys_backend_under_the_name_nccl_has_only_inferred_rules():
 @pytest.mark.parametrize("world, splits", [("gloo", False), ("nccl", True)])
 def test_members_split_only_a_world_that_has_a_communicator(world, splits):
     history = History(program([], [], [], tp=[0, 1]), backend=world, torch="2.8.0", device_id="cuda:0")
-    history.ranks[0].facts[-1] = replace(history.ranks[0].facts[-1], backends=(("cuda", "nccl", "ProcessGroupNCCL"),))
+    history.ranks[0].facts[-1] = structs.replace(
+        history.ranks[0].facts[-1], backends=(("cuda", "nccl", "ProcessGroupNCCL"),)
+    )
     chosen = replayed(history.evidence()).processes["rank0"].memberships[1].rules("cuda")
 
     assert (chosen.members_split is not None, chosen.creation_waits) == (splits, not splits)
@@ -193,7 +196,7 @@ def test_members_split_only_a_world_that_has_a_communicator(world, splits):
 def test_nccl2_splits_for_a_group_of_some_ranks_even_without_device_id(torch, wanted):
     history = History(program([barrier()], [barrier()], [barrier()], pair=[0, 1]))
     for rank in history.ranks[:2]:
-        rank.facts[4] = replace(rank.facts[4], local_sync=True)
+        rank.facts[4] = structs.replace(rank.facts[4], local_sync=True)
     del history.ranks[2].facts[4:7]
     judging = Judging(as_nccl=True, as_torch=torch)
     diagnosis = recordings.diagnose(replayed(history.finished().evidence(), judging=judging))
@@ -206,7 +209,7 @@ def test_nccl2_splits_for_a_group_of_some_ranks_even_without_device_id(torch, wa
 def test_only_one_hosts_restart_counts_tell_worlds_apart(hosts, worlds):
     history = History(program([barrier()], [barrier()]))
     for rank, host in zip(history.ranks, hosts, strict=True):
-        rank.facts[0] = replace(rank.facts[0], host=host, attempt=rank.rank)
+        rank.facts[0] = structs.replace(rank.facts[0], host=host, attempt=rank.rank)
     found = replayed(history.evidence()).registry.worlds
 
     assert (len(found), found[-1].id.attempt) == (worlds, 1)

@@ -4,6 +4,7 @@ import random
 from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
 from hangdoctor.analysis.diagnose import recordings
 from hangdoctor.analysis.knowledge.rule import BlockingCondition
@@ -153,7 +154,9 @@ def test_a_run_whose_oldest_calls_are_lost_is_judged_by_the_rest():
 def with_gloo_groups(history):
     for rank in history.ranks:
         is_subgroup = [isinstance(fact, facts.GroupOpening) and fact.group for fact in rank.facts]
-        rank.facts = [replace(f, backend="gloo") if own else f for f, own in zip(rank.facts, is_subgroup, strict=True)]
+        rank.facts = [
+            structs.replace(f, backend="gloo") if own else f for f, own in zip(rank.facts, is_subgroup, strict=True)
+        ]
     return history
 
 
@@ -194,7 +197,7 @@ def test_the_gloo_groups_of_a_rehearsal_stay_gloo_and_get_no_note():
     history = on_two_gloo_groups(recv, send)
     observes = StreamHistory(program([])).ranks[0].facts[0].observes
     for rank in history.ranks:
-        rank.facts[0] = replace(rank.facts[0], observes=observes)
+        rank.facts[0] = structs.replace(rank.facts[0], observes=observes)
     left, judged = (
         recordings.diagnose(replayed(history.evidence(), judging=Judging(as_nccl=True, as_all_groups=flag)), ENDED)
         for flag in (False, True)

@@ -95,7 +95,7 @@ def test_what_nodes_told_each_other_loses_no_field(pattern, kind):
     assert packed
     for then in packed:
         now = codec.pack(codec.unpack(kind, then))
-        assert holds(json.loads(zlib.decompress(now)), json.loads(zlib.decompress(then)))
+        assert holds(json.loads(zlib.decompress(now))[1], json.loads(zlib.decompress(then))[1])
 
 
 def test_an_older_leaders_ruling_still_stops_the_job():

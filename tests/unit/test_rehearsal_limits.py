@@ -1,8 +1,8 @@
 """A limit of the stand-in GPUs is a gap, and never the job's fault."""
 
-from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
 from hangdoctor.analysis.diagnose import postmortem
 from hangdoctor.cli.output import verdict_code
@@ -20,7 +20,7 @@ LEAVES_EARLY = program([all_reduce()], [all_reduce(), barrier()], [all_reduce(),
 def rehearsal(made, *, stand_in=True):
     history = History(made)
     for rank in history.ranks if stand_in else ():
-        rank.facts[0] = replace(rank.facts[0], observes=(*rank.facts[0].observes, "stand-in"))
+        rank.facts[0] = structs.replace(rank.facts[0], observes=(*rank.facts[0].observes, "stand-in"))
     return history
 
 
@@ -98,8 +98,8 @@ def test_a_killed_rank_is_a_gap_only_in_a_rehearsal(signal, words, rehearsed):
 
 def test_a_rank_that_crashes_on_its_way_out_is_a_gap():
     history = rehearsal(program([all_reduce()], [all_reduce()])).finished()
-    history.ranks[1].facts[-1] = replace(history.ranks[1].facts[-1], signal="SIGSEGV")
-    history.ranks[0].facts[-1] = replace(history.ranks[0].facts[-1], code=0)
+    history.ranks[1].facts[-1] = structs.replace(history.ranks[1].facts[-1], signal="SIGSEGV")
+    history.ranks[0].facts[-1] = structs.replace(history.ranks[0].facts[-1], code=0)
 
     assert [gap.message[:28] for gap in judged(history).limits] == ["rank 1 was killed by SIGSEGV"]
 

@@ -4,6 +4,7 @@ import random
 from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
 from hangdoctor.analysis.diagnose import recordings
 from hangdoctor.analysis.matching import completion, history, stream_log, thread_waits
@@ -131,7 +132,7 @@ def test_a_side_stream_forms_no_cycle_with_a_host_that_waits_for_a_third_rank():
 def test_a_rehearsal_is_not_left_waiting_for_a_watchdog_that_it_does_not_have():
     made = StreamHistory(pipeline(*HANGS["read"][0])).stalled()
     for rank in made.ranks:
-        rank.facts = [replace(f, timeout_s=300) if isinstance(f, facts.GroupOpening) else f for f in rank.facts]
+        rank.facts = [structs.replace(f, timeout_s=300) if isinstance(f, facts.GroupOpening) else f for f in rank.facts]
 
     assert find_proof(replayed(made.evidence())).own_timeout_s is None
 
@@ -141,7 +142,7 @@ def test_a_thread_of_the_job_still_rules_out_a_proof():
     own = made.ranks[0].facts
     for number, fact in enumerate(own):
         if isinstance(fact, facts.Sampled):
-            own[number] = replace(fact, threads=(fact.threads[0], replace(fact.threads[1], name="saver")))
+            own[number] = structs.replace(fact, threads=(fact.threads[0], replace(fact.threads[1], name="saver")))
 
     assert find_proof(replayed(made.evidence())) is None
 

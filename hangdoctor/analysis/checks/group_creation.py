@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import zip_longest
+from itertools import takewhile
 
 from hangdoctor.analysis.checks.exits import has_left, last_place
 from hangdoctor.analysis.divergence import source_cause
@@ -14,6 +14,7 @@ from hangdoctor.analysis.findings import describe, labels
 from hangdoctor.analysis.findings.context import CheckContext
 from hangdoctor.analysis.knowledge import agreement, rule
 from hangdoctor.analysis.knowledge.advice import SAME_GROUPS
+from hangdoctor.analysis.matching.creation_order import CreationOrder, differing_positions, of_ranks, passed_members
 from hangdoctor.analysis.matching.worlds import Membership, Process, World
 from hangdoctor.analysis.waits.wait_graph import Wait
 from hangdoctor.model.diagnosis import Certainty, Finding, Kind, Label, Note
@@ -27,8 +28,8 @@ def find(context: CheckContext) -> Iterator[Finding]:
     for wait in context.wait_graph.waits:
         if not _waits_for_non_members(context, wait):
             continue
-        if sides := _first_harmful(wait.world):
-            finding: Finding | None = _different(context, wait.world, sides)
+        if harmful := _first_harmful(wait.world):
+            finding: Finding | None = _different(context, wait.world, *harmful)
         else:
             finding = _splits(context, wait) if wait.missing.rule.is_a(rule.SPLIT) else _names(context, wait)
         if finding:
@@ -45,24 +46,26 @@ def _waits_for_non_members(context: CheckContext, wait: Wait) -> bool:
     known = [process for process in strangers if process and process.log_is_complete]
     if any(each in context.wait_graph.by_process or has_left(context, each, wait.world) for each in known):
         return True
-    creations = _creations(wait.world) if known else {}
-    return any(_makes_another(wait, each, creations) for each in known)
+    return any(_makes_another(wait, each) for each in known)
 
 
-def _makes_another(wait: Wait, stranger: Process, creations: dict[int, list[Membership]]) -> bool:
+def _makes_another(wait: Wait, stranger: Process) -> bool:
     """Whether it is still making a group of other members in the place of this one.
 
     Both groups use the same keys of the store, so Gloo may connect it to the wrong peer, and then it never returns.
     """
-    own, theirs = (creations.get(wait.world.ranks.get(each, -1), []) for each in (wait.process, stranger))
-    if not own or len(own) != len(theirs) or own[-1] is not wait.membership or theirs[-1].ready:
+    if wait.process.lost_before or stranger.lost_before:
         return False
-    members = [set(each.ranks or range(wait.world.size)) for each in (own[-1], theirs[-1])]
+    orders = [CreationOrder(each, wait.world) for each in (wait.process, stranger)]
+    own, theirs = (each.at(orders[0].count - 1) for each in orders)
+    if own is not wait.membership or orders[0].count != orders[1].count or theirs is None or theirs.ready:
+        return False
+    members = [set(each.ranks or range(wait.world.size)) for each in (wait.membership, theirs)]
     return members[0] != members[1]
 
 
-def _first_harmful(world: World) -> Sides | None:
-    return next((sides for sides in _differences(world) if not _is_harmless(sides)), None)
+def _first_harmful(world: World) -> tuple[int, Sides] | None:
+    return next(((position, sides) for position, sides in _differences(world) if not _is_harmless(sides)), None)
 
 
 def find_passed(context: CheckContext) -> Iterator[Finding]:
@@ -78,15 +81,15 @@ def find_passed(context: CheckContext) -> Iterator[Finding]:
         ]
         absent = (world.process(rank) for group in used for rank in group.members if rank not in group.memberships)
         if any(process and has_left(context, process, world) for process in absent):
-            if sides := _first_harmful(world):
-                yield _different(context, world, sides)
+            if harmful := _first_harmful(world):
+                yield _different(context, world, *harmful)
 
 
 def notes(context: CheckContext) -> Iterator[Note]:
     for world in context.worlds:
-        made_by_all = [sides for sides in _differences(world) if None not in sides]
-        if made_by_all and all(map(_is_harmless, made_by_all)):
-            where = describe.place(_example(made_by_all[0].values()).stack)
+        made_by_all = takewhile(lambda sides: None not in sides, (sides for _, sides in _differences(world)))
+        if (first := next(made_by_all, None)) and _is_harmless(first) and all(map(_is_harmless, made_by_all)):
+            where = describe.place(_example(first.values()).stack)
             yield Note(
                 f"ranks pass different members to `new_group` at {where}; it works, but torch does not promise it"
             )
@@ -96,26 +99,15 @@ def _example(sides: Iterable[Side]) -> Membership:
     return next(membership for side in sides for _, membership in side if membership)
 
 
-def _creations(world: World) -> dict[int, list[Membership]]:
-    """By rank, the groups that all ranks must make. A locally synchronised one concerns its members alone."""
-    creations = {}
-    for process, rank in world.ranks.items():
-        if process.log_is_complete and not process.lost_before:
-            in_world = (each for each in process.memberships.values() if each.world is world and each.world_membership)
-            creations[rank] = [each for each in in_world if not each.opening.local_sync]
-    return creations
-
-
-def _differences(world: World) -> Iterator[Sides]:
-    """Compares the ranks' first creations, then their second ones, and so on."""
-    creations, whole = _creations(world), tuple(range(world.size))
-    for memberships in zip_longest(*creations.values()):
+def _differences(world: World) -> Iterator[tuple[int, Sides]]:
+    """Each position at which the ranks' creations differ."""
+    orders = of_ranks(world)
+    for position in differing_positions(orders.values()):
         sides: Sides = {}
-        for rank, membership in zip(creations, memberships, strict=True):
-            key = membership and (membership.opening.split or membership.ranks or whole)
-            sides.setdefault(key, []).append((rank, membership))
-        if len(sides) > 1:
-            yield sides
+        for rank, order in orders.items():
+            membership = order.at(position)
+            sides.setdefault(membership and passed_members(membership), []).append((rank, membership))
+        yield position, sides
 
 
 def _is_harmless(sides: Sides) -> bool:
@@ -125,7 +117,7 @@ def _is_harmless(sides: Sides) -> bool:
     return all(each and each.ready for each in memberships) and all(group.is_filled for group in groups)
 
 
-def _different(context: CheckContext, world: World, sides: Sides) -> Finding:
+def _different(context: CheckContext, world: World, position: int, sides: Sides) -> Finding:
     ordered = sorted(sides.values(), key=len)
     texts, shown = [], []
     for side in ordered:
@@ -135,7 +127,7 @@ def _different(context: CheckContext, world: World, sides: Sides) -> Finding:
         texts.append(made or f"{doing(ranks, 'makes')} none")
         shown += [labels.of_creation(each) if each else _elsewhere(context, world, rank) for rank, each in side]
     example = _example(ordered)
-    number = _creations(world)[example.rank].index(example) + 1
+    number = position + 1
     skipped = _skipped(context, world, ordered, number)
     is_mesh = example.stack is not None and example.stack.passes("distributed/device_mesh.py")
     return context.finding(
@@ -154,8 +146,8 @@ def _different(context: CheckContext, world: World, sides: Sides) -> Finding:
 def _skipped(context: CheckContext, world: World, sides: list[Side], number: int) -> Cause:
     """Says so, with the statement behind it, if one side's call here is the other's next one or the other has none."""
     for (rank, made), behind in ((sides[-1][0], sides[0]), (sides[0][0], sides[-1])):
-        following, (other, theirs) = _creations(world)[rank][number : number + 1], behind[0]
-        is_next = made and theirs and following and following[0].stack == theirs.stack != made.stack
+        following, (other, theirs) = made and CreationOrder(made.process, world).at(number), behind[0]
+        is_next = made and theirs and following and following.stack == theirs.stack != made.stack
         is_held = made and theirs and not made.ready and made.stack != theirs.stack  # so its next call is not known
         if made and (is_next or is_held or theirs is None) and (process := world.process(other)):
             stack = theirs.stack if theirs else _elsewhere(context, world, other).stack

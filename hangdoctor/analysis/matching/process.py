@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter, deque
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
+from msgspec.structs import replace
 
 from hangdoctor.analysis.knowledge import thread_kinds
 from hangdoctor.analysis.matching.completion_reports import CompletionReports
@@ -239,7 +240,14 @@ class ProcessLog:
             self.store_waits.pop(fact.thread, None)
 
 
-_OWN_DOINGS = (facts.GroupOpening, facts.GroupOpened, facts.GroupClosing, facts.GroupClosed, facts.StoreUsed)
+_OWN_DOINGS = (
+    facts.GroupOpening,
+    facts.GroupOpened,
+    facts.NonMemberCreations,
+    facts.GroupClosing,
+    facts.GroupClosed,
+    facts.StoreUsed,
+)
 
 
 def _without_stand_in(sample: facts.Sampled) -> facts.Sampled:

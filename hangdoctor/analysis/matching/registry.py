@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 
-from hangdoctor.analysis.matching.worlds import Group, Membership, Process, World, listed
+from hangdoctor.analysis.matching.worlds import Group, Membership, NonMemberRun, Process, World, listed
 from hangdoctor.model import facts
 from hangdoctor.model.diagnosis import WorldId
 from hangdoctor.settings import Judging
@@ -21,6 +21,10 @@ class WorldRegistry:
     def take(self, process: Process, fact: facts.Fact) -> None:
         if isinstance(fact, facts.GroupOpening):
             self._opening(process, fact)
+            return
+        if isinstance(fact, facts.NonMemberCreations):
+            if (in_world := process.memberships.get(fact.patterns[0][1].world or 0)) and in_world.world:
+                process.non_member_runs.append(NonMemberRun(fact, in_world))
             return
         membership = process.memberships.get(getattr(fact, "group", -1))
         if membership is None:

@@ -19,7 +19,7 @@ from hangdoctor.analysis.matching.packed_recording import PackedRecording
 from hangdoctor.analysis.matching.process import MOST_KEPT
 from hangdoctor.analysis.matching.registry import WorldRegistry
 from hangdoctor.analysis.matching.worlds import Call, Group, Membership, Process
-from hangdoctor.model import facts
+from hangdoctor.model import creations, facts
 from hangdoctor.model.diagnosis import Gap, Job
 from hangdoctor.model.evidence import CallFlag, Evidence, Mark, Table, Track
 from hangdoctor.model.ops import SEND, Signature
@@ -102,10 +102,14 @@ class Replay:
         if isinstance(fact, facts.SourceText):
             self.sources.setdefault(fact.file, fact.text)
             return
+        if self.predicting and isinstance(fact, facts.NonMemberCreations):  # any of them may be where a rank would wait
+            for each in creations.unfolded(fact):
+                self._take_fact(each)
+            return
         process = self._process(fact.process)
         if isinstance(fact, (facts.CompletionStatus, facts.Counters)):
             self._moved(process.completions.take(fact))
-        elif isinstance(fact, (facts.GroupOpening, facts.GroupOpened, facts.GroupClosed)):
+        elif isinstance(fact, (facts.GroupOpening, facts.GroupOpened, facts.NonMemberCreations, facts.GroupClosed)):
             self.progress += 1
         process.take_fact(fact)
         self.registry.take(process, fact)

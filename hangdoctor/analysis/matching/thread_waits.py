@@ -126,7 +126,8 @@ def main_thread(process: Process) -> ThreadSample | None:
     main = next((each for each in last.threads if each.name == "MainThread"), last.threads[0] if last.threads else None)
     if process.sample is not None or main is None:
         return main
-    own = [each.opening.at for each in process.memberships.values() if each.opening.thread == main.thread]
+    made = [*(each.opening for each in process.memberships.values()), *(run.fact for run in process.non_member_runs)]
+    own = [fact.at for fact in made if fact.thread == main.thread]
     unmoved = main.thread is not None and max([process.newest.get(main.thread, 0), *own]) < last.at
     return main if unmoved and process.stopped and not process.lost_before else None
 

@@ -8,12 +8,13 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 import numpy as np
+from msgspec import structs
 
 from hangdoctor.analysis.knowledge import backends
 from hangdoctor.analysis.knowledge.backends import BackendRules
 from hangdoctor.analysis.matching.history import State, is_waited
 from hangdoctor.analysis.matching.process import ProcessLog
-from hangdoctor.model import facts
+from hangdoctor.model import creations, facts
 from hangdoctor.model.diagnosis import GroupRef, WorldId
 from hangdoctor.model.evidence import CallFlag, Site, Table
 from hangdoctor.model.ops import Signature
@@ -184,7 +185,7 @@ class Membership:
         elif started and self.process.is_rehearsed and (judging.as_torch or judging.as_device_id):
             name, cls = self._backend(device_type)
             if judging.as_torch:  # which class serves that name depends on the release
-                cls, started = None, replace(started, torch=judging.as_torch)
+                cls, started = None, structs.replace(started, torch=judging.as_torch)
             bound = judging.as_device_id or any(each.opening.device_id is not None for each in (self, in_world))
             rules = backends.recorded(name, cls, started, bound=bound, world=in_world is self)
         return rules if in_world is self or in_world.rules("cuda").non_members_split else backends.without_splits(rules)
@@ -203,12 +204,47 @@ class Membership:
         return [(part.partition(":")[0], part.rpartition(":")[2], None) for part in asked.split(",")]
 
 
+@dataclass(eq=False, slots=True)
+class NonMemberRun:
+    """Groups that a process has made one after another without being in them. A large job has too many to list."""
+
+    fact: facts.NonMemberCreations
+    world_membership: Membership
+
+    @property
+    def is_local(self) -> bool:
+        """Whether they were synchronised locally, so that the calls did nothing."""
+        return self.fact.patterns[0][1].local_sync
+
+    def membership(self, number: int) -> Membership:
+        return self._finished(creations.opening(self.fact, number))
+
+    def examples(self) -> list[tuple[Membership, int]]:
+        """One for each pattern, with its count. It is right in all but its members."""
+        return [(self._finished(opening), count) for _, opening, count in self.fact.patterns]
+
+    def _finished(self, opening: facts.GroupOpening) -> Membership:
+        in_world = self.world_membership
+        opened = facts.GroupOpened(process=opening.process, at=opening.at, group=opening.group)
+        return Membership(
+            in_world.process,
+            opening,
+            in_world.judging,
+            in_world,
+            in_world.world,
+            in_world.rank,
+            opening.ranks,
+            opened=opened,
+        )
+
+
 class Process(ProcessLog):
     """A recorded process, with the groups that it has made, through which its calls can be understood."""
 
     def __init__(self, name: str, *, keeps_all: bool = False) -> None:
         super().__init__(name, keeps_all=keeps_all)
         self.memberships: dict[int, Membership] = {}  # by the process's own number for the group
+        self.non_member_runs: list[NonMemberRun] = []
 
     @property
     def world_memberships(self) -> list[Membership]:
@@ -223,7 +259,7 @@ class Process(ProcessLog):
     def active_ns(self) -> int:
         """When it last began or ended a call or the making of a group, by its host's clock."""
         made = (fact.time_ns for each in self.memberships.values() for fact in (each.opening, each.opened) if fact)
-        return max(self.history.newest_ns, max(made, default=0))
+        return max([self.history.newest_ns, *made, *(run.fact.time_ns for run in self.non_member_runs)])
 
     @property
     def has_queued_backend(self) -> bool:

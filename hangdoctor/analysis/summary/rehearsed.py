@@ -85,6 +85,7 @@ def _stacks(process: Process) -> Iterator[Stack | None]:
     yield from (error.stack for error in process.errors)
     for membership in process.memberships.values():
         yield from (membership.stack, membership.closing.stack if membership.closing else None)
+    yield from (opening.stack for run in process.non_member_runs for _, opening, _ in run.fact.patterns)
     yield from (thread.stack for sample in process.samples for thread in sample.threads)  # where `--steps` held it
     yield process.exiting.stack if process.exiting else None
 

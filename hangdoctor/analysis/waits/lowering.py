@@ -19,7 +19,7 @@ from hangdoctor.analysis.matching import completion, thread_waits
 from hangdoctor.analysis.matching.replay import Replay, on_pair_communicator
 from hangdoctor.analysis.matching.stream_log import HostStop
 from hangdoctor.analysis.matching.thread_waits import HostWait
-from hangdoctor.analysis.matching.worlds import Call, Membership, Process
+from hangdoctor.analysis.matching.worlds import Call, Membership, NonMemberRun, Process
 from hangdoctor.analysis.waits.process_steps import Need, ProcessSteps
 from hangdoctor.analysis.waits.set_up import SetUpLowering
 from hangdoctor.analysis.waits.solver import WaitStep
@@ -68,7 +68,8 @@ class ProcessLowering:
         else:
             calls = completion.open_calls(process) if process.has_queued_backend else []
         stops = process.streams.stops_between(0, process.last_id + 1)
-        self.take(list(process.memberships.values()), calls, [call for call in calls if call.wait_id], stops)
+        creations: list[Membership | NonMemberRun] = [*process.memberships.values(), *process.non_member_runs]
+        self.take(creations, calls, [call for call in calls if call.wait_id], stops)
         if self.predicting:
             return self.steps.made
         for wait in waits:
@@ -81,11 +82,17 @@ class ProcessLowering:
             self._await_callback(call)
         return self.steps.made
 
-    def take(self, creations: list[Membership], calls: list[Call], waited: list[Call], stops: list[HostStop]) -> None:
+    def take(
+        self,
+        creations: Sequence[Membership | NonMemberRun],
+        calls: list[Call],
+        waited: list[Call],
+        stops: list[HostStop],
+    ) -> None:
         """Lower the next things that the process does. `waited` are the calls for which it then begins to wait."""
         self._stream_waits = self.process.streams.waits_of(calls[0].id, calls[-1].id) if calls else {}
-        items: list[tuple[int, Membership | Call | HostStop | list[Call]]] = []
-        items += [(each.opening.at, each) for each in creations]
+        items: list[tuple[int, Membership | NonMemberRun | Call | HostStop | list[Call]]] = []
+        items += [(each.opening.at if isinstance(each, Membership) else each.fact.at, each) for each in creations]
         items += [(batch[0].id, batch) for batch in _batches(calls)]
         items += [(call.wait_id, call) for call in waited if call.signature.is_async is not False]
         items += [(stop.id, stop) for stop in stops]
@@ -96,6 +103,8 @@ class ProcessLowering:
                 self._wait(item, item.wait_thread, rule.WAITED_STREAM)
             elif isinstance(item, HostStop):
                 self._stop(item)
+            elif isinstance(item, NonMemberRun):
+                self._set_up.get_past(item)
             else:
                 self._set_up.create(item)
 

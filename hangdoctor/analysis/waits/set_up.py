@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from hangdoctor.analysis.knowledge import rule
 from hangdoctor.analysis.knowledge.rule import WaitRule
-from hangdoctor.analysis.matching.worlds import Call, Membership, Process
+from hangdoctor.analysis.matching.worlds import Call, Membership, NonMemberRun, Process
 from hangdoctor.analysis.waits.process_steps import ProcessSteps
 from hangdoctor.analysis.waits.solver import WaitStep
 from hangdoctor.analysis.waits.sync_points import graded
@@ -24,12 +24,10 @@ class SetUpLowering:
             return
         standing = self.steps.predicting or (not membership.ready and _still_there(membership))
         thread, rules = membership.opening.thread, membership.rules("cuda")
-        world_rules = membership.world_membership.rules("cuda")
         if membership.opening.how == "split_group":
             self._split(membership, membership, thread, standing, membership.opening.parent)
         elif membership.group is None:
-            splits = world_rules.non_members_split and (rules.queued or world_rules.splits_for_gloo)
-            if splits and membership.name is not None:
+            if _splits_as_non_member(membership) and membership.name is not None:
                 self._split(membership, membership, thread, standing)
         elif rules.members_split == "at creation":
             self._split(membership, membership, thread, standing)
@@ -41,6 +39,14 @@ class SetUpLowering:
             )
             step = self.steps.block(thread, membership, sync_point=sync_point)
             step.failed, step.timeout_s = membership.failed, membership.opening.timeout_s
+
+    def get_past(self, run: NonMemberRun) -> None:
+        """It has returned from all of these, so they only count among its splits."""
+        in_world = run.world_membership
+        if in_world.rules("cuda").non_members_split and not run.is_local:
+            splits = sum(count for example, count in run.examples() if _splits_as_non_member(example))
+            self._splits[in_world] = self._splits.get(in_world, 0) + splits
+            self.sync_points.splits_passed[in_world.world, in_world.rank] = self._splits[in_world]
 
     def use(self, batch: list[Call], communicator: tuple[object, ...]) -> None:
         """The host blocks while a communicator or a connection is made."""
@@ -80,6 +86,8 @@ class SetUpLowering:
             why = graded(rule.SPLIT, in_world.rules("cuda"))
 
             def has(rank: int) -> bool | None:
+                if self.sync_points.splits_passed.get((world, rank), 0) >= count:
+                    return True
                 process = world.process(rank)
                 return None if process is None else process in self.sync_points.unread and self._may_split(process)
 
@@ -110,6 +118,11 @@ class SetUpLowering:
             return None if process is None or process.lost_before else False
 
         return self.sync_points.require_cached(key, world, ranks, has, why)
+
+
+def _splits_as_non_member(membership: Membership) -> bool:
+    of_world = (membership.world_membership or membership).rules("cuda")
+    return of_world.non_members_split and (of_world.splits_for_gloo or membership.rules("cuda").queued)
 
 
 def _still_there(membership: Membership) -> bool:

@@ -37,6 +37,7 @@ class SyncPoints:
         self.replay = replay
         self.unread: set[Process] = set()  # those that a prediction has not read to their end
         self.read_up_to: dict[Process, int] = {}
+        self.splits_passed: dict[tuple[World | None, int], int] = {}  # by rank, for splits that have no step
         self._arrivals: dict[object, dict[int, WaitStep]] = defaultdict(dict)
         self._calls: dict[tuple[object, int], WaitStep] = {}  # the arrivals of calls, with their ranks
         self._reached: dict[tuple[object, int], int] = {}  # by queue and rank: the position of the newest of those

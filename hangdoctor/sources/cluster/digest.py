@@ -73,7 +73,7 @@ class Digests:
     def _take(self, text: bytes) -> None:
         for version, whole, part, parts, data, checksum in _LINE.findall(text) if _MARK in text else ():
             self._newer |= int(version) > codec.VERSION
-            if int(version) == codec.VERSION and zlib.crc32(data) == int(checksum, 16) and len(data) % 4 != 1:
+            if int(version) <= codec.VERSION and zlib.crc32(data) == int(checksum, 16) and len(data) % 4 != 1:
                 if len(self._parts) < MOST_DIGESTS and 1 <= int(part) <= int(parts):
                     self._parts.setdefault((whole, int(parts)), {})[int(part)] = base64.urlsafe_b64decode(data + b"==")
 

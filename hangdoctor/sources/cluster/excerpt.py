@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import base64
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 
 from hangdoctor.model.cluster import CallChecksum, LogExcerpt, NodeExcerpt
 from hangdoctor.model.diagnosis import Gap

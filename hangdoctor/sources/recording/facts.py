@@ -6,20 +6,26 @@ The JSON's keys are the names of the fields in `model/facts.py`. Keys that this 
 from __future__ import annotations
 
 import json
+import re
+import zlib
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
+import numpy as np
+from msgspec.structs import replace
 
-from hangdoctor.model import facts
+from hangdoctor.model import creations, facts
 from hangdoctor.model.ops import Signature
 from hangdoctor.model.stacks import PYTHON, TORCH, Frame, Stack, package_of
 from hangdoctor.model.traces import PointKind, Trace, TracePoint
 from hangdoctor.sources.limits import RANKS
 
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError, msgspec.MsgspecError)
+# How the probe's own facts start. What follows is mostly the same in all ranks.
+PLACE = re.compile(rb'\{"at":(\d{1,18}),"time_ns":(\d{1,19}),"thread":(\d{1,5}),')
 Json = dict[str, Any]
 T = TypeVar("T")
 _NamedFrames = tuple[tuple[str, int | None, str | None], ...]  # file, line, function
@@ -29,6 +35,7 @@ _POINT_KINDS = frozenset(kind.value for kind in PointKind)
 TYPES: dict[str, type[facts.Fact]] = {
     "started": facts.Started,
     "opening": facts.GroupOpening,
+    "pattern": facts.GroupOpening,
     "named": facts.GroupNamed,
     "opened": facts.GroupOpened,
     "closing": facts.GroupClosing,
@@ -76,6 +83,19 @@ class _DefinedPoint(msgspec.Struct, frozen=True, array_like=True):
 @dataclass(frozen=True, slots=True)
 class _TraceDefinition:
     trace: tuple[_DefinedPoint, ...]
+
+
+class _Patterned(msgspec.Struct):
+    """An `opening` that follows a pattern, or a `non_member` fact."""
+
+    group: int
+    at: int = 0
+    time_ns: int = 0
+    thread: int = 0
+    checksum: int | None = None
+    pattern: int = 0
+    first: int = 0
+    creations: str = ""
 
 
 def _typed(raw: object, kind: type[T]) -> T:
@@ -172,6 +192,7 @@ class FactDecoder:
         self.codes: dict[int, tuple[str, ...]] = {}
         self.paths = ("", "")
         self._table: _CodeTable | None = None
+        self._patterns: dict[int, facts.GroupOpening] = {}
 
     def stack(self, payload: bytes) -> Stack | None:
         """Most ranks run the same code, and then share the work of resolving each stack."""
@@ -185,50 +206,112 @@ class FactDecoder:
             self._table = _code_table(tuple(self.codes.items()))
         return self._table
 
-    def fact(self, raw: Json) -> facts.Fact | None:
-        """None for a fact that only this decoder needs, or that this release does not know."""
+    def decode(self, payload: bytes, *, cached: bool) -> tuple[Json, facts.Fact | None]:
+        """Its fields, which must not be changed, and its fact, unless only this decoder or a later release needs it.
+
+        `cached` is for facts that other processes are likely to state too.
+        """
+        place = PLACE.match(payload)
+        text = b'{"thread":0,' + payload[place.end() :] if place else payload
+        parse = _parsed_once if cached and not payload.endswith(b'"started"}') else _parsed
+        raw, fact = parse(text, self.paths)
         kind = raw["type"]
         if kind == "code":
             self.codes[int(raw["id"])] = (str(raw["file"]), str(raw["function"]))
             self._table = None
         elif kind == "source" and str(raw["digest"]).isalnum():
-            text = _source_text(self.sources / raw["digest"])
-            return None if text is None else facts.SourceText(process=self.process, file=str(raw["file"]), text=text)
+            source = _source_text(self.sources / raw["digest"])
+            fact = None if source is None else facts.SourceText(process="", file=str(raw["file"]), text=source)
         elif kind == "started":
             self.paths = (str(raw.get("torch_path") or ""), str(raw.get("stdlib") or ""))
-        if kind not in TYPES:
+        elif kind == "pattern" and isinstance(fact, facts.GroupOpening):
+            self._patterns[int(raw["id"])], fact = fact, None
+        elif kind == "non_member" or (kind == "opening" and "pattern" in raw):
+            fact = self._from_patterns(raw)
+        if fact is None:
+            return raw, None
+        if not place:
+            return raw, replace(fact, process=self.process)
+        return raw, replace(fact, process=self.process, at=int(place[1]), time_ns=int(place[2]), thread=int(place[3]))
+
+    def _from_patterns(self, raw: Json) -> facts.Fact | None:
+        """None if a pattern was lost in an overrun, after which the probe states all of it again."""
+        own = _typed(_known(raw), _Patterned)
+        place: Json = {"at": own.at, "time_ns": own.time_ns, "thread": own.thread}
+        if raw["type"] == "opening":
+            pattern = self._patterns.get(own.pattern)
+            return pattern and creations.following(
+                replace(pattern, group=own.group, checksum=own.checksum, **place), own.first
+            )
+        packed = bytes.fromhex(own.creations)
+        counts = _pattern_counts(packed)
+        if not all(number in self._patterns for number, _ in counts):
             return None
-        fields = _known({**raw, "process": self.process, "type": raw.get("exception")})
-        fact = _typed(fields | self._reshaped(kind, fields), TYPES[kind])
-        if isinstance(fact, (facts.GroupOpening, facts.GroupNamed)):
-            if not all(-1 <= (number or 0) <= RANKS for number in (fact.rank, fact.size)):
-                raise ValueError("no such rank")
-            for name in ("ranks", "parent"):
-                if ranks := getattr(fact, name, None):
-                    object.__setattr__(fact, name, _shared(ranks))
-        return fact
+        return facts.NonMemberCreations(
+            process="",
+            group=own.group,
+            count=sum(count for _, count in counts),
+            patterns=tuple((number, self._patterns[number], count) for number, count in counts),
+            creations=packed,
+            checksum=own.checksum,
+            **place,
+        )
 
-    def _reshaped(self, kind: str, raw: Json) -> Json:
-        """The fields that have another shape in the log than in the model."""
-        fields: Json = {"stack": self._named_stack(raw["stack"], raw.get("handling"))} if "stack" in raw else {}
-        if kind == "started":
-            fields |= {"env": sorted(raw.get("env", {}).items()), "packages": list(raw.get("packages", {}).items())}
-        elif kind == "sample":
-            fields["threads"] = [
-                {"thread": None, "name": None, **_known(thread), "stack": self._named_stack(thread["stack"])}
-                for thread in raw["threads"]
-            ]
-        elif kind == "vitals":
-            fields["children"] = [(pid, self._named_stack(stack)) for pid, stack in raw.get("children", ())]
-        elif kind == "counts":
-            rows = _typed(raw.get("points", ()), _CountedPoints)
-            fields["points"] = [(_point(*row[:5]), row[5]) for row in rows if row[3] in _POINT_KINDS]
-        elif kind == "queues":
-            fields["groups"] = [
-                (group, [("pending" if state == "pending" else "unknown", *times) for state, *times in runs])
-                for group, runs in raw.get("groups", ())
-            ]
-        return fields
 
-    def _named_stack(self, frames: object, handling: object = None) -> Stack:
-        return _stack(_typed(frames, _NamedFrames), None if handling is None else str(handling), *self.paths)
+@lru_cache(maxsize=1024)
+def _pattern_counts(packed: bytes) -> tuple[tuple[int, int], ...]:
+    try:
+        patterns = creations.columns(packed)[0]
+    except zlib.error as error:
+        raise ValueError("creations that cannot be unpacked") from error
+    if patterns.min() == patterns.max():
+        return ((int(patterns[0]), len(patterns)),)
+    return tuple(zip(*(each.tolist() for each in np.unique(patterns, return_counts=True)), strict=True))
+
+
+def _parsed(text: bytes, paths: tuple[str, str]) -> tuple[Json, facts.Fact | None]:
+    """The fact is of no process yet."""
+    raw = json.loads(text.decode())
+    kind = raw["type"]
+    if kind not in TYPES or (kind == "opening" and "pattern" in raw):
+        return raw, None
+    fields = _known({**raw, "process": "", "type": raw.get("exception")})
+    fact = _typed(fields | _reshaped(kind, fields, paths), TYPES[kind])
+    if isinstance(fact, (facts.GroupOpening, facts.GroupNamed)):
+        if not all(-1 <= (number or 0) <= RANKS for number in (fact.rank, fact.size)):
+            raise ValueError("no such rank")
+        shared = {name: _shared(ranks) for name in ("ranks", "parent") if (ranks := getattr(fact, name, None))}
+        fact = replace(fact, **shared)
+    return raw, fact
+
+
+_parsed_once = lru_cache(maxsize=2048)(_parsed)
+
+
+def _reshaped(kind: str, raw: Json, paths: tuple[str, str]) -> Json:
+    """The fields that have another shape in the log than in the model."""
+
+    def named_stack(frames: object, handling: object = None) -> Stack:
+        return _stack(_typed(frames, _NamedFrames), None if handling is None else str(handling), *paths)
+
+    fields: Json = {"stack": named_stack(raw["stack"], raw.get("handling"))} if "stack" in raw else {}
+    if kind == "started":
+        fields |= {"env": sorted(raw.get("env", {}).items()), "packages": list(raw.get("packages", {}).items())}
+    elif kind == "pattern":
+        fields["group"] = -1
+    elif kind == "sample":
+        fields["threads"] = [
+            {"thread": None, "name": None, **_known(thread), "stack": named_stack(thread["stack"])}
+            for thread in raw["threads"]
+        ]
+    elif kind == "vitals":
+        fields["children"] = [(pid, named_stack(stack)) for pid, stack in raw.get("children", ())]
+    elif kind == "counts":
+        rows = _typed(raw.get("points", ()), _CountedPoints)
+        fields["points"] = [(_point(*row[:5]), row[5]) for row in rows if row[3] in _POINT_KINDS]
+    elif kind == "queues":
+        fields["groups"] = [
+            (group, [("pending" if state == "pending" else "unknown", *times) for state, *times in runs])
+            for group, runs in raw.get("groups", ())
+        ]
+    return fields

@@ -21,7 +21,7 @@ class FrameFile:
 
     def __init__(self, path: Path, event_bytes: int | None = None) -> None:
         self.path, self._event_bytes = path, event_bytes
-        self.offset = 0
+        self.offset = self.version = 0
         self.unfinished = False  # it ends inside a frame
         self.damaged = False  # nothing more can be read from it
 
@@ -76,7 +76,8 @@ class FrameFile:
         if len(data) < wire.FILE_HEADER.size:
             return None
         magic, version = wire.FILE_HEADER.unpack_from(data)
-        self.damaged = magic != wire.MAGIC or version != wire.VERSION
+        self.version = version
+        self.damaged = magic != wire.MAGIC or not 1 <= version <= wire.VERSION
         if magic == wire.MAGIC and version > wire.VERSION:
             raise NewerFormat(version)
         return None if self.damaged else wire.FILE_HEADER.size

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-import json
 import os
 import struct
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 
+from hangdoctor.model import creations
 from hangdoctor.model.evidence import CALL, MARK, TIMED_WAIT, TRACE, Mark, Site, Table, Track
-from hangdoctor.model.facts import Ended, Fact, HealthRead, RecordingEnded, Sampled, Stopped, Vitals
+from hangdoctor.model.facts import Ended, Fact, HealthRead, NonMemberCreations, RecordingEnded, Sampled, Stopped, Vitals
 from hangdoctor.model.ops import Signature
 from hangdoctor.model.stacks import Stack
 from hangdoctor.probe import wire
+from hangdoctor.sources.recording import format1
 from hangdoctor.sources.recording.facts import MALFORMED, FactDecoder, definition
 from hangdoctor.sources.recording.frames import FrameFile
 
@@ -49,6 +51,7 @@ class LogReader:
         self._number = 0
         self._defined: dict[int, bytes] = {}
         self._seen: set[int] = set()  # permanent facts are written again after an overrun
+        self._folded: list[range] = []  # the numbers of the groups in each `NonMemberCreations`
         self._lost = False
         self._last_event = 0
         self._expected_last = 0  # the id of the last event, as the head states it once the process has ended
@@ -58,7 +61,8 @@ class LogReader:
         """The facts that the head has gained."""
         if not self._head.offset and not self._head.path.exists():
             return []
-        facts = self._facts([payload for kind, payload in self._head.read() if kind == wire.FACT], permanent=True)
+        payloads = [payload for kind, payload in self._head.read() if kind == wire.FACT]
+        facts = self._facts(format1.upgraded(payloads) if self._head.version == 1 else payloads, permanent=True)
         return self._before_cut(facts)
 
     def skip_to(self, segment: int) -> None:
@@ -112,6 +116,9 @@ class LogReader:
         cut = self._cut
         if cut is None:
             return facts
+        if any(isinstance(fact, NonMemberCreations) and fact.at >= cut for fact in facts):  # it may have begun before
+            parts = (creations.unfolded(f) if isinstance(f, NonMemberCreations) and f.at >= cut else [f] for f in facts)
+            facts = [fact for part in parts for fact in part]
         before = (fact for fact in facts if fact.at < cut or (fact.at == cut and isinstance(fact, _FROM_OUTSIDE)))
         return [fact for fact in before if not isinstance(fact, Ended)]
 
@@ -127,25 +134,32 @@ class LogReader:
             return None
         return min((int(n) for n in names if n.isascii() and n.isdigit() and int(n) > self._number), default=None)
 
-    def _facts(self, payloads: list[bytes], *, permanent: bool) -> list[Fact]:
+    def _facts(self, payloads: Iterable[bytes], *, permanent: bool) -> list[Fact]:
         facts = []
         for payload in payloads:
             try:
-                raw = json.loads(payload.decode())
-                if raw.get("again") and raw["at"] in self._seen:
+                raw, fact = self._decoder.decode(payload, cached=permanent)
+                if fact is None or (raw.get("again") and self._has_seen(fact)):
                     continue
                 if permanent and "thread" in raw:
-                    self._seen.add(raw["at"])
-                if raw["type"] in ("ended", "stopped") and not self.closed:
-                    self.closed, self._expected_last = True, int(raw.get("upto", 0))
-                if raw["type"] == "stopped" and self._cut is None:
-                    self._cut, self._expected_last = int(raw["at"]), int(raw.get("upto", 0))
-                fact = self._decoder.fact(raw)
+                    self._seen.add(fact.at)
+                if isinstance(fact, NonMemberCreations):
+                    self._folded.append(range(fact.group, fact.group + fact.count))
+                elif isinstance(fact, (Ended, Stopped)):
+                    self._close(fact, int(raw.get("upto", 0)))
             except MALFORMED:
                 fact = RecordingEnded(process=self.process, reason="its log holds a record that makes no sense")
-            if fact is not None:
-                facts.append(fact)
+            facts.append(fact)
         return facts
+
+    def _has_seen(self, fact: Fact) -> bool:
+        return fact.at in self._seen or any(getattr(fact, "group", -1) in numbers for numbers in self._folded)
+
+    def _close(self, fact: Ended | Stopped, last_event: int) -> None:
+        if not self.closed:
+            self.closed, self._expected_last = True, last_event
+        if isinstance(fact, Stopped) and self._cut is None:
+            self._cut, self._expected_last = fact.at, last_event
 
     def _tracks(self, payloads: list[bytes]) -> list[Track]:
         try:

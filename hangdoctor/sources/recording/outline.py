@@ -57,7 +57,7 @@ def of_log(log: Path) -> LogOutline:
         wanted = _OF_THE_PROCESS if outline.world_size else _OF_THE_PROCESS + _OF_A_GROUP
         if kind == wire.FACT and any(word in payload for word in wanted):
             with suppress(*MALFORMED):
-                _take(outline, decoder.fact(json.loads(payload)))
+                _take(outline, decoder.decode(payload, cached=False)[1])
     return outline
 
 
