@@ -17,7 +17,7 @@ import numpy as np
 from hangdoctor import rundir
 from hangdoctor.probe import non_members, wire
 from hangdoctor.probe.writer import LogWriter
-from hangdoctor.sources.recording.log import EVENT
+from hangdoctor.sources.recording.events import EVENT
 
 TENSOR, STAGES = 8, 4
 WORLD, TP, PP, DP = range(4)

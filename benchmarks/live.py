@@ -8,12 +8,15 @@ import time
 from pathlib import Path
 
 import psutil
+import torch
 
 from benchmarks import turns
 from benchmarks.common import estimate, spent, spread, wrapped
+from tests.gpusim import build
 from tests.support import jobs
 
 RANKS = Path(__file__).with_name("ranks.py")
+CALLERS = ("python", "autograd")
 
 
 def launched(folder, pairs, commands, **how):
@@ -45,9 +48,20 @@ def tiny(folder, pairs):
 
 
 def hot(folder, pairs):
-    job = [sys.executable, str(RANKS), "hot_loop"]
+    return "; ".join(f"from {caller}: {per_call(folder, pairs, 'cpu', caller)}" for caller in CALLERS)
+
+
+def cuda(folder, pairs):
+    if not torch.version.cuda:
+        return "not run: gpusim needs a CUDA build of torch"
+    simulated = build.variables()
+    return "; ".join(f"from {caller}: {per_call(folder, pairs, 'cuda', caller, simulated)}" for caller in CALLERS)
+
+
+def per_call(folder, pairs, device, caller, variables=None):
+    job = [sys.executable, str(RANKS), "hot_loop", device, caller]
     commands = {"bare": job, "kernel": [*job, "kernel"], "ours": wrapped(folder, job)}
-    got = launched(folder, pairs, commands, size=1, turns=45)
+    got = launched(folder, pairs, commands, size=1, turns=45, variables=variables)
     added = {k: [a["cpu_s"] - b["cpu_s"] for a, b in zip(got[k], got["bare"], strict=True)] for k in ("kernel", "ours")}
     times = estimate([ours / kernel for kernel, ours in zip(*added.values(), strict=True)], "x")
     return f"ours {estimate(added['ours'], ' us', 1e6, 1)}, kernel {estimate(added['kernel'], ' us', 1e6, 1)}: {times}"
@@ -87,8 +101,15 @@ def startup(folder, pairs):
     return f"{text}; a Python without torch {spread(hook, ' ms', 1e3, 1)}"
 
 
-def supervisor(folder, pairs, seconds=240):
-    command, env = wrapped(folder, jobs.ranks(8, RANKS, "paced")), jobs.environment(SECONDS_TO_RUN=str(seconds + 5))
+def changing(folder, pairs):
+    return supervisor(folder, pairs, "changing")
+
+
+def supervisor(folder, pairs, shapes="repeating", seconds=240):
+    command, env = (
+        wrapped(folder, jobs.ranks(8, RANKS, "paced", shapes)),
+        jobs.environment(SECONDS_TO_RUN=str(seconds + 5)),
+    )
     process = subprocess.Popen(command, cwd=folder, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     jobs.until(lambda: len(list(folder.glob("ready*"))) == 8)
     ours, shares, memory = psutil.Process(process.pid), [], []

@@ -9,12 +9,12 @@ import tempfile
 import timeit
 from pathlib import Path
 
-from benchmarks.live import ddp, hot, latency, recording, soak, startup, supervisor, tiny, trace
+from benchmarks.live import changing, cuda, ddp, hot, latency, recording, soak, startup, supervisor, tiny, trace
 from benchmarks.offline import analysis, dumps, growth, large, status
 from benchmarks.spanning import ending, sigterm
 from tests.support import jobs
 
-LIVE = (latency, ddp, tiny, hot, trace, startup, supervisor, recording, sigterm, ending)
+LIVE = (latency, ddp, tiny, hot, cuda, trace, startup, supervisor, changing, recording, sigterm, ending)
 ROWS = {row.__name__: row for row in (*LIVE, dumps, analysis, large, growth, status, soak)}
 
 

@@ -1,5 +1,6 @@
 """The jobs that the benchmarks time, from inside the ranks: `ranks.py NAME [ARGUMENT]`. Rank 0 prints JSON."""
 
+import itertools
 import json
 import os
 import sys
@@ -8,6 +9,8 @@ import time
 
 import torch
 import torch.distributed as dist
+
+BUCKETS = 50
 
 
 def pass_through():
@@ -19,31 +22,69 @@ def pass_through():
     return library
 
 
-def timed(action, count):
-    wall, cpu = time.perf_counter(), time.process_time()
+def timed(action, count, cpu_s=time.process_time):
+    wall, cpu = time.perf_counter(), cpu_s()
     for _ in range(count):
         action()
-    return {"wall_s": (time.perf_counter() - wall) / count, "cpu_s": (time.process_time() - cpu) / count}
+    return {"wall_s": (time.perf_counter() - wall) / count, "cpu_s": (cpu_s() - cpu) / count}
 
 
 def nested(depth, action):
     return nested(depth - 1, action) if depth else action()
 
 
-def serve(action, count):
+def serve(action, count, **how):
     """One timed round for each byte on the standard input."""
     while os.read(0, 1):
-        result = timed(action, count)
+        result = timed(action, count, **how)
         if dist.get_rank() == 0:
             print(json.dumps(result), flush=True)
 
 
 def hot_loop():
+    """The arguments are `cpu` or `cuda`, and who makes the calls: `python`, or `autograd` for DDP's buckets.
+
+    Only the threads that make calls are timed: gpusim plays the GPU on threads of the same process.
+    """
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
-    value = torch.ones(1)
-    nested(8, lambda: serve(lambda: dist.all_reduce(value), 2000))
+    device, caller = sys.argv[2:4]
+    if device == "cuda" or caller == "autograd":  # DDP does not run on `fake`
+        dist.init_process_group("nccl" if device == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1)
+    else:
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    value, callers = torch.ones(1, device=device), {threading.get_ident()}
+
+    def cpu_s():
+        return sum(time.clock_gettime(time.pthread_getcpuclockid(each)) for each in callers) / calls
+
+    if caller == "python":
+        calls, step = 1, lambda: dist.all_reduce(value)
+    else:
+        calls, step = BUCKETS, small_buckets(value, callers)
+    nested(8, lambda: serve(step, 2000 // calls, cpu_s=cpu_s))
+
+
+class Scalars(torch.nn.Module):
+    def __init__(self, device):
+        super().__init__()
+        self.each = [torch.nn.Parameter(torch.ones(1, device=device)) for _ in range(BUCKETS)]
+        self.registered = torch.nn.ParameterList(self.each)
+
+    def forward(self, value):
+        return torch.cat(self.each) * value
+
+
+def small_buckets(value, callers):
+    """A step of DDP with next to no work between its calls. It adds autograd's thread to `callers`."""
+    scalars = Scalars(value.device)
+    model = torch.nn.parallel.DistributedDataParallel(scalars, bucket_cap_mb=1e-6, init_sync=False)
+    noting = scalars.each[0].register_hook(lambda _: callers.add(threading.get_ident()))
+    for _ in range(3):
+        model(value).sum().backward()
+    noting.remove()
+    assert len(model.reducer._get_zeros_like_grad_buckets()) == BUCKETS
+    return lambda: model(value).sum().backward()
 
 
 def starts():
@@ -112,13 +153,25 @@ def training():
 
 
 def paced():
-    """1,000 calls a second in a group of this rank alone, which leaves the cores to the supervisor."""
+    """1,000 calls a second in a group of this rank alone, which leaves the cores to the supervisor.
+
+    With the argument `changing`, no two calls have the same shape, and every other one is an all-to-all with splits.
+    """
     dist.init_process_group("gloo")
     own = [dist.new_group([rank]) for rank in range(dist.get_world_size())][dist.get_rank()]
-    value, start = torch.zeros(1), time.monotonic()
+    value, start, numbers = torch.zeros(1), time.monotonic(), itertools.count(dist.get_rank() << 20)
+
+    def changing():
+        empty = value[:0].view(next(numbers), 0)
+        if len(empty) % 2:
+            dist.all_reduce(empty, group=own)
+        else:
+            dist.all_to_all_single(empty, empty, [len(empty)], [len(empty)], group=own)
+
+    call = changing if sys.argv[2:] == ["changing"] else lambda: dist.all_reduce(value, group=own)
     open(f"ready{dist.get_rank()}", "w").close()
     for number in range(int(os.environ["SECONDS_TO_RUN"]) * 50):
-        timed(lambda: dist.all_reduce(value, group=own), 20)
+        timed(call, 20)
         time.sleep(max(0, start + number / 50 - time.monotonic()))
     dist.barrier()
 
@@ -162,7 +215,7 @@ def blocks():
 
 
 if __name__ == "__main__":
-    kernel = pass_through() if sys.argv[2:] == ["kernel"] else None
+    kernel = pass_through() if sys.argv[-1] == "kernel" else None
     result = globals()[sys.argv[1]]()
     if result and dist.get_rank() == 0:
         print(json.dumps(result), flush=True)

@@ -13,9 +13,9 @@ from tests.support import jobs
 class Peer:
     """A job of `ranks.py`. It does one round for each byte that each rank reads, and rank 0 answers with a line."""
 
-    def __init__(self, command, size, folder):
+    def __init__(self, command, size, folder, variables):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-        self.process = subprocess.Popen(command, cwd=folder, env=jobs.environment(), bufsize=0, **pipes)
+        self.process = subprocess.Popen(command, cwd=folder, env=jobs.environment(**variables), bufsize=0, **pipes)
         self.size, self.top = size, psutil.Process(self.process.pid)
         self.supervised = command[: len(jobs.HANGDOCTOR)] == jobs.HANGDOCTOR
 
@@ -48,11 +48,11 @@ def _text(path):
         return file.read()
 
 
-def compare(folder, commands, *, size, turns, rounds=1):
+def compare(folder, commands, *, size, turns, rounds=1, variables=None):
     """Each peer's result of each turn. The order of the peers rotates."""
     with contextlib.ExitStack() as stack:
         peers = {
-            name: stack.enter_context(contextlib.closing(Peer(command, size, folder)))
+            name: stack.enter_context(contextlib.closing(Peer(command, size, folder, variables or {})))
             for name, command in commands.items()
         }
         for peer in peers.values():

@@ -33,6 +33,7 @@ def analyze(
     gc.set_threshold(200_000)  # nearly all that is read is kept, so frequent collections only cost time
     with progress.reading() as advance:
         diagnosis = api.analyze(paths, chosen.settings.judging, progress=advance)
+    gc.freeze()  # the exit need not go through it either
     output.report(diagnosis)
     output.write_files(diagnosis)
     raise typer.Exit(verdict_code(diagnosis, live=False))

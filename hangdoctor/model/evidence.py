@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from enum import IntEnum, IntFlag
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from hangdoctor.model.diagnosis import Gap, Job, Note
 from hangdoctor.model.facts import Fact
 from hangdoctor.model.log_events import LogEvent
-from hangdoctor.model.ops import Signature
+from hangdoctor.model.ops import Signature, SizeLayout
 from hangdoctor.model.stacks import Stack
 
 Table = NDArray[Any]
@@ -26,6 +27,7 @@ CALL = np.dtype(
 MARK = np.dtype(
     [("id", "i8"), ("kind", "u1"), ("call", "i8"), ("thread", "u2"), ("stack", "i4"), ("value", "i8")], align=True
 )
+SIZE = np.dtype("<u4")
 # `trace` is a `Trace`, or None where its definition was lost. It ends at the next call.
 TRACE = np.dtype([("id", "i8"), ("trace", "O")])
 # A wait that the probe has timed. On a GPU, `began_us` holds the low 32 bits of that GPU's clock.
@@ -60,12 +62,32 @@ class Mark(IntEnum):
     HOST_STOP = 16  # the thread now waits for it to complete; `value`: 1 if only because the launch queue is full
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Site:
-    """A call's arguments and stack, which its repeats share."""
+    """A call's arguments and stack, which its repeats share. With a layout, each call has sizes of its own."""
 
     signature: Signature
     stack: Stack | None = None
+    layout: SizeLayout | None = None
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.signature, self.stack))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def sized(self, sizes: bytes | None) -> Site:
+        """That of one call, whose entry in `Track.sizes` is given."""
+        if self.layout is None or sizes is None:
+            return self
+        return Site(self.layout.filled(self.signature, np.frombuffer(sizes, SIZE).tolist()), self.stack)
+
+    def with_columns(self, sizes: Table) -> Signature:
+        """Its signature for many calls at once: each size in it is a column with a row for each call."""
+        assert self.layout is not None
+        columns = np.frombuffer(b"".join(sizes), SIZE).reshape(len(sizes), -1).T.astype(np.int64, order="C")
+        return self.layout.filled(self.signature, columns, (np.ones(len(sizes), np.int64),))
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -81,6 +103,7 @@ class Track:
     traces: Table = field(default_factory=lambda: np.zeros(0, TRACE))
     marked_ns: Table | None = None  # the time of each mark
     timed_waits: Table | None = None  # of TIMED_WAIT
+    sizes: Table | None = None  # for each call whose site has a layout, the bytes of its numbers, of SIZE
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -3,9 +3,15 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
 
 Shape = tuple[int, ...]
+_Length = Annotated[int, Meta(ge=0, le=1 << 20)]
 
 SEND, RECV = "send", "recv"
 BARRIERS = frozenset({"barrier", "monitored_barrier"})
@@ -55,6 +61,27 @@ class Signature:
     def sequence(self) -> str | None:
         """The device type that names its backend object. A group's calls pair only within one of those."""
         return self.counts_as or self.device_type
+
+
+@dataclass(frozen=True, slots=True)
+class SizeLayout:
+    """Where a call's own numbers go in a signature whose sizes change from call to call. Tensors come first."""
+
+    tensors: tuple[tuple[Literal["inputs", "outputs"], tuple[_Length, ...]], ...] = ()  # each one's dimensions
+    splits: tuple[tuple[Literal["input_splits", "output_splits"], _Length], ...] = ()
+
+    @property
+    def count(self) -> int:
+        return sum(sum(dimensions) for _, dimensions in self.tensors) + sum(length for _, length in self.splits)
+
+    def filled(self, signature: Signature, numbers: Iterable[Any], no_dimensions: tuple[Any, ...] = ()) -> Signature:
+        """The numbers may be columns, for many calls at once. A column of ones then stands for `no_dimensions`."""
+        rest = iter(numbers)
+        fields: dict[str, Any] = {}
+        for name, dimensions in self.tensors:
+            fields[name] = tuple(tuple(islice(rest, each)) or no_dimensions for each in dimensions)
+        fields.update((name, tuple(islice(rest, length))) for name, length in self.splits)
+        return replace(signature, **fields)
 
 
 def numel(shapes: tuple[Shape, ...] | None) -> int | None:

@@ -40,6 +40,7 @@ class Operator:
         self.scalars: List[Tuple[int, Any, str]] = []  # position, default, field
         self.splits: List[Tuple[int, str]] = []
         self.with_reduce_op = torch_compat.reducing_options()
+        self.read_boxed = torch_compat.boxed_reduce_op_reader()
         for position, (parameter, kind, default) in enumerate(parameters):
             if kind.endswith(".ProcessGroup"):
                 self.group = position
@@ -70,10 +71,17 @@ class Operator:
         for position, _ in self.splits:
             values.append(tuple(args[position]))
         if self.reduce_op is not None:
-            # Asking the boxed object takes ten times as long, and torch 2.4 cannot. A ReduceOp's hash is its number.
+            # Asking the boxed object takes several times as long. A ReduceOp's hash is its number.
             quick = type(options) in self.with_reduce_op
-            values.append(hash(options.reduceOp) if quick else _reduce_op(args[self.reduce_op]))
+            values.append(hash(options.reduceOp) if quick else self.read_boxed(args[self.reduce_op]))
         return values, first
+
+    def parts(self, values: List[Any]) -> Tuple[List[Any], List[Any], List[Any]]:
+        """Of what `read` has given: the lists of shapes, the lists of splits, and all else."""
+        scalars_at = len(self.tensors)
+        splits_at = scalars_at + len(self.scalars)
+        end = splits_at + len(self.splits)
+        return values[:scalars_at], values[splits_at:end], values[scalars_at:splits_at] + values[end:]
 
     def describe(self, values: List[Any], first: Any) -> Dict[str, Any]:
         names = [field for _, _, field in self.tensors + self.scalars] + [field for _, field in self.splits]
@@ -91,10 +99,3 @@ class Operator:
             fields.pop("inputs", None)
             fields.pop("dtype", None)
         return fields
-
-
-def _reduce_op(boxed: Any) -> Optional[int]:
-    try:
-        return int(boxed.op())
-    except (AttributeError, RuntimeError):
-        return None

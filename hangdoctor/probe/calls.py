@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Dict, List, Tuple
+from typing import Any, Dict, List, Optional, Tuple
 
 from . import frames, ordering, wire
 from .groups import RecordedGroup
@@ -10,9 +10,9 @@ from .recorder import Recorder, ThreadState
 from .spool import Spool
 
 Fields = Dict[str, Any]
-# A signature's id, its sequence's call counter, whether it receives from any source, and whether it is synchronous.
-# These two are plain tuples, which are the quickest to build and to unpack.
-KnownSignature = Tuple[int, List[int], bool, bool]
+# A signature's id, its sequence's call counter, whether it receives from any source, whether it is synchronous, and the
+# sizes if it leaves them out. These two are plain tuples, which are the quickest to build and to unpack.
+KnownSignature = Tuple[int, List[int], bool, bool, Optional[List[bytes]]]
 # Whether the call's wait follows at once, the spool, its thread, its id, its sequence's call counter, and its index.
 Entered = Tuple[bool, Spool, ThreadState, int, List[int], int]
 
@@ -33,7 +33,7 @@ class CallRecorder:
         sequence = (device_type, (op, peer) if op in ("send", "recv") else None)
         signature = self.recorder.define(spool, {"group": group.number, **fields})
         counter = group.positions.setdefault(sequence, [0])
-        return signature, counter, op == "recv" and peer is None, fields.get("async") is False
+        return signature, counter, op == "recv" and peer is None, fields.get("async") is False, None
 
     def record(
         self, spool: Spool, state: ThreadState, group: RecordedGroup, known: KnownSignature, stack: int, flags: int
@@ -42,14 +42,17 @@ class CallRecorder:
 
         The caller clears `state.inside` once the backend has the call.
         """
-        signature, counter, any_source, synchronous = known
+        signature, counter, any_source, synchronous, sizes = known
         if state.batch_flags:
             flags |= state.batch_flags
             state.batch_flags &= wire.BATCHED
         if self.recorder.pending_points:
             self.recorder.write_trace(spool, state)
         counter[0] = index = counter[0] + 1
-        call = spool.event(wire.CALL, flags, state.number, signature, stack, index & 0xFFFFFFFF)
+        if sizes is None:
+            call = spool.event(wire.CALL, flags, state.number, signature, stack, index & 0xFFFFFFFF)
+        else:
+            call = spool.call_with_sizes(sizes, flags, state.number, signature, stack, index & 0xFFFFFFFF)
         if self.order.only is not state:
             if not state.named:
                 self.recorder.name_thread(state)

@@ -6,7 +6,7 @@ import re
 import sys
 from typing import Any, Callable, Dict, List, Optional, Set, Tuple
 
-from . import frames, groups, handles, models, ordering, torch_compat, wire
+from . import frames, groups, handles, models, ordering, sizes, torch_compat, wire
 from .arguments import Operator
 from .calls import CallRecorder, Entered, Fields, KnownSignature
 from .cuda import captures
@@ -58,6 +58,7 @@ class DispatcherCalls(CallRecorder):
         self.by_storage: Dict[int, int] = {}  # calls made by C++, by their output's storage, for `wait_tensor`
         self.devices: Set[str] = set()
         self.reducer_poll = models.ReducerPoll(self.recorder)
+        self.changing = sizes.ChangingSizes(self.recorder)
 
     def kernel(self, operator: Operator, overload: Any) -> Callable[..., Any]:
         redispatch, after, fake = torch_compat.redispatcher(overload)
@@ -118,16 +119,14 @@ class DispatcherCalls(CallRecorder):
             stream, capturing = torch_compat.stream_of(device)
             if capturing:
                 flags, captures.has_calls = flags | wire.CAPTURED, True
-            below = ordering.backward_key(state)
+            below = () if state.owner else ordering.backward_key(state)
         stack = recorder.stack(spool, caller, below)
         if models.wrapped.data:
             self.reducer_poll.before_call(stack, from_python=direct is not None)
         key = (operator, group, dtype, device, stream, label, *values)
         known = recorder.signatures.get(key)
         if known is None:
-            with self.no_torch_function():
-                fields = {"stream": stream, "label": label, **operator.describe(values, first)}
-            known = recorder.signatures[key] = self._define(spool, group, fields, device)
+            known = recorder.signatures[key] = self._new_signature(spool, key[:6], values, first)
         is_queued = on_gpu and group.queuing
         if is_queued and known[3] and not state.batch_flags:  # a synchronous call runs on the current stream
             state.timed = self.timer.begin()
@@ -148,6 +147,18 @@ class DispatcherCalls(CallRecorder):
             handles.wait_failed(self.recorder, call, error)
         else:
             self.rejected(entered, error)
+
+    def _new_signature(self, spool: Spool, key: Tuple[Any, ...], values: List[Any], first: Any) -> KnownSignature:
+        operator, group, _, device, stream, label = key
+        kind, numbers = self.changing.take(operator, key, values) or (None, None)
+        known = self.recorder.signatures.get(kind)
+        if known is None:
+            with self.no_torch_function():
+                fields = {"stream": stream, "label": label, **operator.describe(values, first)}
+            known = self._define(spool, group, sizes.with_layout(operator, fields, values) if kind else fields, device)
+            if kind:
+                self.recorder.signatures[kind] = known
+        return known[0], known[1], known[2], known[3], numbers
 
     def _define(self, spool: Spool, group: groups.RecordedGroup, fields: Fields, device: Any) -> KnownSignature:
         name = fields.get("device", "")

@@ -21,8 +21,8 @@ _patched = [False]
 
 
 def backward_key(state: ThreadState) -> Tuple[int, ...]:
-    """On autograd's own thread, the key of the stack that waits in `backward()`. On any other thread it is empty."""
-    backward = -1 if state.owner else torch_compat.backward_pass()
+    """On autograd's own thread, the key of the stack that waits in `backward()`. On other C++ threads it is empty."""
+    backward = torch_compat.backward_pass()
     if backward != state.backward[0]:
         state.backward = backward, frames.key(frames.backward_caller()) if backward >= 0 else ()
     return state.backward[1]

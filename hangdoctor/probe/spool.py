@@ -15,7 +15,7 @@ import struct
 import tempfile
 import time
 import zlib
-from typing import Iterator
+from typing import Iterator, List
 
 from . import wire
 
@@ -126,6 +126,23 @@ class Spool:
             break
         return slot
 
+    def call_with_sizes(self, sizes: List[bytes], flags: int, thread: int, a: int, b: int, c: int) -> int:
+        """As `event` for a call, and with an event for each part of its sizes just before it."""
+        self.last = slot = next(itertools.islice(self.counter, len(sizes), None))  # all in C, so atomic
+        try:
+            self._fill_call(slot, sizes, flags, thread, a, b, c)
+        except BaseException:  # as in `blob`
+            self._fill_call(slot, sizes, flags, thread, a, b, c)
+            raise
+        return slot
+
+    def _fill_call(self, last: int, sizes: List[bytes], flags: int, thread: int, a: int, b: int, c: int) -> None:
+        for slot, part in enumerate(sizes, last - len(sizes)):
+            low = slot & wire.LOW_BITS
+            _pack_sizes(self.map, HEADER_BYTES + slot % self.slots * SLOT_BYTES, low, wire.SIZES, 0, thread, part, low)
+        low, offset = last & wire.LOW_BITS, HEADER_BYTES + last % self.slots * SLOT_BYTES
+        _pack(self.map, offset, low, wire.CALL, flags, thread, _now(), a, b, c, low)
+
     def blob(self, use: int, thread: int, payload: bytes) -> int:
         """Write a record of any length and return the number of its first slot."""
         compressed = len(payload) >= COMPRESS_FROM_BYTES
@@ -166,5 +183,5 @@ def _allocate(fd: int, size: int) -> None:
         raise OSError("no space for the spool")
 
 
-_pack = wire.EVENT.pack_into
+_pack, _pack_sizes = wire.EVENT.pack_into, wire.SIZES_EVENT.pack_into
 _now = time.time_ns

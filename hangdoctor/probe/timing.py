@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import collections
 import time
-from typing import Any, Callable, Deque, Dict, List, Optional, Set, Tuple
+from typing import Any, Callable, Deque, Dict, List, Optional, Tuple
 
 from . import frames, patching, torch_compat, wire
 from .cuda import captures
@@ -31,7 +31,7 @@ class GpuTimer:
     def _reset(self) -> None:
         self.enabled = self.allowed
         self.device: Any = None  # the first that a call has used; only its streams are timed
-        self.calls: Set[int] = set()  # the newest calls for which a stream waits, and not the host
+        self.calls: Dict[int, None] = {}  # the newest calls for which a stream waits, and not the host, in order
         self._unread: Deque[Tuple[int, int, Any, Any]] = collections.deque()  # call, flags and both events
         self._spare: List[Any] = []
         self._streams: Dict[int, Any] = {}
@@ -46,17 +46,19 @@ class GpuTimer:
 
     def add_call(self, call: int) -> None:
         if len(self.calls) > MOST_UNREAD:
-            self.calls = set(sorted(self.calls)[MOST_UNREAD // 2 :])
-        self.calls.add(call)
+            self.calls = dict.fromkeys(list(self.calls)[MOST_UNREAD // 2 :])
+        self.calls[call] = None
 
     def begin(self) -> Optional[Begun]:
         """Call this before the current stream is made to wait. None if this wait is not timed."""
         if not self.enabled or self.device is None:
             return None
         try:
-            self.read()
-            stream_id, capturing = torch_compat.stream_of(self.device)
-            if capturing or captures.running or captures.has_calls or not self._is_due():
+            if self._unread:
+                self.read()
+            is_timed = self._is_due() and not (captures.running or captures.has_calls)
+            stream_id, capturing = torch_compat.stream_of(self.device) if is_timed else (0, False)
+            if capturing or not is_timed:
                 self._flags = wire.AFTER_PAUSE
                 return None
             if stream_id not in self._streams:

@@ -23,6 +23,8 @@ CALL, RETURNED, REJECTED, WAITING, WAITED, WAIT_FAILED, POLLED, FUTURE_TAKEN, DR
 SYNCHRONIZED, ENDING_BATCH, ENDED_BATCH, TRACE = range(11, 15)
 AFTER, HOST_STOP = 15, 16  # only the stand-in GPUs of `rehearse` write these
 DDP_WAITED, GPU_WAITED = 17, 18
+SIZES, SIZES_PER_EVENT = 19, 5
+SIZES_EVENT = struct.Struct("<IBBH20sI")  # its numbers take the place of the time, a, b and c
 AFTER_PAUSE, HOST_AHEAD = 1, 2  # the flags of GPU_WAITED
 BATCHED, OPENS_BATCH, CAPTURED, INTERNAL = 1, 2, 4, 8
 POINTS_OF_CODE = ("line", "enter", "leave")  # the other points of a trace are steps of training

@@ -1,6 +1,5 @@
 """Ranks that are all inside `new_group`, as when Gloo has connected some of them to the wrong peer."""
 
-
 import pytest
 from msgspec import structs
 

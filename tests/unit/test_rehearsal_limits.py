@@ -1,6 +1,5 @@
 """A limit of the stand-in GPUs is a gap, and never the job's fault."""
 
-
 import pytest
 from msgspec import structs
 

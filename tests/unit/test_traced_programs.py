@@ -10,7 +10,8 @@ from types import SimpleNamespace
 import numpy as np
 
 from hangdoctor.analysis.divergence.traced_cause import TracedPaths
-from hangdoctor.model.evidence import Site
+from hangdoctor.analysis.matching.history import History
+from hangdoctor.model.evidence import CALL, Site, Track
 from hangdoctor.model.ops import Signature
 from hangdoctor.model.stacks import Frame, Stack
 from hangdoctor.model.traces import PointKind, TracePoint
@@ -148,8 +149,8 @@ def window(rank, calls):
     """Of a rank that stands in the last of these calls."""
     made = {2 * n + 2: SimpleNamespace(id=2 * n + 2, site=Site(Signature(op, 0), stack), stack=stack, thread=0)
             for n, (op, stack, _) in enumerate(calls)}  # fmt: skip
-    history = {"id": np.array(list(made)), "site": np.array([each.site for each in made.values()], object)}
-    history["thread"] = history["id"] * 0
+    history, rows = History(), [(call, row, 0, 0, 0, 0) for row, call in enumerate(made)]
+    history.extend(Track("", tuple(each.site for each in made.values()), np.array(rows, CALL)))
     traces, last = SimpleNamespace(untraced=[]), made[2 * len(calls)]
     process = SimpleNamespace(history=history, traces=traces, thread_names={}, call=made.get, world_memberships=[])
     position = SimpleNamespace(process=process, rank=rank, call=last, stack=last.stack)

@@ -31,9 +31,9 @@ def _first_of_each_kind(process: Process) -> list[Call]:
     """Its first call on each group and device. Rejected calls count, since the refusal is the fault."""
     if not process.has_queued_backend:
         return []
-    rows = {id(site): row for row, site in reversed(list(enumerate(process.history["site"].tolist())))}
+    rows = process.history.first_of_each_site(slice(None)).tolist()
     firsts: dict[object, Call] = {}
-    for call in (call for row in sorted(rows.values()) if (call := process.call_at(row))):
+    for call in (call for row in rows if (call := process.call_at(row))):
         signature = call.signature
         any_source = signature.op == RECV and signature.peer is None
         firsts.setdefault((signature.group, signature.device, any_source, signature.op in BARRIERS), call)

@@ -53,13 +53,13 @@ def _runs(sequence: CollectiveSequence, position: int) -> dict[Run, list[int]]:
             breaks = [n + 1 for n in (indices[1:] != indices[:-1] + 1).nonzero()[0] if indices[n + 1] <= position]
             rows = rows[max(breaks, default=0) :]
             if len(rows) and process.history["index"][rows[0]] <= position:
-                runs[rank] = int(process.history["index"][rows[0]]), process.history["site"][rows]
-    start = max((first for first, _ in runs.values()), default=0)
+                runs[rank] = int(process.history["index"][rows[0]]), process.history, rows
+    start = max((first for first, _, _ in runs.values()), default=0)
     numbers: dict[CallKey, int] = {}
     by_site: dict[int, int] = {}
     numbered: dict[int, tuple[int, ...]] = {}
-    for rank, (first, sites) in runs.items():
-        sites = sites[start - first : position - first + MOST_SHIFT].tolist()
+    for rank, (first, history, rows) in runs.items():
+        sites = history.sites(rows[start - first : position - first + MOST_SHIFT])
         for site in {id(site): site for site in sites}.values():
             by_site[id(site)] = numbers.setdefault(call_key(site), len(numbers))
         numbered[rank] = tuple([by_site[id(site)] for site in sites])

@@ -44,5 +44,5 @@ def _times_made(process: Process, key: CallKey, before: int) -> int | None:
     """Below that id; None if some of its calls are missing."""
     if process.lost_before or key not in process.counts:
         return None
-    later = process.history["site"][process.history["id"] >= before].tolist()
+    later = process.history.sites(process.history["id"] >= before)
     return process.counts[key] - sum(call_key(site) == key for site in later)

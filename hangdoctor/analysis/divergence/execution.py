@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import heapq
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from hangdoctor.analysis.divergence.window import Window
@@ -55,9 +55,10 @@ class Execution:
         self.nodes = [self.root]
         self._frames = [_RunningFunction(self.root, self.root)]
         history, last = window.position.process.history, window.position.call
-        calls = zip(history["id"][window.rows].tolist(), history["site"][window.rows].tolist(), strict=True)
+        calls = zip(history["id"][window.rows].tolist(), history.sized_sites(window.rows), strict=True)
         kept: dict[int, Trace] = {}
-        for call_id, event in heapq.merge(window.traces, calls, key=lambda each: each[0]):
+        events: Iterable[tuple[int, Site | Trace]] = heapq.merge(window.traces, calls, key=lambda each: each[0])
+        for call_id, event in events:
             if isinstance(event, Site):
                 self._call(call_id, event)
                 continue

@@ -30,7 +30,7 @@ class TracedPaths:
 
     @cached_property
     def executions(self) -> list[Execution]:
-        sites = {id(site): site for each in self.windows for site in each.position.process.history["site"][each.rows]}
+        sites = {id(site): site for each in self.windows for site in each.position.process.history.sites(each.rows)}
         stacks = {site.stack for site in sites.values()} | {window.position.stack for window in self.windows}
         callers = {(frame.file, frame.function) for stack in stacks if stack for frame in stack.user}
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
+import numpy as np
+
 from hangdoctor.analysis.knowledge import agreement
 from hangdoctor.analysis.matching import completion, signatures
 from hangdoctor.analysis.matching.messages import RECEIVES, SENDS
@@ -58,9 +60,10 @@ def met_in_step(replay: Replay, calls: Sequence[Call]) -> bool:
 
 
 def _arguments_at_its_line(call: Call) -> set[agreement.Terms]:
-    sites = {id(site): site for site in call.process.history["site"].tolist()}.values()
-    alike = (site for site in sites if call_key(site) == call_key(call.site))
-    return {agreement.terms(site.signature, len(call.group.members)) for site in alike}
+    history = call.process.history
+    alike = np.array([call_key(site) == call_key(call.site) for site in history.site_table], bool)
+    sites = set(history.sized_sites(np.flatnonzero(alike[history["site"]])))
+    return {agreement.terms(site.signature, len(call.group.members)) for site in sites}
 
 
 def _all_messages_paired(replay: Replay, call: Call) -> bool:

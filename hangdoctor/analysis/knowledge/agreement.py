@@ -6,13 +6,15 @@ import hashlib
 import math
 import operator
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
+from typing import Any
 
 from hangdoctor.model.ops import BARRIERS, COLLECTIVES, RECV, SEND, Shape, Signature, numel
 
 TERMS = ("op", "root", "dtype", "size", "reduce op")
 Terms = tuple[object, ...]
 _SIGN_BIT = 1 << 63
+_ODD = 0x1E3779B97F4A7C15
 ROOTED = ("broadcast", "reduce", "gather", "scatter")
 _EQUAL_INPUTS = ("all_reduce", "broadcast", "reduce", SEND, RECV)
 _EQUAL_UNLESS_UNEVEN = ("all_gather", "reduce_scatter")  # a list of tensors may give each rank its own size
@@ -26,11 +28,32 @@ def needs_equal_inputs(op: str | None, *, may_be_uneven: bool) -> bool:
 @lru_cache(maxsize=8192)
 def terms(signature: Signature, group_size: int) -> Terms:
     """The values of TERMS. None where a term is unknown, or does not have to agree."""
+    op, root, dtype, reduce_op = _apart_from_size(signature)
+    own, listed = _sizes(signature, group_size)
+    return op, root, dtype, listed if len(set(listed)) > 1 else own, reduce_op
+
+
+def terms_key(signature: Signature, group_size: int) -> Any:
+    """A 64-bit number that is equal where `terms` and the tag are. A column, if the signature's sizes are columns."""
+    own, listed = _sizes(signature, group_size)
+    size = -1 if own is None else own
+    if listed:
+        is_uneven = reduce(operator.or_, (each != listed[0] for each in listed))
+        size = size + is_uneven * (sum(map(operator.mul, _weights("member", group_size), listed)) - size)
+    return _wrapped(key((*_apart_from_size(signature), signature.tag)) + size * _ODD)
+
+
+def _apart_from_size(signature: Signature) -> Terms:
     if signature.is_p2p:
-        return "message", None, signature.dtype, numel(signature.inputs), None
+        return "message", None, signature.dtype, None
     if signature.op in BARRIERS or signature.op not in COLLECTIVES:
-        return signature.op, None, None, None, None
-    return signature.op, signature.root, signature.dtype, _size(signature, group_size), signature.reduce_op
+        return signature.op, None, None, None
+    return signature.op, signature.root, signature.dtype, signature.reduce_op
+
+
+def _wrapped(number: Any) -> Any:
+    """As a column of 64-bit integers does by itself."""
+    return (number + _SIGN_BIT) % (2 * _SIGN_BIT) - _SIGN_BIT if isinstance(number, int) else number
 
 
 @lru_cache(maxsize=8192)
@@ -39,19 +62,20 @@ def key(of: Terms) -> int:
     return int.from_bytes(hashlib.blake2b(repr(of).encode(), digest_size=8).digest(), "little", signed=True)
 
 
-def _size(signature: Signature, group_size: int) -> object:
-    """Shapes may differ as long as the elements are as many."""
+def _sizes(signature: Signature, group_size: int) -> tuple[Any, tuple[Any, ...]]:
+    """Its own elements, and those of each member if it lists them: where they are uneven, that list must agree.
+
+    Shapes may differ as long as the elements are as many.
+    """
     op = signature.op
-    if op == "all_to_all":
-        return None
+    if not signature.is_p2p and (op == "all_to_all" or op in BARRIERS or op not in COLLECTIVES):
+        return None, ()
     own, everyone = signature.inputs, signature.outputs
     if op in ("reduce_scatter", "scatter"):
         own, everyone = everyone, own
     if op in _EQUAL_UNLESS_UNEVEN and everyone and len(everyone) == group_size and len(own or ()) == 1:
-        sizes = tuple(math.prod(shape) for shape in everyone)
-        if len(set(sizes)) > 1:  # an uneven list, on which all ranks must agree
-            return sizes
-    return numel(own)
+        return numel(own), tuple(math.prod(shape) for shape in everyone)
+    return numel(own), ()
 
 
 def exchange(signature: Signature, group_size: int) -> tuple[Sequence[int], Sequence[int]] | None:
@@ -71,11 +95,11 @@ def _parts(shapes: tuple[Shape, ...] | None, splits: tuple[int, ...] | None, cou
     return [split * math.prod(shapes[0][1:]) for split in splits] if len(splits) == count else None
 
 
-def balance(signature: Signature, group_rank: int, group_size: int) -> int:
+def balance(signature: Signature, group_rank: int, group_size: int) -> Any:
     """A 64-bit number that sums to zero over an all-to-all's members if each expects what the other sends.
 
     Each count is weighted by its sender and its receiver, as in Freivalds' test of two matrices. Python's hash of a
-    tuple would not do: it is so nearly linear that the errors of one rank cancel out.
+    tuple would not do: it is so nearly linear that the errors of one rank cancel out. It is a column if the sizes are.
     """
     if signature.op != "all_to_all":
         return 0
@@ -83,7 +107,7 @@ def balance(signature: Signature, group_rank: int, group_size: int) -> int:
     of_senders, of_receivers = _weights("sender", group_size), _weights("receiver", group_size)
     outgoing = of_senders[group_rank] * sum(map(operator.mul, of_receivers, sent))
     incoming = of_receivers[group_rank] * sum(map(operator.mul, of_senders, expected))
-    return (outgoing - incoming + _SIGN_BIT) % (2 * _SIGN_BIT) - _SIGN_BIT
+    return _wrapped(outgoing - incoming)
 
 
 @lru_cache(maxsize=64)

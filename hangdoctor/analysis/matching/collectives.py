@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from hangdoctor.analysis.matching.call_terms import KEY
 from hangdoctor.analysis.matching.worlds import Call, Group
 from hangdoctor.model.evidence import Table
 
@@ -22,30 +23,35 @@ class CollectiveSequence:
         self._sums: dict[int, tuple[int, int]] = {}  # by rank: how many calls, and their checksum
         self._behind: int | None = None  # the member that lagged last time, and mostly still does
         self._base = 0  # the position of the first slot
-        self._slots = np.zeros((0, 3), np.int64)  # per position: the first key, the balance, the ranks that came
+        self._slots = np.zeros((3, 0), np.int64)  # per position: the first key, the balance, the ranks that came
+        self._has_balances = False
 
-    def add(self, rank: int, ids: Table, positions: Table, keys: Table, balances: Table, kinds: Table) -> int:
-        """Take one rank's next calls. Returns how many new suspects they make."""
-        self.reached[rank], self.reached_at[rank] = max(self.reached.get(rank, 0), int(positions.max())), int(ids[-1])
+    def add(self, rank: int, last_id: int, positions: Table, terms: Table) -> int:
+        """Take one rank's next calls, with their rows of `call_terms`. Returns how many new suspects they make."""
+        low, high = int(positions[0]), int(positions[-1])
+        is_unbroken = bool((positions == np.arange(low, low + len(positions))).all())
+        if not is_unbroken:
+            low, high = int(positions.min()), int(positions.max())
+        self.reached[rank], self.reached_at[rank] = max(self.reached.get(rank, 0), high), last_id
         count, total = self._sums.get(rank, (0, 0))
-        self._sums[rank] = count + len(keys), (total + int(keys @ positions)) % (1 << 64)
-        self._cover(int(positions.min()), self.reached[rank])
-        places = positions - self._base
-        if places.min() < 0:  # too far behind the others to be compared
-            places, keys, balances, kinds = (column[places >= 0] for column in (places, keys, balances, kinds))
-        expected, balance, arrived = self._slots.T
-        first = arrived[places] == 0
-        expected[places[first]] = keys[first]
+        self._sums[rank] = count + len(positions), (total + int(terms[KEY] @ positions)) % (1 << 64)
+        self._cover(low, self.reached[rank])
+        if low < self._base:  # too far behind the others to be compared
+            terms, positions, is_unbroken = terms[:, positions >= self._base], positions[positions >= self._base], False
+        places = slice(low - self._base, high + 1 - self._base) if is_unbroken else positions - self._base
+        (keys, balances, kinds), (expected, balance, arrived) = terms, self._slots
+        expected[places] = first_keys = np.where(arrived[places], expected[places], keys)
         arrived[places] += 1
-        differs = expected[places] != keys
-        if balances.any() or balance[places].any():
+        differs = first_keys != keys
+        self._has_balances = self._has_balances or bool(np.count_nonzero(balances))
+        if self._has_balances:
             balance[places] += balances
             differs |= (arrived[places] >= len(self.group.members)) & (balance[places] != 0)
         before = len(self.mismatch_positions)
-        if differs.any():
+        if np.count_nonzero(differs):
             unique, first = np.unique(kinds[differs], return_index=True)
-            for place, kind in sorted(zip(places[differs][first].tolist(), unique.tolist(), strict=True)):
-                self._suspect(kind, place + self._base)
+            for position, kind in sorted(zip(positions[differs][first].tolist(), unique.tolist(), strict=True)):
+                self._suspect(kind, position)
         return len(self.mismatch_positions) - before
 
     def withdraw(self, rank: int, position: int) -> None:
@@ -88,17 +94,17 @@ class CollectiveSequence:
 
     def _cover(self, low: int, high: int) -> None:
         """Have slots for those positions, and retire the ones that every member has passed."""
-        if not len(self._slots):
+        if not self._slots.size:
             self._base = low
-        end = self._base + len(self._slots)
+        end = self._base + self._slots.shape[1]
         if self._base <= low and high < end:
             return
         # The last filled position stays: its call may yet be withdrawn.
         start = min(low, max(self._base, self.reached_by_all - 1))
         stop = max(end, high + 1 + min(high - start, MOST_POSITIONS) // 2) if high >= end else end
         start = max(start, stop - 2 * MOST_POSITIONS)
-        slots = np.zeros((stop - start, 3), np.int64)
+        slots = np.zeros((3, stop - start), np.int64)
         first, last = max(start, self._base), min(stop, end)
         if first < last:
-            slots[first - start : last - start] = self._slots[first - self._base : last - self._base]
+            slots[:, first - start : last - start] = self._slots[:, first - self._base : last - self._base]
         self._base, self._slots = start, slots

@@ -104,7 +104,7 @@ def _made(process: Process, group: int, created_ns: int) -> int:
     """The call that made an entry: the group's last one before it, by the clock that both use; 0 if lost."""
     history = process.history
     for row in np.flatnonzero(history["entered_ns"] <= created_ns)[::-1][:MOST_OPEN_CALLS].tolist():
-        if history["site"][row].signature.group == group and (call := process.call_at(row)):
+        if history.site_table[history["site"][row]].signature.group == group and (call := process.call_at(row)):
             if call.rules.queued:
                 return call.id
     return 0

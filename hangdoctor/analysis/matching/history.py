@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from hangdoctor.model.evidence import CallFlag, Mark, Table, Track
+from hangdoctor.model.evidence import CallFlag, Mark, Site, Table, Track
 
 KEPT_CALLS = 40_000
 COLUMNS = {
-    "site": "O",
+    "site": "i4",  # a place in `site_table`
     "id": "i8",
     "index": "i8",
     "thread": "u2",
@@ -33,11 +33,22 @@ TIMES = {
     "after_pause": "?",  # some waits before that one were not timed
     "host_ahead": "?",  # the host queued it before the previous one had ended
 }
+SIZES = "sizes"  # as `Track.sizes`
 MESSAGE, UNPAIRED = -1, -2
+_KINDS = {**COLUMNS, **TIMES, SIZES: "O"}
+# Plain integers, since numpy is many times slower with enums.
+_RETURNED, _WAITING, _WAITED = Mark.RETURNED.value, Mark.WAITING.value, Mark.WAITED.value
+_SYNCHRONIZED, _ENDED_BATCH, _INTERNAL, _SYNCHRONOUS = (
+    Mark.SYNCHRONIZED.value,
+    Mark.ENDED_BATCH.value,
+    CallFlag.INTERNAL.value,
+    1,
+)
+_TIME_OF = {_RETURNED: "wait_ended_s", _WAITING: "wait_began_s", _WAITED: "wait_ended_s"}
 
 
 class State(IntFlag):
-    SYNCHRONOUS = 1  # a call from Python without `async_op`
+    SYNCHRONOUS = _SYNCHRONOUS  # a call from Python without `async_op`
     RETURNED = 1 << Mark.RETURNED
     REJECTED = 1 << Mark.REJECTED
     WAITING = 1 << Mark.WAITING
@@ -63,52 +74,70 @@ class History:
         self.size = 0
         self.total = 0
         self.whole_from = 0  # of the calls below this id, it keeps only a few
-        self._columns = {name: np.zeros(0, kind) for name, kind in (COLUMNS | TIMES).items()}
         self.newest_ns = 0  # when a call or a wait last began, or ended well
+        self.site_table: list[Site] = []  # by the numbers in the column `site`
+        self._site_numbers: dict[int, int] = {}  # by identity, since equal stacks may handle different exceptions
+        self._columns: dict[str, Table] = {}  # each is made when it is first used
+        self._capacity = 0
         self._by_position: dict[int, tuple[Table, Table]] = {}  # a cache, by sequence: sorted positions, their rows
 
     def __getitem__(self, column: str) -> Table:
+        if column not in self._columns:
+            self._columns[column] = np.zeros(self._capacity, _KINDS[column])
         return self._columns[column][: self.size]
 
     def extend(self, track: Track) -> slice:
         """Add a track's calls, and return their rows."""
         self._by_position.clear()
-        rows = slice(self.size, self.size + len(track.calls))
-        if rows.stop > len(self._columns["id"]):
-            self._move(np.arange(self.size), max(rows.stop, self.size * 3 // 2))
+        calls, rows = track.calls, slice(self.size, self.size + len(track.calls))
+        if rows.stop > self._capacity:
+            self._move(slice(self.size), max(rows.stop, self.size * 3 // 2))
+        self.size, self.total = rows.stop, self.total + len(calls)
         for name in ("id", "index", "thread", "flags", "entered_ns"):
-            self._columns[name][rows] = track.calls[name]
-        sites = np.empty(len(track.sites), object)
-        sites[:] = track.sites
-        self._columns["site"][rows] = sites[track.calls["site"]]
+            self[name][rows] = calls[name]
+        of_call = calls["site"].astype(np.intp)
+        self["site"][rows] = np.array([self._number_of(site) for site in track.sites], np.int32)[of_call]
         synchronous = np.array([site.signature.is_async is False for site in track.sites], bool)
-        from_python = track.calls["flags"] & CallFlag.INTERNAL.value == 0
-        self._columns["state"][rows] = synchronous[track.calls["site"]] & from_python
-        self.size, self.total = rows.stop, self.total + len(track.calls)
+        self["state"][rows] = synchronous[of_call] & (self["flags"][rows] & _INTERNAL == 0)
+        if track.sizes is not None:
+            self[SIZES][rows] = track.sizes
+        if len(calls):
+            self.newest_ns = max(self.newest_ns, int(calls["entered_ns"][-1]))
         return rows
 
-    def take_times(self, track: Track) -> None:
-        """Call this after `extend`."""
-        if not self.size:
-            return
-        self.newest_ns = max(self.newest_ns, int(self["entered_ns"][-1]))
-        if track.marked_ns is not None and len(track.marks):
-            self._time_marks(track.marks, track.marked_ns)
-        if track.timed_waits is not None:
+    def _number_of(self, site: Site) -> int:
+        if (number := self._site_numbers.setdefault(id(site), len(self.site_table))) == len(self.site_table):
+            self.site_table.append(site)
+        return number
+
+    def mark(self, track: Track, kinds: Table) -> None:
+        """Call this after `extend`. `kinds` are those of its marks."""
+        if self.size and len(kinds):
+            rows, known = self._rows_of(track.marks["call"].copy())
+            of_known = kinds * known
+            for kind in np.bincount(of_known)[1 : _ENDED_BATCH + 1].nonzero()[0].tolist():
+                chosen = (of_known == kind + 1).nonzero()[0]
+                self._mark_all(track, kind + 1, chosen, rows[chosen])
+        if self.size and len(kinds) and track.marked_ns is not None:
+            own = (kinds <= _WAITED) | (kinds >= _SYNCHRONIZED)
+            self.newest_ns = max(self.newest_ns, int((track.marked_ns * own).max()))
+        if self.size and track.timed_waits is not None:
             self._time_waits(track.timed_waits)
 
-    def _time_marks(self, marks: Table, times_ns: Table) -> None:
-        kinds = marks["kind"].copy()
-        rows, known = self._rows_of(marks["call"].copy())
-        after_s = np.maximum((times_ns - self["entered_ns"][rows]) / 1e9, 1e-9)
-        begins = np.flatnonzero(known & (kinds == Mark.WAITING.value))
-        self["wait_began_s"][rows[begins]] = after_s[begins]
-        # A synchronous call with no handle has waited by the time that it returns.
-        returns = (kinds == Mark.RETURNED.value) & (self["state"][rows] & State.SYNCHRONOUS.value != 0)
-        ends = np.flatnonzero(known & (returns | (kinds == Mark.WAITED.value)))
-        self["wait_ended_s"][rows[ends]] = after_s[ends]
-        own = times_ns[(kinds <= Mark.WAITED.value) | (kinds >= Mark.SYNCHRONIZED.value)]
-        self.newest_ns = max(self.newest_ns, int(own.max(initial=0)))
+    def _mark_all(self, track: Track, kind: int, chosen: Table, rows: Table) -> None:
+        """The marks of one kind, by their places in the track, and the rows of their calls."""
+        state = self["state"]
+        before = state[rows]
+        state[rows] = before | (1 << kind | (kind == _WAITING) << _RETURNED)  # a call that is waited for has returned
+        if kind == _WAITING:
+            first = (before & 1 << _WAITING == 0).nonzero()[0][::-1]
+            at, marks = rows[first], chosen[first]
+            self["wait_id"][at], self["wait_thread"][at] = track.marks["id"][marks], track.marks["thread"][marks]
+        if kind == _RETURNED:  # a synchronous call with no handle has waited by the time that it returns
+            synchronous = (before & _SYNCHRONOUS).nonzero()[0]
+            chosen, rows = chosen[synchronous], rows[synchronous]
+        if kind in _TIME_OF and track.marked_ns is not None and len(rows):
+            self[_TIME_OF[kind]][rows] = np.maximum(track.marked_ns[chosen] - self["entered_ns"][rows], 1) * 1e-9
 
     def _time_waits(self, waits: Table) -> None:
         rows, known = self._rows_of(waits["call"].copy())
@@ -122,21 +151,9 @@ class History:
 
     def _rows_of(self, calls: Table) -> tuple[Table, Table]:
         """A row for each id, and whether that is the call's."""
-        rows = np.minimum(self["id"].searchsorted(calls), self.size - 1)
-        return rows, self["id"][rows] == calls
-
-    def mark(self, marks: Table) -> None:
-        if not self.size or not len(marks):
-            return
-        rows, known = self._rows_of(marks["call"].copy())
-        kinds = marks["kind"] * (known & (marks["kind"] <= Mark.ENDED_BATCH.value))
-        for kind in (np.flatnonzero(np.bincount(kinds)[1:]) + 1).tolist():
-            chosen = np.flatnonzero(kinds == kind)  # and a call that is waited for has returned
-            self["state"][rows[chosen]] |= np.uint16(1 << kind | (kind == Mark.WAITING) << Mark.RETURNED)
-            if kind == Mark.WAITING:
-                first = chosen[self["wait_id"][rows[chosen]] == 0][::-1]
-                self["wait_id"][rows[first]] = marks["id"][first]
-                self["wait_thread"][rows[first]] = marks["thread"][first]
+        ids = self["id"]
+        rows = ids[:-1].searchsorted(calls)
+        return rows, ids[rows] == calls
 
     def mark_outwaited(self, calls: Table) -> None:
         if self.size:
@@ -144,16 +161,36 @@ class History:
             self["state"][rows[known]] |= np.uint16(State.OUTWAITED)
 
     def row(self, call: int) -> int | None:
-        row = int(np.searchsorted(self["id"], call))
-        return row if row < self.size and self["id"][row] == call else None
+        ids = self["id"]
+        row = int(ids.searchsorted(call))
+        return row if row < self.size and ids.item(row) == call else None
+
+    def sites(self, rows: Table | slice) -> list[Site]:
+        """Without the sizes that a call has of its own."""
+        return list(map(self.site_table.__getitem__, self["site"][rows].tolist()))
+
+    def sized_sites(self, rows: Table | slice) -> list[Site]:
+        sites = self.sites(rows)
+        return list(map(Site.sized, sites, self[SIZES][rows].tolist())) if SIZES in self._columns else sites
+
+    def first_of_each_site(self, rows: Table | slice) -> Table:
+        """Where each site first comes among those rows, in order."""
+        numbers = self["site"][rows]
+        firsts = np.full(len(self.site_table), len(numbers))
+        firsts[numbers[::-1]] = np.arange(len(numbers) - 1, -1, -1)
+        return np.sort(firsts[firsts < len(numbers)])
 
     def values(self, row: int) -> list[Any]:
         """One call, in the order of COLUMNS."""
-        return [self._columns[name].item(row) for name in COLUMNS]
+        columns = self._columns
+        values = [columns[name].item(row) if name in columns else 0 for name in COLUMNS]
+        site = self.site_table[values[0]]
+        values[0] = site if site.layout is None else site.sized(self[SIZES][row])
+        return values
 
     def rows(self, rows: Table) -> Iterator[tuple[Any, ...]]:
         """As `values`, for many calls."""
-        return zip(*(self._columns[name][rows].tolist() for name in COLUMNS), strict=True)
+        return zip(self.sized_sites(rows), *(self[name][rows].tolist() for name in list(COLUMNS)[1:]), strict=True)
 
     def row_at(self, sequence: int, position: int) -> int | None:
         """Of the newest call at that position of a sequence."""
@@ -185,11 +222,17 @@ class History:
         keep = np.isin(self["id"], list(pinned))
         keep[-KEPT_CALLS:] = True
         self.whole_from = int(self["id"][-KEPT_CALLS])
-        self._move(np.flatnonzero(keep), 2 * KEPT_CALLS)
-
-    def _move(self, rows: Table, capacity: int) -> None:
-        self._by_position.clear()
-        for name, old in self._columns.items():
-            self._columns[name] = np.zeros(max(capacity, len(rows)), old.dtype)
-            self._columns[name][: len(rows)] = old[rows]
+        rows = np.flatnonzero(keep)
         self.size = len(rows)
+        self._move(rows, max(2 * KEPT_CALLS, len(rows)))
+        used, self["site"][:] = np.unique(self["site"], return_inverse=True)
+        self.site_table = [self.site_table[number] for number in used.tolist()]
+        self._site_numbers = {id(site): number for number, site in enumerate(self.site_table)}
+
+    def _move(self, rows: Table | slice, capacity: int) -> None:
+        """Keep those rows, of which there are `size`."""
+        self._by_position.clear()
+        self._capacity = capacity
+        for name, old in self._columns.items():
+            self._columns[name] = np.zeros(capacity, old.dtype)
+            self._columns[name][: self.size] = old[rows]

@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hangdoctor.analysis.matching.signatures import terms_of
 from hangdoctor.analysis.matching.worlds import Call, Group, Process
 from hangdoctor.model.evidence import Table
 
 SENDS, RECEIVES = 0, 1
 MOST_UNPAIRED = 200_000
 MOST_DISAGREEMENTS = 8
-Terms = tuple[int, int | None]  # a hash of what must agree, tag
-Entry = tuple[int, int, Terms]  # index (0 for a receive from any source), id, terms
+Entry = tuple[int, int, int]  # index (0 for a receive from any source), id, `agreement.terms_key`
 _terms = itemgetter(2)
 
 
@@ -90,10 +90,14 @@ class PeerQueue:
         self.first_fifo, (self.reached[side], self.reached_at[side], _) = fifo, entries[-1]
         queues = self.fifos.get(fifo) or self.fifos.setdefault(fifo, (deque(), deque()))
         other = queues[1 - side]
-        partners = [other.popleft() for _ in range(min(len(other), len(entries)))]
+        if len(other) <= len(entries):
+            partners = list(other)
+            other.clear()
+        else:
+            partners = [other.popleft() for _ in entries]
         queues[side].extend(entries[len(partners) :])
         self.pairing_abandoned |= len(queues[side]) > MOST_UNPAIRED
-        if list(map(_terms, partners)) == list(map(_terms, entries[: len(partners)])):
+        if not partners or list(map(_terms, partners)) == list(map(_terms, entries[: len(partners)])):
             return 0
         pairs = zip(entries, partners, strict=False)
         return sum(self._disagree(side, entry, partner) for entry, partner in pairs if entry[2] != partner[2])
@@ -137,8 +141,8 @@ class PeerQueue:
         sent, received = sender and sender.call(send[1]), receiver and receiver.call(receive[1])
         if not sent or not received:
             return 0
-        before, (keys, tags) = len(self.disagreements), zip(send[2], receive[2], strict=True)
-        kind = sent.stack, received.stack, tags if tags[0] != tags[1] else None, keys[0] == keys[1]
+        before, tags = len(self.disagreements), (sent.signature.tag, received.signature.tag)
+        kind = sent.stack, received.stack, tags if tags[0] != tags[1] else None, terms_of(sent) == terms_of(received)
         self.disagreements.setdefault(kind, (sent, received))
         return len(self.disagreements) - before
 
@@ -149,29 +153,28 @@ class Route(NamedTuple):
     peer_queue: PeerQueue | None  # None while the peer is not known
     side: int
     fifo: object
-    terms: Terms
     counted: bool  # its FIFO indexes are needed
 
 
 def pair_runs(
-    routes: dict[int, Route], codes: Table, calls: Table, fifo_indexes: Table, rows: Table
+    routes: dict[int, Route], codes: Table, entries: Table, fifo_indexes: Table, rows: Table
 ) -> tuple[Table, int]:
-    """Pair the plain runs among one process's messages. Returns a mask of the others, and the new disagreements."""
+    """Pair the plain runs among one process's messages. Returns a mask of the others, and the new disagreements.
+
+    `entries` has a row for each field of `Entry`.
+    """
     by_peer_queue: dict[PeerQueue | None, list[int]] = {}
     for code, route in routes.items():
         by_peer_queue.setdefault(route.peer_queue, []).append(code)
     rest, mismatches = np.ones(len(codes), bool), 0
     for queue, own in by_peer_queue.items():
-        _, side, fifo, _, counted = routes[own[0]]
+        _, side, fifo, counted = routes[own[0]]
         if queue is None or any((routes[code].side, routes[code].fifo) != (side, fifo) for code in own):
             continue
-        chosen = np.flatnonzero(codes == own[0] if len(own) == 1 else np.isin(codes, own))
-        indexes = calls["index"][chosen].tolist()
+        chosen = (codes == own[0] if len(own) == 1 else np.isin(codes, own)).nonzero()[0]
+        indexes, ids, keys = entries.take(chosen, axis=1).tolist()
         if queue.follows(side, fifo, indexes):
-            terms = map({code: routes[code].terms for code in own}.__getitem__, codes[chosen].tolist())
-            mismatches += queue.add_run(
-                side, fifo, list(zip(indexes, calls["id"][chosen].tolist(), terms, strict=True))
-            )
+            mismatches += queue.add_run(side, fifo, list(zip(indexes, ids, keys, strict=True)))
             rest[chosen] = False
             if counted:
                 last = queue.fifo_index(side, fifo, indexes[-1], len(chosen))

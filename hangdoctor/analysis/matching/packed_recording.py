@@ -77,7 +77,18 @@ class PackedRecording:
         sites, calls["site"] = _shared([(each.sites, each.calls["site"]) for each in tracks])
         stacks, marks["stack"] = _shared([(each.stacks, each.marks["stack"]) for each in tracks])
         traces = np.concatenate([each.traces for each in tracks])
-        rest = Track(process, sites, np.zeros(0, CALL), stacks=stacks, after_loss=tracks[0].after_loss, traces=traces)
+        sizes = None
+        if any(each.sizes is not None for each in tracks):
+            sizes = np.concatenate([np.empty(len(t.calls), object) if t.sizes is None else t.sizes for t in tracks])
+        rest = Track(
+            process,
+            sites,
+            np.zeros(0, CALL),
+            stacks=stacks,
+            after_loss=tracks[0].after_loss,
+            traces=traces,
+            sizes=sizes,
+        )
         self._packed[process].append(PackedTrack(rest, _pack(calls), _pack(marks), len(calls)))
 
 

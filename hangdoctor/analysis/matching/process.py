@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +20,9 @@ from hangdoctor.model.stacks import Stack
 
 MOST_KEPT = 64  # of each kind of rare thing
 MOST_SITES = 20_000
+# Plain integers, since numpy is many times slower with enums.
+_DROPPED, _COMPLETED = Mark.DROPPED.value, Mark.COMPLETED.value
+_WAITING, _WAIT_FAILED = Mark.WAITING.value, Mark.WAIT_FAILED.value
 CallKey = tuple[str, str | None, Stack | None]
 
 
@@ -34,6 +38,19 @@ class OpenWait:
     stack: Stack | None
     timeout_s: float | None
     failed: bool = False
+
+
+class MarkKinds:
+    """A track's marks by their kinds, of which it mostly has only two or three."""
+
+    def __init__(self, track: Track) -> None:
+        self._marks, self.of_each = track.marks, track.marks["kind"].copy()
+        self.counts: list[int] = np.bincount(self.of_each, minlength=32).tolist()
+
+    def of(self, *kinds: Mark) -> list[tuple[int, ...]]:
+        if not any(self.counts[kind] for kind in kinds):
+            return []
+        return list(self._marks[np.isin(self.of_each, [kind.value for kind in kinds])].tolist())
 
 
 class ProcessLog:
@@ -75,7 +92,8 @@ class ProcessLog:
         self.newest_fact: dict[int, int] = {}  # by thread: the newest fact that shows it to have moved
         self.last_id = 0  # of anything that it did
         self.lost_before = 0  # some calls below this id are missing
-        self.counts: Counter[CallKey] = Counter()
+        self._counts: Counter[CallKey] = Counter()
+        self._counted = 0  # the rows of the history that are in `_counts`
         self.used_communicators: set[tuple[object, ...]] = set()  # communicators and connections
         self.captures = False
 
@@ -124,40 +142,56 @@ class ProcessLog:
         by_itself = self.exiting is not None or (self.ended is not None and self.ended.code == 0)
         return not by_itself or self.crash is not None or not self.log_is_complete
 
-    def take_track(self, track: Track) -> slice:
+    @property
+    def counts(self) -> Counter[CallKey]:
+        """How often it has made each call, those that the history has dropped included."""
+        history = self.history
+        if self._counted < history.size and len(self._counts) < MOST_SITES:
+            for site, count in zip(
+                history.site_table, np.bincount(history["site"][self._counted :]).tolist(), strict=False
+            ):
+                if count:
+                    self._counts[call_key(site)] += count
+        self._counted = history.size
+        return self._counts
+
+    def trim(self, pinned: Iterable[int]) -> None:
+        self._counts = self.counts
+        self.history.trim(pinned)
+        self._counted = self.history.size
+
+    def take_track(self, track: Track, kinds: MarkKinds) -> slice:
         if track.after_loss:
             ids = [int(table["id"][0]) for table in (track.calls, track.marks) if len(table)]
             self.lost_before = min(ids, default=self.last_id + 1)
             self.waits.clear()
         rows = self.history.extend(track)
-        self.history.mark(track.marks)
+        self.history.mark(track, kinds.of_each)
         self.traces.take_track(track)
         if self.observes("streams"):
             self.history.mark_outwaited(self.streams.take_track(track))
         self.completions.snapshots.clear()
-        if len(self.counts) < MOST_SITES:
-            for site, count in zip(track.sites, np.bincount(track.calls["site"]).tolist(), strict=False):
-                self.counts[call_key(site)] += count
-        self._follow_threads(track)
+        self._follow_threads(track, kinds)
         return rows
 
-    def _follow_threads(self, track: Track) -> None:
-        calls, marks = track.calls, track.marks
-        kinds = marks["kind"].copy()  # plain integers below: numpy is slow with enums and with strides
-        for mark in marks.compress((kinds == Mark.POLLED.value) | (kinds == Mark.WAIT_FAILED.value)).tolist():
-            self._rare_mark(track, mark)
-        for call, index in marks.compress(kinds == Mark.SYNCHRONIZED.value)[["call", "value"]].tolist():
+    def _follow_threads(self, track: Track, by_kind: MarkKinds) -> None:
+        calls, marks, kinds = track.calls, track.marks, by_kind.of_each
+        for rare in by_kind.of(Mark.POLLED, Mark.WAIT_FAILED):
+            self._rare_mark(track, rare)
+        for _, _, call, _, _, index in by_kind.of(Mark.SYNCHRONIZED):
             self.completions.synchronized[f"cuda:{index}"] = call
-        own = (kinds != Mark.DROPPED.value) & (kinds != Mark.COMPLETED.value)
-        about_waits = (kinds >= Mark.WAITING.value) & (kinds <= Mark.WAIT_FAILED.value)
+        own = (kinds != _DROPPED) & (kinds != _COMPLETED)
+        about_waits = (kinds >= _WAITING) & (kinds <= _WAIT_FAILED)
         of_calls, of_marks = calls["thread"].copy(), marks["thread"].copy()
-        threads = np.concatenate((of_calls, of_marks[own]))
-        for thread in [int(threads[0])] if len(threads) and threads.min() == threads.max() else set(threads.tolist()):
+        threads = np.concatenate((of_calls, of_marks))
+        for thread in np.unique(threads).tolist() if threads.any() else [0]:
             mine = of_marks == thread
-            call, mark, wait = (_last(mask) for mask in (of_calls == thread, mine & own, mine & about_waits))
+            call, mark, wait = _last(of_calls == thread), _last(mine & own), _last(mine & about_waits)
+            if call < 0 and mark < 0:
+                continue
             self.newest[thread] = int(max(calls["id"][call] if call >= 0 else 0, marks["id"][mark] if mark >= 0 else 0))
             self.last_id = max(self.last_id, self.newest[thread])
-            if wait >= 0 and kinds[wait] == Mark.WAITING.value:
+            if wait >= 0 and kinds[wait] == _WAITING:
                 self.waits[thread] = _open_wait(track, marks[wait].tolist())
             elif wait >= 0 or call >= 0:
                 self.waits.pop(thread, None)
@@ -178,6 +212,14 @@ class ProcessLog:
             self.failed_waits.append(OpenWait(mark_id, call, stack_, timeout_s, failed=True))
 
     def take_fact(self, fact: facts.Fact) -> None:
+        if isinstance(fact, _OWN_DOINGS):
+            self.last_id = max(self.last_id, fact.at)
+        if isinstance(fact, _SIGNS_OF_MOVING):
+            self.newest_fact[fact.thread] = max(self.newest_fact.get(fact.thread, 0), fact.at)
+        if not isinstance(fact, _OF_GROUPS):
+            self._keep(fact)
+
+    def _keep(self, fact: facts.Fact) -> None:
         match fact:
             case facts.Started():
                 self.started = fact
@@ -224,10 +266,6 @@ class ProcessLog:
                 self.traces.take_fact(fact)
             case facts.StoreUsed():
                 self._take_store(fact)
-        if isinstance(fact, _OWN_DOINGS):
-            self.last_id = max(self.last_id, fact.at)
-        if isinstance(fact, (*_OWN_DOINGS, facts.Exiting, facts.Raised)):
-            self.newest_fact[fact.thread] = max(self.newest_fact.get(fact.thread, 0), fact.at)
 
     def _take_store(self, fact: facts.StoreUsed) -> None:
         if fact.action == "set":
@@ -248,6 +286,8 @@ _OWN_DOINGS = (
     facts.GroupClosed,
     facts.StoreUsed,
 )
+_SIGNS_OF_MOVING = (*_OWN_DOINGS, facts.Exiting, facts.Raised)
+_OF_GROUPS = (facts.GroupOpening, facts.GroupNamed, facts.GroupOpened, facts.NonMemberCreations)
 
 
 def _without_stand_in(sample: facts.Sampled) -> facts.Sampled:
@@ -256,7 +296,7 @@ def _without_stand_in(sample: facts.Sampled) -> facts.Sampled:
 
 
 def _last(mask: Table) -> int:
-    return len(mask) - 1 - int(mask[::-1].argmax()) if mask.any() else -1
+    return mask.tobytes().rfind(1)
 
 
 def _open_wait(track: Track, mark: tuple[int, ...]) -> OpenWait:

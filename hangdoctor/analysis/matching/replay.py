@@ -7,16 +7,18 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from hangdoctor.analysis.knowledge import agreement
 from hangdoctor.analysis.knowledge.backends import BackendRules
+from hangdoctor.analysis.matching import call_terms
 from hangdoctor.analysis.matching.collectives import CollectiveSequence
 from hangdoctor.analysis.matching.history import MESSAGE, UNPAIRED, State
 from hangdoctor.analysis.matching.messages import RECEIVES, SENDS, PeerQueue, Route, pair_runs
 from hangdoctor.analysis.matching.packed_recording import PackedRecording
-from hangdoctor.analysis.matching.process import MOST_KEPT
+from hangdoctor.analysis.matching.process import MOST_KEPT, MarkKinds
 from hangdoctor.analysis.matching.registry import WorldRegistry
 from hangdoctor.analysis.matching.worlds import Call, Group, Membership, Process
 from hangdoctor.model import creations, facts
@@ -24,6 +26,16 @@ from hangdoctor.model.diagnosis import Gap, Job
 from hangdoctor.model.evidence import CallFlag, Evidence, Mark, Table, Track
 from hangdoctor.model.ops import SEND, Signature
 from hangdoctor.settings import Judging
+
+_BATCHED, _CAPTURED = CallFlag.BATCHED.value, CallFlag.CAPTURED.value
+
+
+class _Destination(NamedTuple):
+    """Where a process's calls on one group and device are paired."""
+
+    membership: Membership | None  # None where the group is not known, or another process claimed this rank first
+    sequence: int  # as the column of that name
+    queued: bool
 
 
 def on_pair_communicator(rules: BackendRules, batched: bool) -> bool:
@@ -115,92 +127,91 @@ class Replay:
         self.registry.take(process, fact)
 
     def _take_track(self, process: Process, track: Track) -> None:
-        kinds = track.marks["kind"].copy()
-        for call in track.marks["call"][kinds == Mark.REJECTED.value].tolist():
+        kinds = MarkKinds(track)
+        for _, _, call, *_ in kinds.of(Mark.REJECTED):
             self._withdraw(process.call(call))
-        rows = process.take_track(track)
-        process.history.take_times(track)
-        self.completions += int(np.count_nonzero(kinds == Mark.WAITED.value))
-        self._moved(bool((kinds == Mark.SYNCHRONIZED.value).any()))
-        self._pair(process, track, rows)
-        for call in track.marks["call"][kinds == Mark.DROPPED.value].tolist():
+        rows = process.take_track(track, kinds)
+        self.completions += kinds.counts[Mark.WAITED]
+        self._moved(bool(kinds.counts[Mark.SYNCHRONIZED]))
+        self._pair(process, track, rows, has_rejected=bool(kinds.counts[Mark.REJECTED]))
+        for _, _, call, *_ in kinds.of(Mark.DROPPED):
             self._drop(process, call)
         if process.history.overfull and not self.predicting:
-            process.history.trim(self._pinned(process))
+            process.trim(self._pinned(process))
 
-    def _pair(self, process: Process, track: Track, rows: slice) -> None:
-        history, calls = process.history, track.calls
-        memberships = [_membership(process, site.signature) for site in track.sites]
-        sites = list(zip(memberships, (site.signature for site in track.sites), strict=True))
-        sequences = np.array([self._sequence_of(*site) for site in sites], np.int32)
-        history["sequence"][rows] = of_call = sequences[calls["site"]]
-        process.captures |= bool((calls["flags"] & CallFlag.CAPTURED.value).any())
-        accepted = history["state"][rows] & State.REJECTED.value == 0
-        queued = np.array([bool(each and each.rules(signature.device_type).queued) for each, signature in sites], bool)
-        if len(ids := calls["id"][queued[calls["site"]]]):
-            process.completions.newest_queued = int(ids[-1])
-        self.progress += len(ids) < len(calls)
-        if self.pairs:
-            messages = np.flatnonzero(accepted & (of_call == MESSAGE))
-            self._pair_collectives(track, memberships, np.where(accepted, of_call, UNPAIRED))
-            self._pair_messages(process, track, memberships, messages, rows.start)
-
-    def _sequence_of(self, membership: Membership | None, signature: Signature) -> int:
-        if membership is None or membership.group is None:
-            return UNPAIRED
-        return MESSAGE if signature.is_p2p else self.sequence(membership.group, signature.sequence).number
-
-    def _pair_collectives(self, track: Track, memberships: list[Membership | None], sequences: Table) -> None:
-        values = np.zeros((len(memberships), 3), np.int64)
-        by_sequence: dict[int, Membership] = {}
-        for number, (membership, site) in enumerate(zip(memberships, track.sites, strict=True)):
+    def _pair(self, process: Process, track: Track, rows: slice, *, has_rejected: bool) -> None:
+        history, known = process.history, dict[object, _Destination]()
+        destinations = []
+        for site in track.sites:
             signature = site.signature
-            if membership is not None and membership.group is not None and not signature.is_p2p:
-                size = len(membership.group.members)
-                key = agreement.key(agreement.terms(signature, size))
-                balance = agreement.balance(signature, membership.group_rank, size)
-                values[number] = key, balance, hash((signature.op, signature.reduce_op, site.stack))
-                by_sequence[self.sequence(membership.group, signature.sequence).number] = membership
-                membership.process.used_communicators.add((membership.group, signature.sequence))
-        for number, membership in by_sequence.items():
-            calls = track.calls.compress(sequences == number)
-            if len(calls):
-                keys, balances, kinds = values[calls["site"]].T
-                sequence = self.sequences[number]
-                # A host whose calls no peer answers makes no progress.
-                if membership.rules(sequence.device_type).queued:
-                    self._moved(not sequence.lags(int(calls["index"][0]), apart_from=membership.rank))
-                self.mismatches += sequence.add(membership.rank, calls["id"], calls["index"], keys, balances, kinds)
+            key = signature.group, signature.device, signature.counts_as, signature.is_p2p
+            destinations.append(known.get(key) or known.setdefault(key, self._destination(process, signature)))
+        of_call, ids, indexes = track.calls["site"].astype(np.intp), history["id"][rows], history["index"][rows]
+        history["sequence"][rows] = sequences = np.array([each.sequence for each in destinations], np.int32)[of_call]
+        process.captures |= bool(np.count_nonzero(history["flags"][rows] & _CAPTURED))
+        queued = np.array([each.queued for each in destinations], bool)[of_call].nonzero()[0]
+        if len(queued):
+            process.completions.newest_queued = int(ids[queued[-1]])
+        self.progress += len(queued) < len(ids)
+        if not self.pairs:
+            return
+        if has_rejected:
+            sequences[history["state"][rows] & State.REJECTED.value != 0] = UNPAIRED
+        memberships = [each.membership for each in destinations]
+        terms = call_terms.of(track, of_call, memberships)
+        for membership, number, is_queued in {each.sequence: each for each in known.values()}.values():
+            if membership is None or number < 0:
+                continue
+            sequence, chosen = self.sequences[number], (sequences == number).nonzero()[0]
+            process.used_communicators.add((membership.group, sequence.device_type))
+            if len(chosen):
+                if is_queued:  # a host whose calls no peer answers makes no progress
+                    self._moved(not sequence.lags(int(indexes[chosen[0]]), apart_from=membership.rank))
+                own = terms.take(chosen, axis=1)
+                self.mismatches += sequence.add(membership.rank, int(ids[chosen[-1]]), indexes[chosen], own)
+        messages = (sequences == MESSAGE).nonzero()[0]
+        if len(messages) or self.any_source:
+            entries = np.array((indexes[messages], ids[messages], terms[call_terms.KEY][messages]))
+            codes = of_call[messages] * 2 + (history["flags"][rows][messages] & _BATCHED)
+            self._pair_messages(process, track, memberships, messages + rows.start, codes, entries)
+
+    def _destination(self, process: Process, signature: Signature) -> _Destination:
+        own = process.memberships.get(signature.group)
+        if own is None or own.group is None or own.group.memberships[own.rank] is not own:
+            return _Destination(None, UNPAIRED, False)
+        number = MESSAGE if signature.is_p2p else self.sequence(own.group, signature.sequence).number
+        return _Destination(own, number, own.rules(signature.device_type).queued)
 
     def _pair_messages(
-        self, process: Process, track: Track, memberships: list[Membership | None], rows: Table, base: int
+        self,
+        process: Process,
+        track: Track,
+        memberships: list[Membership | None],
+        rows: Table,
+        codes: Table,
+        entries: Table,
     ) -> None:
-        if not len(rows) and not self.any_source:
-            return
-        calls = track.calls.take(rows)
-        codes = calls["site"] * 2 + (calls["flags"] & CallFlag.BATCHED.value)
+        """A message's code is twice its site, plus 1 in a batch. `entries` are as `pair_runs` takes them."""
         routes: dict[int, Route] = {}
         for code in dict.fromkeys(codes.tolist()):
             membership = memberships[code // 2]
             assert membership is not None
             routes[code] = self._route(membership, track.sites[code // 2].signature, bool(code % 2))
-        fifo_indexes = process.history["fifo_index"][base:]
+        fifo_indexes = process.history["fifo_index"] if any(route.counted for route in routes.values()) else rows[:0]
         if not self.any_source and all(route.peer_queue is not None for route in routes.values()):
-            rest, mismatches = pair_runs(routes, codes, calls, fifo_indexes, rows)
+            rest, mismatches = pair_runs(routes, codes, entries, fifo_indexes, rows)
             self.mismatches += mismatches
-            if not rest.any():
+            if not np.count_nonzero(rest):
                 return
-            rows, calls, codes = rows[rest], calls[rest], codes[rest]
+            rows, entries, codes = rows[rest], entries[:, rest], codes[rest]
         answers = track.marks.compress((track.marks["value"] > 0) & (track.marks["kind"] == Mark.WAITED.value))
         senders = answers[["id", "call", "value"]].tolist()[::-1]
-        for row, code, (call, index) in zip(
-            rows.tolist(), codes.tolist(), calls[["id", "index"]].tolist(), strict=True
-        ):
+        for row, code, index, call, key in zip(rows.tolist(), codes.tolist(), *entries.tolist(), strict=True):
             while senders and senders[-1][0] < call:
                 self._resolve(process, *senders.pop()[1:])
-            queue, side, fifo, terms, counted = routes[code]
+            queue, side, fifo, counted = routes[code]
             if queue is not None:
-                self.mismatches += queue.add(side, fifo, (index, call, terms))
+                self.mismatches += queue.add(side, fifo, (index, call, key))
                 if counted:
                     fifo_indexes[row] = queue.fifo_index(side, fifo, index)
             elif track.sites[code // 2].signature.peer is None and (open_call := process.call(call)):
@@ -218,15 +229,16 @@ class Replay:
             membership.process.used_communicators.update({communicator, (*communicator, queue.ends)})
         side, fifo = SENDS if signature.op == SEND else RECEIVES, signature.tag if rules.tags else on_pair
         self._moved(rules.queued and (queue is None or queue.would_pair(side)))
-        terms = hash(agreement.terms(signature, 0)), signature.tag
-        return Route(queue, side, fifo, terms, self.predicting or not rules.tags)
+        return Route(queue, side, fifo, self.predicting or not rules.tags)
 
     def _resolve(self, process: Process, call_id: int, sender: int) -> None:
         """A receive from any source pairs once its wait has said who sent."""
         if call := self.any_source.pop((process, call_id), None):
             route = self._route(call.membership, replace(call.signature, peer=sender - 1), call.batched)
             if route.peer_queue is not None:
-                self.mismatches += route.peer_queue.add(route.side, route.fifo, (0, call_id, route.terms))
+                self.mismatches += route.peer_queue.add(
+                    route.side, route.fifo, (0, call_id, agreement.terms_key(call.signature, 0))
+                )
 
     def _withdraw(self, call: Call | None) -> None:
         """Only for a call that was paired before its rejection was known."""
@@ -241,7 +253,7 @@ class Replay:
     def _drop(self, process: Process, call_id: int) -> None:
         row = process.history.row(call_id)
         if row is not None and len(self.dropped) < MOST_KEPT * len(self.processes):
-            key = process, process.history["site"][row].stack
+            key = process, process.history.site_table[process.history["site"][row]].stack
             if key not in self.dropped and (call := process.call_at(row)):
                 self.dropped[key] = call
 
@@ -260,9 +272,3 @@ class Replay:
                 positions = [*sequence.mismatch_positions.values(), sequence.reached_by_all + 1]
                 wanted = np.isin(process.history["index"][rows], positions)
                 yield from process.history["id"][rows[wanted]].tolist()
-
-
-def _membership(process: Process, signature: Signature) -> Membership | None:
-    """None where the group is not known, or another process claimed this rank first."""
-    own = process.memberships.get(signature.group)
-    return own if own and own.group and own.group.memberships[own.rank] is own else None

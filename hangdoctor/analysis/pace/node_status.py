@@ -110,11 +110,10 @@ def _outside_calls(context: CheckContext, process: Process) -> Label:
 def _channels(process: Process, open_call: Call | None, members: Members, alive: bool) -> tuple[ChannelPosition, ...]:
     history = process.history
     rows = np.flatnonzero(~history.having(State.REJECTED))[::-1]
-    sites = history["site"][rows].tolist()
-    _, firsts = np.unique(np.fromiter(map(id, sites), np.int64, len(sites)), return_index=True)
+    firsts = history.first_of_each_site(rows)
     newest: dict[object, int] = {}
-    for place in np.sort(firsts).tolist():
-        own = sites[place].signature
+    for place, site in zip(firsts.tolist(), history.sites(rows[firsts]), strict=True):
+        own = site.signature
         newest.setdefault((own.group, own.sequence, own.is_p2p and own.op, own.peer), place)
     found: dict[int, ChannelPosition] = {}
     for place in newest.values():

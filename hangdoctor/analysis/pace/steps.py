@@ -111,19 +111,18 @@ def _training_rows(process: Process) -> Table:
 
 def _sites(process: Process, rows: Table) -> tuple[Table, list[Call | None]]:
     """A number for each row that is equal for the repeats of a call, whatever their sizes, and one call for each."""
-    sites = process.history["site"][rows].tolist()
-    _, firsts, inverse = np.unique(np.fromiter(map(id, sites), np.int64, len(sites)), True, True)
+    history = process.history
+    firsts = rows[history.first_of_each_site(rows)]
     numbers: dict[object, int] = {}
     examples: list[Call | None] = []
-    of_site = np.zeros(len(firsts), np.int64)
-    for place in np.argsort(firsts).tolist():
-        site = sites[firsts[place]]
+    of_site = np.zeros(len(history.site_table), np.int64)
+    for row, number, site in zip(firsts.tolist(), history["site"][firsts].tolist(), history.sites(firsts), strict=True):
         key = site.signature.op, site.signature.group, site.signature.peer, site.signature.label, site.stack
         if key not in numbers:
             numbers[key] = len(examples)
-            examples.append(process.call_at(int(rows[firsts[place]])))
-        of_site[place] = numbers[key]
-    return of_site[inverse], examples
+            examples.append(process.call_at(row))
+        of_site[number] = numbers[key]
+    return of_site[history["site"][rows]], examples
 
 
 @lru_cache(maxsize=4096)

@@ -12,6 +12,7 @@ from hangdoctor.model.cluster import CallChecksum, Phase
 from hangdoctor.model.diagnosis import Certainty, Diagnosis, Verdict
 
 MOST_CHECKSUMS = 64
+CHECKSUM_VERSION = 2  # raise it when `agreement.terms_key` changes, so that no two releases' checksums are compared
 
 
 def newest_launch(replay: Replay) -> list[Membership]:
@@ -47,7 +48,12 @@ def checksums(replay: Replay, world: World) -> tuple[CallChecksum, ...]:
     """One rank stands for each node, since the ranks of a node have been compared call by call."""
     names = {group: name for name, group in world.groups.items() if not group.is_filled}
     found = [
-        CallChecksum(agreement.key((world.size, names[sequence.group], sequence.device_type)), rank, calls, checksum)
+        CallChecksum(
+            agreement.key((CHECKSUM_VERSION, world.size, names[sequence.group], sequence.device_type)),
+            rank,
+            calls,
+            checksum,
+        )
         for sequence in replay.sequences
         if sequence.group in names
         for rank, calls in sorted(sequence.reached.items())[:1]

@@ -9,9 +9,9 @@ from hangdoctor.analysis.findings import describe
 from hangdoctor.analysis.findings.context import CheckContext
 from hangdoctor.analysis.knowledge import thread_kinds
 from hangdoctor.analysis.matching import completion, thread_waits
-from hangdoctor.analysis.matching.history import State
+from hangdoctor.analysis.matching.history import History, State
 from hangdoctor.analysis.matching.worlds import Call, Process, World
-from hangdoctor.model.diagnosis import Diagnosis, Finding, Lane, LaneCall, ThreadStack, Verdict
+from hangdoctor.model.diagnosis import Diagnosis, Finding, Label, Lane, LaneCall, ThreadStack, Verdict
 from hangdoctor.model.evidence import Site
 from hangdoctor.model.stacks import Stack
 
@@ -51,11 +51,10 @@ def _lanes(context: CheckContext, world: World, finding: Finding | None) -> tupl
     }
     for process, rank in sorted(world.ranks.items(), key=lambda pair: pair[1]):
         history, label = process.history, marked.get(rank)
-        rows = (history["index"] == label.index).nonzero()[0].tolist() if label else []
-        centre = next((row for row in reversed(rows) if label and history["site"][row].stack == label.stack), None)
+        centre = _row_of(history, label) if label else None
         middle = history.size if centre is None else centre
         shown = range(max(0, middle - BEFORE), min(history.size, middle + AFTER))
-        sites = history["site"][shown.start : shown.stop].tolist()
+        sites = history.sized_sites(slice(shown.start, shown.stop))
         key = tuple(map(_look, sites)), centre is None, bool(finding and rank in finding.culprits)
         classes.setdefault(key, ([], process, shown, centre))[0].append(rank)
     pending = {(wait.process, wait.call.id) for wait in context.wait_graph.waits if wait.call}
@@ -63,6 +62,13 @@ def _lanes(context: CheckContext, world: World, finding: Finding | None) -> tupl
     return tuple(
         Lane(tuple(ranks), tuple(_lane_call(call, pending, centre) for call in process.calls(shown)))
         for ranks, process, shown, centre in ordered
+    )
+
+
+def _row_of(history: History, label: Label) -> int | None:
+    rows = (history["index"] == label.index).nonzero()[0][::-1]
+    return next(
+        (int(row) for row, site in zip(rows, history.sites(rows), strict=True) if site.stack == label.stack), None
     )
 
 

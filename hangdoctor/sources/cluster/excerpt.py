@@ -14,8 +14,9 @@ from hangdoctor.model.diagnosis import Gap
 from hangdoctor.model.evidence import Evidence
 from hangdoctor.model.facts import Fact, GroupOpening, SourceText, Started
 from hangdoctor.probe import wire
+from hangdoctor.sources.recording.events import EVENT
 from hangdoctor.sources.recording.facts import MALFORMED
-from hangdoctor.sources.recording.log import EVENT, LogReader
+from hangdoctor.sources.recording.log import LogReader
 
 
 class _ExcerptLog(LogReader):

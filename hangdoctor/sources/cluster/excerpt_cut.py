@@ -16,8 +16,8 @@ from msgspec.structs import replace
 from hangdoctor.model.cluster import LogExcerpt, NodeExcerpt
 from hangdoctor.probe import wire
 from hangdoctor.sources.cluster import codec
+from hangdoctor.sources.recording.events import EVENT
 from hangdoctor.sources.recording.frames import FrameFile
-from hangdoctor.sources.recording.log import EVENT
 
 # Events of each rank, and whether the source goes with them. The first that fits is taken.
 SIZES = ((4096, True), (1024, True), (256, True), (256, False), (64, False))

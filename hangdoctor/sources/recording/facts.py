@@ -18,7 +18,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from hangdoctor.model import creations, facts
-from hangdoctor.model.ops import Signature
+from hangdoctor.model.evidence import Site
+from hangdoctor.model.ops import Signature, SizeLayout
 from hangdoctor.model.stacks import PYTHON, TORCH, Frame, Stack, package_of
 from hangdoctor.model.traces import PointKind, Trace, TracePoint
 from hangdoctor.sources.limits import RANKS
@@ -114,11 +115,14 @@ def _shared(ranks: tuple[int, ...]) -> tuple[int, ...]:
 
 
 @lru_cache(maxsize=8192)
-def definition(payload: bytes) -> Signature | _StackDefinition | _TraceDefinition | None:
-    """None for a kind of definition that this release does not know."""
+def definition(payload: bytes) -> Site | _StackDefinition | _TraceDefinition | None:
+    """A signature comes as a site without a stack. None for a kind of definition that this release does not know."""
     raw = json.loads(payload)
     if "op" in raw:
-        return _typed({**raw, "is_async": raw.get("async")}, Signature)
+        layout = _typed(raw["layout"], SizeLayout) if "layout" in raw else None
+        if layout and not layout.count:
+            raise ValueError("a layout with no sizes")
+        return Site(_typed({**raw, "is_async": raw.get("async")}, Signature), None, layout)
     if "trace" in raw:
         return _typed(raw, _TraceDefinition)
     return _typed(raw, _StackDefinition) if "frames" in raw else None

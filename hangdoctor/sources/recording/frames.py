@@ -19,7 +19,7 @@ class NewerFormat(Exception):
 class FrameFile:
     """With `event_bytes`, a read leaves out all but that much of its newest events, and a loss takes their place."""
 
-    def __init__(self, path: Path, event_bytes: int | None = None) -> None:
+    def __init__(self, path: Path | str, event_bytes: int | None = None) -> None:
         self.path, self._event_bytes = path, event_bytes
         self.offset = self.version = 0
         self.unfinished = False  # it ends inside a frame

@@ -5,38 +5,20 @@ from __future__ import annotations
 import os
 import struct
 from collections.abc import Iterable
-from dataclasses import replace
-from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 
 from hangdoctor.model import creations
-from hangdoctor.model.evidence import CALL, MARK, TIMED_WAIT, TRACE, Mark, Site, Table, Track
+from hangdoctor.model.evidence import CALL, Track
 from hangdoctor.model.facts import Ended, Fact, HealthRead, NonMemberCreations, RecordingEnded, Sampled, Stopped, Vitals
-from hangdoctor.model.ops import Signature
-from hangdoctor.model.stacks import Stack
 from hangdoctor.probe import wire
 from hangdoctor.sources.recording import format1
-from hangdoctor.sources.recording.facts import MALFORMED, FactDecoder, definition
+from hangdoctor.sources.recording.events import EventDecoder
+from hangdoctor.sources.recording.facts import MALFORMED, FactDecoder
 from hangdoctor.sources.recording.frames import FrameFile
 
-EVENT = np.dtype(
-    [
-        ("id", "<u4"),
-        ("kind", "u1"),
-        ("flags", "u1"),
-        ("thread", "<u2"),
-        ("time_ns", "<i8"),
-        ("a", "<u4"),
-        ("b", "<u4"),
-        ("c", "<u4"),
-        ("again", "<u4"),
-    ]
-)
 _FROM_OUTSIDE = (Stopped, Vitals, Sampled, HealthRead)  # written from outside, so `at` is the id of the next record
-_IS_MARK = np.isin(np.arange(256), [mark.value for mark in Mark if mark is not Mark.COMPLETED])  # by an event's kind
-_BLOCKING_P2P = ("send", "recv")
 
 
 class LogReader:
@@ -46,20 +28,19 @@ class LogReader:
         self.process = folder.name
         self.closed = False  # the head says that nothing of use will follow
         self._decoder = FactDecoder(self.process, sources)
-        self._head = FrameFile(folder / wire.HEAD_NAME)
+        self._head = FrameFile(f"{folder}/{wire.HEAD_NAME}")
         self._segment: FrameFile | None = None
         self._number = 0
-        self._defined: dict[int, bytes] = {}
+        self._events = EventDecoder(self._decoder)
         self._seen: set[int] = set()  # permanent facts are written again after an overrun
         self._folded: list[range] = []  # the numbers of the groups in each `NonMemberCreations`
         self._lost = False
-        self._last_event = 0
         self._expected_last = 0  # the id of the last event, as the head states it once the process has ended
         self._cut: int | None = None  # the id at which the job was stopped; what follows is no evidence
 
     def head(self) -> list[Fact]:
         """The facts that the head has gained."""
-        if not self._head.offset and not self._head.path.exists():
+        if not self._head.offset and not os.path.exists(self._head.path):
             return []
         payloads = [payload for kind, payload in self._head.read() if kind == wire.FACT]
         facts = self._facts(format1.upgraded(payloads) if self._head.version == 1 else payloads, permanent=True)
@@ -83,8 +64,8 @@ class LogReader:
                     return frames
                 self._lost |= self._segment.damaged or self._segment.unfinished
             self._lost |= number != self._number + 1
-            self._number, self._segment = number, FrameFile(self.folder / wire.segment_name(number), self._event_bytes)
-            self._defined = {}
+            self._number, self._segment = number, FrameFile(self._segment_path(number), self._event_bytes)
+            self._events.defined = {}
 
     def decode(self, frames: list[tuple[int, bytes]]) -> tuple[list[Fact], list[Track]]:
         """Call `head` between `frames` and this, for a segment may use what the head has just gained."""
@@ -92,7 +73,7 @@ class LogReader:
         events: list[bytes] = []
         for kind, payload in frames:
             if kind == wire.DEFINITION and len(payload) >= wire.ID.size:
-                self._defined[wire.ID.unpack_from(payload)[0] & wire.LOW_BITS] = payload[wire.ID.size :]
+                self._events.defined[wire.ID.unpack_from(payload)[0] & wire.LOW_BITS] = payload[wire.ID.size :]
             elif kind == wire.EVENTS:
                 events.append(payload)
             elif kind == wire.LOSS:
@@ -106,11 +87,11 @@ class LogReader:
         """Call this last. It gives a `RecordingEnded` fact if the log ends before the process's calls did."""
         if self._head.damaged or not self._head.offset:
             reason = "the head of its log is missing or damaged"
-        elif self._last_event < self._expected_last or (self._segment is not None and self._segment.damaged):
+        elif self._events.last_id < self._expected_last or (self._segment is not None and self._segment.damaged):
             reason = "its log is cut short or damaged"
         else:
             return []
-        return [RecordingEnded(process=self.process, at=self._last_event + 1, reason=reason)]
+        return [RecordingEnded(process=self.process, at=self._events.last_id + 1, reason=reason)]
 
     def _before_cut(self, facts: list[Fact]) -> list[Fact]:
         cut = self._cut
@@ -122,11 +103,14 @@ class LogReader:
         before = (fact for fact in facts if fact.at < cut or (fact.at == cut and isinstance(fact, _FROM_OUTSIDE)))
         return [fact for fact in before if not isinstance(fact, Ended)]
 
+    def _segment_path(self, number: int) -> str:
+        return f"{self.folder}/{wire.segment_name(number)}"  # several times as fast as pathlib
+
     def _next_number(self) -> int | None:
-        if (self.folder / wire.segment_name(self._number + 1)).exists():
+        if os.path.exists(self._segment_path(self._number + 1)):
             return self._number + 1
-        if self._segment is not None and not self._segment.damaged and self._last_event >= self._expected_last:
-            if self._segment.path.exists():
+        if self._segment is not None and not self._segment.damaged and self._events.last_id >= self._expected_last:
+            if os.path.exists(self._segment.path):
                 return None
         try:
             names = [name.removesuffix(wire.SEGMENT_SUFFIX) for name in os.listdir(self.folder)]
@@ -163,91 +147,10 @@ class LogReader:
 
     def _tracks(self, payloads: list[bytes]) -> list[Track]:
         try:
-            tracks = self._decode_events(payloads) if payloads else []
+            track = self._events.track(payloads, self._cut, after_loss=self._lost) if payloads else None
         except (*MALFORMED, struct.error):
-            tracks, self._lost = [], True
-        if self._lost and not tracks and self._cut is None:
-            tracks, self._lost = [Track(self.process, (), np.zeros(0, CALL), after_loss=True)], False
-        return tracks
-
-    def _decode_events(self, payloads: list[bytes]) -> list[Track]:
-        base = wire.ID.unpack_from(payloads[0])[0]
-        events = np.frombuffer(b"".join(payload[wire.ID.size :] for payload in payloads), EVENT)
-        ids = base + ((events["id"].astype(np.int64) - base) & wire.LOW_BITS)
-        self._last_event = int(ids[-1])
-        if self._cut is not None:
-            end = int(ids.searchsorted(self._cut))
-            events, ids = events[:end], ids[:end]
-        is_call = events["kind"] == wire.CALL
-        unknown = is_call & ~np.isin(events["a"], list(self._defined)) if self._lost else is_call[:0]
-        if unknown.any():  # calls whose definitions were lost with an overrun
-            start = int(np.flatnonzero(unknown)[-1]) + 1
-            events, ids, is_call = events[start:], ids[start:], is_call[start:]
-        if not len(events):
-            return []
-        is_mark = _IS_MARK[events["kind"]]
-        sites, calls = self._calls(events.compress(is_call), ids[is_call])
-        stacks, marks = self._marks(events.compress(is_mark), ids[is_mark])
-        is_trace = events["kind"] == wire.TRACE
-        traces = self._traces(events["a"][is_trace], ids[is_trace])
-        lost, self._lost = self._lost, False
-        marked_ns = events["time_ns"][is_mark]
-        return [Track(self.process, sites, calls, marks, stacks, lost, traces, marked_ns, _timed_waits(events, ids))]
-
-    def _traces(self, definitions: Table, ids: Table) -> Table:
-        traces = np.empty(len(ids), TRACE)
-        if len(ids):
-            used, inverse = np.unique(definitions, return_inverse=True)
-            decoded = np.empty(len(used), object)
-            for place, number in enumerate(used.tolist()):
-                decoded[place] = self._decoder.trace(self._defined[number]) if number in self._defined else None
-            traces["id"], traces["trace"] = ids, decoded[inverse]
-        return traces
-
-    def _calls(self, events: Table, ids: Table) -> tuple[tuple[Site, ...], Table]:
-        pairs, inverse = np.unique(events["a"].astype(np.uint64) << np.uint64(32) | events["b"], return_inverse=True)
-        calls = np.empty(len(events), CALL)
-        calls["id"], calls["site"], calls["index"] = ids, inverse, events["c"]
-        calls["thread"], calls["flags"], calls["entered_ns"] = events["thread"], events["flags"], events["time_ns"]
-        return tuple(self._site(pair >> 32, pair & wire.LOW_BITS) for pair in pairs.tolist()), calls
-
-    def _marks(self, events: Table, ids: Table) -> tuple[tuple[Stack, ...], Table]:
-        marks = np.empty(len(events), MARK)
-        marks["id"], marks["kind"], marks["thread"], marks["value"] = ids, events["kind"], events["thread"], events["c"]
-        marks["call"], marks["stack"] = ids - ((ids - events["a"]) & wire.LOW_BITS), -1
-        with_stack = np.flatnonzero(events["b"])
-        used, marks["stack"][with_stack] = np.unique(events["b"][with_stack], return_inverse=True)
-        return tuple(self._stack(number) or Stack() for number in used.tolist()), marks
-
-    def _site(self, signature_id: int, stack_id: int) -> Site:
-        return _site(self._defined[signature_id], self._stack(stack_id))
-
-    def _stack(self, number: int) -> Stack | None:
-        return self._decoder.stack(self._defined[number]) if number in self._defined else None
-
-
-def _timed_waits(events: Table, ids: Table) -> Table | None:
-    chosen = np.flatnonzero((events["kind"] == wire.DDP_WAITED) | (events["kind"] == wire.GPU_WAITED))
-    if not len(chosen):
-        return None
-    events, ids, waits = events[chosen], ids[chosen], np.empty(len(chosen), TIMED_WAIT)
-    waits["call"], waits["took_us"] = ids - ((ids - events["a"]) & wire.LOW_BITS), events["c"]
-    waits["on_gpu"], waits["after_pause"] = events["kind"] == wire.GPU_WAITED, events["flags"] & wire.AFTER_PAUSE
-    waits["host_ahead"] = events["flags"] & wire.HOST_AHEAD
-    waits["began_us"] = np.where(waits["on_gpu"], events["b"], events["time_ns"] // 1000 - events["c"])
-    return waits
-
-
-def _site(payload: bytes, stack: Stack | None) -> Site:
-    return _shared_site(payload, stack, stack and stack.handling)  # equal stacks may handle different exceptions
-
-
-@lru_cache(maxsize=8192)
-def _shared_site(payload: bytes, stack: Stack | None, _: object) -> Site:
-    signature = definition(payload)
-    if not isinstance(signature, Signature):
-        raise ValueError("a call without a signature")
-    if signature.is_p2p and stack is not None:  # to the dispatcher, `send` is an `isend` that gets waited for
-        blocking = Stack(stack.frames[:4]).passes("distributed_c10d.py", *_BLOCKING_P2P)
-        signature = replace(signature, is_async=not blocking)
-    return Site(signature, stack)
+            track, self._lost = None, True
+        if self._lost and track is None and self._cut is None:
+            track = Track(self.process, (), np.zeros(0, CALL), after_loss=True)
+        self._lost &= track is None
+        return [] if track is None else [track]

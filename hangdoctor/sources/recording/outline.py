@@ -21,7 +21,6 @@ from hangdoctor.sources.recording.frames import FrameFile, NewerFormat
 
 _OF_THE_PROCESS = (b'"started"', b'"exiting"', b'"stopped"', b'"ended"')
 _OF_A_GROUP = (b'"opening"', b'"named"')
-_TIME_IN_EVENT = 4  # its place in `wire.EVENT`
 
 
 @dataclass(slots=True)
@@ -84,8 +83,12 @@ def last_event_ns(log: Path) -> int:
     """The time of its newest event, or 0."""
     for segment in sorted(log.glob(f"*{wire.SEGMENT_SUFFIX}"), reverse=True)[:2]:
         for kind, payload in reversed(_frames(segment)):
-            if kind == wire.EVENTS and len(payload) >= wire.ID.size + wire.EVENT.size:
-                return int(wire.EVENT.unpack(payload[-wire.EVENT.size :])[_TIME_IN_EVENT])
+            ends = (
+                range(len(payload) - wire.EVENT.size, wire.ID.size - 1, -wire.EVENT.size) if kind == wire.EVENTS else ()
+            )
+            for _, what, _, _, time_ns, *_ in (wire.EVENT.unpack_from(payload, start) for start in ends):
+                if what != wire.SIZES:
+                    return int(time_ns)
     return 0
 
 
