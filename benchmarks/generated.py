@@ -69,7 +69,14 @@ def every_group(size):
             checksum = zlib.crc32(repr(groups(first, size)[kind]).encode(), checksum)
             number = len(made) + 1
             made.append(
-                {"at": 10 * number + 100, "group": number, "pattern": kind, "first": first, "checksum": checksum}
+                {
+                    "at": 10 * number + 100,
+                    "group": number,
+                    "name": number,
+                    "pattern": kind,
+                    "first": first,
+                    "checksum": checksum,
+                }
             )
     return made, {(each["pattern"], each["first"]): place for place, each in enumerate(made)}
 

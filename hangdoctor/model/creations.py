@@ -36,18 +36,21 @@ def opening(run: facts.NonMemberCreations, number: int) -> facts.GroupOpening:
     return following(replace(pattern, group=run.group + number, **place), first)
 
 
+def name_of(run: facts.NonMemberCreations, number: int) -> str | None:
+    return None if run.name is None else str(run.name + number)
+
+
 def following(pattern: facts.GroupOpening, first: int) -> facts.GroupOpening:
     return replace(pattern, ranks=_shifted(pattern.ranks or (), first))
 
 
 def unfolded(run: facts.NonMemberCreations) -> Iterator[facts.Fact]:
-    """A non-member's name for a group is not kept."""
     for number in range(run.count):
         made = opening(run, number)
         yield made
         process, at, time_ns, thread, group = made.process, made.at, made.time_ns, made.thread, made.group
-        if not made.local_sync:
-            yield facts.GroupNamed(process=process, at=at, time_ns=time_ns, thread=thread, group=group, name="")
+        if (name := name_of(run, number)) is not None:
+            yield facts.GroupNamed(process=process, at=at, time_ns=time_ns, thread=thread, group=group, name=name)
         yield facts.GroupOpened(process=process, at=at, time_ns=time_ns, thread=thread, group=group)
 
 

@@ -91,6 +91,7 @@ class NonMemberCreations(Fact, frozen=True, kw_only=True):
     """
 
     group: int  # the number of the first
+    name: int | None = None  # the first one's; both count up. None where torch has named none
     count: int
     # By id: an opening whose `ranks` are offsets from the first member, and how many of the calls follow it.
     patterns: tuple[tuple[int, GroupOpening, int], ...]

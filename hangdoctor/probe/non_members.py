@@ -6,6 +6,7 @@ makes. Each is a pattern, which is a call with its stack and the offsets of its 
 
 from __future__ import annotations
 
+import re
 import zlib
 from array import array
 from typing import Any, Dict, Iterator, List, Sequence
@@ -13,6 +14,8 @@ from typing import Any, Dict, Iterator, List, Sequence
 Fact = Dict[str, Any]
 MOST_IN_A_RUN = 8192
 _BARE_OPENED = {"at", "time_ns", "thread", "type", "group"}
+_COUNTED = re.compile("0|[1-9][0-9]{0,8}")  # torch names groups by counting them
+_LONGEST_PAUSE = 1 << 16  # in ids, between two creations of a run
 
 
 def folded(facts: Sequence[Fact]) -> Iterator[Fact]:
@@ -22,7 +25,9 @@ def folded(facts: Sequence[Fact]) -> Iterator[Fact]:
     position = 0
     while position < len(facts):
         fact, length = facts[position], _creation_length(facts, position)
-        if openings and not (length and _continues(openings, fact)):
+        if length == 3:
+            fact = {**fact, "name": int(facts[position + 1]["name"])}
+        if openings and not (length and continues(openings, fact)):
             yield run(openings, ended)
             openings = []
         if length:
@@ -35,10 +40,19 @@ def folded(facts: Sequence[Fact]) -> Iterator[Fact]:
         yield run(openings, ended)
 
 
+def continues(openings: Sequence[Fact], opening: Fact) -> bool:
+    """Whether it can be the next of that run."""
+    last = openings[-1]
+    name = None if last.get("name") is None else last["name"] + 1
+    is_next = (opening["group"], opening.get("name"), opening["thread"]) == (last["group"] + 1, name, last["thread"])
+    return is_next and 0 < opening["at"] - last["at"] < _LONGEST_PAUSE and len(openings) < MOST_IN_A_RUN
+
+
 def run(openings: Sequence[Fact], ended: Fact) -> Fact:
-    """The fact for those creations, the last of which has ended with that `opened`."""
+    """The fact for those creations, the last of which has ended with that `opened`. An opening holds its name."""
     fact = {name: ended[name] for name in ("at", "time_ns", "thread")}
-    fact.update(type="non_member", group=openings[0]["group"], checksum=openings[-1].get("checksum"))
+    fact.update(type="non_member", group=openings[0]["group"], name=openings[0].get("name"))
+    fact["checksum"] = openings[-1].get("checksum")
     patterns, firsts, ids = ([each[name] for each in openings] for name in ("pattern", "first", "at"))
     columns = array("i", [*patterns, *_steps(firsts, 0), *_steps(ids, ended["at"])])
     fact["creations"] = zlib.compress(columns.tobytes()).hex()
@@ -58,10 +72,5 @@ def _creation_length(facts: Sequence[Fact], position: int) -> int:
     kinds = ("named", "opened") if "checksum" in opening else ("opened",)
     rest = facts[position + 1 : position + 1 + len(kinds)]
     is_whole = [(each["type"], each.get("group")) for each in rest] == [(kind, opening["group"]) for kind in kinds]
-    return 1 + len(kinds) if is_whole and rest[-1].keys() == _BARE_OPENED else 0
-
-
-def _continues(openings: List[Fact], opening: Fact) -> bool:
-    last = openings[-1]
-    is_alike = opening["thread"] == last["thread"] and ("checksum" in opening) == ("checksum" in last)
-    return is_alike and opening["group"] == last["group"] + 1 and len(openings) < MOST_IN_A_RUN
+    is_plain = is_whole and rest[-1].keys() == _BARE_OPENED and _COUNTED.fullmatch(rest[0].get("name", "0"))
+    return 1 + len(kinds) if is_plain else 0

@@ -217,13 +217,13 @@ class NonMemberRun:
         return self.fact.patterns[0][1].local_sync
 
     def membership(self, number: int) -> Membership:
-        return self._finished(creations.opening(self.fact, number))
+        return self._finished(creations.opening(self.fact, number), creations.name_of(self.fact, number))
 
     def examples(self) -> list[tuple[Membership, int]]:
-        """One for each pattern, with its count. It is right in all but its members."""
-        return [(self._finished(opening), count) for _, opening, count in self.fact.patterns]
+        """One for each pattern, with its count. It is right in all but its members and its name."""
+        return [(self._finished(opening, None), count) for _, opening, count in self.fact.patterns]
 
-    def _finished(self, opening: facts.GroupOpening) -> Membership:
+    def _finished(self, opening: facts.GroupOpening, name: str | None) -> Membership:
         in_world = self.world_membership
         opened = facts.GroupOpened(process=opening.process, at=opening.at, group=opening.group)
         return Membership(
@@ -234,6 +234,7 @@ class NonMemberRun:
             in_world.world,
             in_world.rank,
             opening.ranks,
+            name,
             opened=opened,
         )
 

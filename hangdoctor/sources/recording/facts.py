@@ -94,6 +94,7 @@ class _Patterned(msgspec.Struct):
     time_ns: int = 0
     thread: int = 0
     checksum: int | None = None
+    name: int | None = None
     pattern: int = 0
     first: int = 0
     creations: str = ""
@@ -254,6 +255,7 @@ class FactDecoder:
         return facts.NonMemberCreations(
             process="",
             group=own.group,
+            name=own.name,
             count=sum(count for _, count in counts),
             patterns=tuple((number, self._patterns[number], count) for number, count in counts),
             creations=packed,

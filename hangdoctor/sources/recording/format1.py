@@ -15,8 +15,8 @@ from typing import NamedTuple
 from hangdoctor.probe import non_members, wire
 from hangdoctor.sources.recording.facts import MALFORMED, PLACE, Json
 
-_BARE_OPENED = re.compile(PLACE.pattern + rb'"group":(\d+),"type":"opened"\}')
-_LONGEST_PAUSE = 1 << 16  # in ids, between two creations of a run
+_BARE_OPENED = re.compile(PLACE.pattern + rb'"group":(\d{1,9}),"type":"opened"\}')
+_NAMED = re.compile(PLACE.pattern + rb'"group":\d+,"name":"(0|[1-9]\d{0,8})",')
 _pattern_ids = itertools.count(1)
 
 
@@ -31,45 +31,52 @@ class _Opening(NamedTuple):
 def upgraded(payloads: Sequence[bytes]) -> Iterator[bytes]:
     openings: list[Json] = []
     stated: set[int] = set()
-    position, ended, series = 0, None, None
+    position, ended = 0, None
     while position < len(payloads):
         found = _creation(payloads, position) if payloads[position].endswith(b'"opening"}') else None
+        if openings and ended and not (found and non_members.continues(openings, found[1])):
+            yield _run(openings, ended)
+            openings = []
         if found is None:
-            yield from _run(openings, ended)
             yield payloads[position]
             position += 1
             continue
-        opening, at, end = found
-        if opening.pattern not in stated:
-            stated.add(opening.pattern)
-            yield opening.pattern_fact
-        is_next = openings and opening.group == openings[-1]["group"] + 1 and at - openings[-1]["at"] < _LONGEST_PAUSE
-        if not is_next or series != (end[3], opening.local_sync) or len(openings) >= non_members.MOST_IN_A_RUN:
-            yield from _run(openings, ended)
-        openings.append({"at": at, "group": opening.group, "pattern": opening.pattern, "first": opening.first})
-        position, ended, series = position + 3 - opening.local_sync, end, (end[3], opening.local_sync)
-    yield from _run(openings, ended)
-
-
-def _run(openings: list[Json], ended: re.Match[bytes] | None) -> Iterator[bytes]:
-    """The fact for those, if there are any. It empties the list."""
+        shared, opening, ended = found
+        if shared.pattern not in stated:
+            stated.add(shared.pattern)
+            yield shared.pattern_fact
+        openings.append(opening)
+        position += 3 - shared.local_sync
     if openings and ended:
-        place = {"at": int(ended[1]), "time_ns": int(ended[2]), "thread": int(ended[3])}
-        yield wire.encode(non_members.run(openings, place))
-        openings.clear()
+        yield _run(openings, ended)
 
 
-def _creation(payloads: Sequence[bytes], position: int) -> tuple[_Opening, int, re.Match[bytes]] | None:
-    """If a non-member's whole creation starts here: its opening, the id of that, and its `opened`."""
+def _run(openings: list[Json], ended: re.Match[bytes]) -> bytes:
+    place = {"at": int(ended[1]), "time_ns": int(ended[2]), "thread": int(ended[3])}
+    return wire.encode(non_members.run(openings, place))
+
+
+def _creation(payloads: Sequence[bytes], position: int) -> tuple[_Opening, Json, re.Match[bytes]] | None:
+    """If a non-member's whole creation starts here: what all ranks share of it, its opening, and its `opened`."""
     place = PLACE.match(payloads[position])
-    opening = place and _opening(payloads[position][place.end() :])
-    if not place or not opening or (last := position + 2 - opening.local_sync) >= len(payloads):
+    shared = place and _opening(payloads[position][place.end() :])
+    if not place or not shared or (last := position + 2 - shared.local_sync) >= len(payloads):
         return None
-    if not opening.local_sync and b'],"rank":null,' not in payloads[position + 1]:  # `named`, with no rank in the group
+    ended, named, at = _BARE_OPENED.fullmatch(payloads[last]), None, int(place[1])
+    if not ended or int(ended[4]) != shared.group or not 0 < int(ended[1]) - at < 1 << 16:
         return None
-    ended, at = _BARE_OPENED.fullmatch(payloads[last]), int(place[1])
-    is_own = ended and int(ended[4]) == opening.group and 0 < int(ended[1]) - at < _LONGEST_PAUSE
-    return (opening, at, ended) if ended and is_own else None
+    if not shared.local_sync:
+        if b'],"rank":null,' not in payloads[position + 1] or not (named := _NAMED.match(payloads[position + 1])):
+            return None
+    opening = {
+        "at": at,
+        "thread": place[3],
+        "group": shared.group,
+        "pattern": shared.pattern,
+        "first": shared.first,
+        "name": named and int(named[4]),
+    }
+    return shared, opening, ended
 
 
 @lru_cache(maxsize=16384)  # more than the largest head holds
