@@ -149,7 +149,7 @@ def all_groups_in_format_1(rank, size):
 GROUPS = {"own": own_groups, "every": all_groups, "format-1": all_groups_in_format_1}
 
 
-def head(writer, rank, size, which="own"):
+def head(rank, size, which="own"):
     facts = [
         {"host": f"node{rank // 8}", "pid": 1000 + rank % 8, "torch": "2.13.0", "cwd": "/job",
          "observes": ["groups", "exit", "calls", "p2p", "waits", "handles"], "type": "started"},
@@ -157,18 +157,18 @@ def head(writer, rank, size, which="own"):
         *made(WORLD, 0, how="init_process_group", store="tcp:node0:29500", rank=rank, size=size),
         *GROUPS[which](rank, size),
     ]  # fmt: skip
-    for at, fact in enumerate(facts, 1):
-        writer.permanent(wire.encode({"at": at, "time_ns": START_NS + at + rank, "thread": 0, **fact}))
+    return [
+        wire.encode({"at": at, "time_ns": START_NS + at + rank, "thread": 0, **fact})
+        for at, fact in enumerate(facts, 1)
+    ]
 
 
 def defined(calls, numbers):
-    """The frames that define the signature and the stack of each call."""
-    frames = []
+    """The id and the text of the signature and the stack of each call."""
     for number, (signature, line) in enumerate(calls):
         stack = {"frames": [[1, line], *([n, 100 * n] for n in range(2, 13))]}
         for offset, value in enumerate(({**signature, "group": numbers[signature["group"]]}, stack)):
-            frames.append(wire.frame(wire.DEFINITION, wire.ID.pack(100 + 2 * number + offset) + wire.encode(value)))
-    return b"".join(frames)
+            yield 100 + 2 * number + offset, wire.encode(value)
 
 
 def segments(calls, steps, last):
@@ -190,30 +190,50 @@ def segments(calls, steps, last):
     return calls, frames, int(events["id"][-1])
 
 
+@cache
+def events_of(stage, is_culprit, calls):
+    last = (
+        ({**step(0)[-1][0], "inputs": [[16]]}, 90)
+        if is_culprit
+        else ({"op": "barrier", "group": WORLD, "device": "cpu"}, 91)
+    )
+    return segments(step(stage), calls // len(step(1)), last)
+
+
+def on_nccl(text):
+    return text.replace(b'"cpu","gloo","ProcessGroupGloo"', b'"cuda","nccl","ProcessGroupNCCL"').replace(
+        b'"cpu"', b'"cuda:0"'
+    )
+
+
+def write_log(run, rank, size, calls, which="own", *, nccl=False):
+    """One rank ends with an `all_reduce` where all others call `barrier`. Returns the open writer and its last id."""
+    own_calls, frames, last = events_of(rank // (size // STAGES), rank == culprit(size), calls)
+    retold = on_nccl if nccl else bytes
+    writer = LogWriter(str(run.logs / f"node{rank // 8}-{rank}"))
+    for fact in head(rank, size, which):
+        writer.permanent(retold(fact))
+    definitions = defined(own_calls, group_numbers(rank, size, which != "own"))
+    writer.add(
+        b"".join(wire.frame(wire.DEFINITION, wire.ID.pack(number) + retold(text)) for number, text in definitions)
+    )
+    for frame in frames:
+        writer.append(frame)
+    return writer, last
+
+
 def write(folder, size, calls, which="own"):
-    """One rank ends with an `all_reduce` where all others call `barrier`. Returns the run and its calls."""
-    run, written, total = rundir.create(Path(folder)), {}, 0
-    steps = calls // len(step(1))
-    barrier = {"op": "barrier", "group": WORLD, "device": "cpu"}, 91
+    """Of a job that has been stopped. Returns the run and its calls."""
+    run, total = rundir.create(Path(folder)), 0
     for rank in range(size):
-        kind = rank // (size // STAGES), rank == culprit(size)
-        if kind not in written:
-            written[kind] = segments(step(kind[0]), steps, (step(0)[-1][0], 90) if kind[1] else barrier)
-        own_calls, frames, last = written[kind]
-        definitions = defined(own_calls, group_numbers(rank, size, which != "own"))
-        writer = LogWriter(str(run.logs / f"node{rank // 8}-{rank}"))
-        head(writer, rank, size, which)
-        for frame in frames:
-            writer.make_room()
-            writer.append(frame if writer.defined else definitions + frame)
-            writer.defined.add(0)
+        writer, last = write_log(run, rank, size, calls, which)
         stopped = {"type": "stopped", "at": last + 1, "upto": last, "time_ns": START_NS + last * EVENT_NS}
         writer.permanent(wire.encode(stopped))
         writer.close()
         for file in Path(writer.folder).iterdir() if which == "format-1" else ():
             with open(file, "r+b") as log:
                 log.write(wire.FILE_HEADER.pack(wire.MAGIC, 1))
-        total += steps * len(step(kind[0])) + 1
+        total += (last - FIRST_EVENT) // 4 + 1
     run.save_json("job.json", {"ended": "deadlock", "exit_code": None})
     return run, total
 

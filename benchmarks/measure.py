@@ -9,13 +9,16 @@ import tempfile
 import timeit
 from pathlib import Path
 
+from benchmarks.large_log import tracebacks
+from benchmarks.leader import leader
 from benchmarks.live import changing, cuda, ddp, hot, latency, recording, soak, startup, supervisor, tiny, trace
-from benchmarks.offline import analysis, dumps, growth, large, status
+from benchmarks.offline import analysis, dumps, groups, growth, large, large_groups, status
 from benchmarks.spanning import ending, sigterm
 from tests.support import jobs
 
-LIVE = (latency, ddp, tiny, hot, cuda, trace, startup, supervisor, changing, recording, sigterm, ending)
-ROWS = {row.__name__: row for row in (*LIVE, dumps, analysis, large, growth, status, soak)}
+LIVE = (latency, ddp, tiny, hot, cuda, trace, startup, supervisor, changing, recording, sigterm, ending, leader)
+AFTERWARDS = (dumps, tracebacks, analysis, large, growth, groups, large_groups, status)
+ROWS = {row.__name__: row for row in (*LIVE, *AFTERWARDS, soak)}
 
 
 def pace_ms():

@@ -11,9 +11,9 @@ from benchmarks.common import spent, spread
 from tests.support import jobs
 
 
-def analyzed(folder, size, calls):
+def analyzed(folder, size, calls, groups="own"):
     with tempfile.TemporaryDirectory(dir=folder) as own:
-        run, total = generated.write(own, size, calls)
+        run, total = generated.write(own, size, calls, groups)
         output, wall_s, cpu_s, peak = spent([*jobs.HANGDOCTOR, "analyze", "--json", "-", str(run.path)], folder)
     assert json.loads(output)["findings"][0]["culprits"] == [generated.culprit(size)]
     return total, wall_s, cpu_s, peak
@@ -27,6 +27,24 @@ def analysis(folder, pairs, size=1024):
 
 def large(folder, pairs):
     return analysis(folder, pairs, 16384)
+
+
+def groups(folder, pairs):
+    """Where every rank makes every group. The three take turns, so that the machine's drift hits them alike."""
+    runs = {which: generated.write(folder / which, 1024, 200, which)[0] for which in generated.GROUPS}
+    seconds = {which: [] for which in runs}
+    for which in list(runs) * pairs:
+        output, wall_s, _, _ = spent([*jobs.HANGDOCTOR, "analyze", "--json", "-", str(runs[which].path)], folder)
+        assert json.loads(output)["findings"][0]["culprits"] == [generated.culprit(1024)]
+        seconds[which].append(wall_s)
+    disk = {which: sum(path.stat().st_size for path in run.logs.glob("*/*")) / 1e6 for which, run in runs.items()}
+    times = spread([every / own for every, own in zip(seconds["every"], seconds["own"], strict=True)], "x")
+    return "; ".join(f"{which} {spread(seconds[which], ' s')}, {disk[which]:.0f} MB" for which in runs) + f"; every / own {times}"
+
+
+def large_groups(folder, pairs):
+    (_, _, tenth_s, _), (total, wall_s, cpu_s, peak) = (analyzed(folder, size, 2000, "every") for size in (1632, 16384))
+    return f"16,384 ranks, {total:,} calls: {wall_s:.1f} s, {peak:.0f} MB; {cpu_s / tenth_s:.1f}x the CPU of 1,632 ranks"
 
 
 def growth(folder, pairs):

@@ -85,6 +85,7 @@ class Status(Struct, frozen=True, kw_only=True):
     excerpt_serial: int = field(default=0, name="excerpt")  # of its newest excerpt
     handled: int = field(default=0, name="obeyed")  # the newest decision that it has taken or refused
     request: Request = field(default=Request(), name="order")
+    members_serial: int = 0  # of the value that holds `request.members`, if those are too many to stand here
 
 
 class Decision(Struct, frozen=True, kw_only=True):

@@ -63,7 +63,10 @@ def test_sizes_that_never_repeat_are_all_recorded_with_few_signatures(tmp_path):
     assert len({site for track in tracks for site in track.sites}) < 250  # for 1,600 calls that all differ
 
 
-@pytest.mark.parametrize(("fault", "shown"), [("splits", "sends 302 elements to rank 1, which expects 304"), ("dtype", "float64[151, 2]"), ("message", "[152]")])
+@pytest.mark.parametrize(
+    ("fault", "shown"),
+    [("splits", "sends 302 elements to rank 1, which expects 304"), ("dtype", "float64[151, 2]"), ("message", "[152]")],
+)
 def test_one_wrong_call_among_them_is_found(tmp_path, fault, shown):
     result = jobs.check(tmp_path, jobs.ranks(3, jobs.script(tmp_path, EXPERTS.format(fault=fault))))
 

@@ -3,12 +3,15 @@
 import contextlib
 import json
 import random
+import time
 import zlib
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from benchmarks import generated
 from hangdoctor import api, rundir
 from hangdoctor.analysis.diagnose import recordings
 from hangdoctor.analysis.knowledge import frameworks
@@ -19,6 +22,7 @@ from hangdoctor.model.diagnosis import Certainty, Diagnosis, Finding, Kind, Labe
 from hangdoctor.model.evidence import Evidence
 from hangdoctor.model.stacks import Frame, Stack
 from hangdoctor.sources.cluster import codec, digest, excerpt, excerpt_cut, nodes
+from hangdoctor.watch.cluster import peers as peers_module
 from hangdoctor.watch.cluster.peers import Peers
 from tests.support.jobs import ROOT, until
 from tests.support.public_names import key_paths
@@ -137,6 +141,45 @@ def test_a_node_that_met_the_wrong_leader_first_finds_the_right_one(tmp_path):
         until(lambda: follower.leader.member == A)
 
         assert middle.leader.member == A
+
+
+def test_a_leader_that_reads_slowly_keeps_its_heartbeat_and_loses_nobody(tmp_path, monkeypatch):
+    monkeypatch.setattr(peers_module, "KEYS_PER_READ", 1)
+    monkeypatch.setattr(peers_module, "BEAT_S", 0)
+    members = [Member(f"{rank:07d}-aaaaaaaa", "node", (rank,), "run") for rank in range(6)]
+    with contextlib.ExitStack() as stack:
+        leader, *_ = [stack.enter_context(contextlib.closing(Peers(each, tmp_path, "job"))) for each in members]
+        until(lambda: len(leader.present) == 5)
+        get, seen, late_s = leader._get, [], [0]
+        clock = SimpleNamespace(monotonic=lambda: time.monotonic() + late_s[0])
+
+        def slow_get(keys):
+            """By the clock each read takes 10 s, and all five longer than a node may be silent."""
+            seen.append((leader.status.heartbeat, len(leader.present)))
+            before = [store.get(keys) for store in leader._kv_stores()]
+            late_s[0] += 10
+            until(lambda: before != [store.get(keys) for store in leader._kv_stores()] or len(seen) > 12)
+            return get(keys)
+
+        monkeypatch.setattr(peers_module, "time", clock)
+        leader._get = slow_get
+        until(lambda: len(seen) > 12)
+
+    assert len({heartbeat for heartbeat, _ in seen[:12]}) == 12
+    assert {present for _, present in seen[:12]} == {5}
+
+
+def test_a_large_job_sends_fewer_events_but_all_from_a_call_that_may_still_run(tmp_path):
+    run, _ = generated.write(tmp_path, 32, 1000)
+    tail = excerpt_cut.LogTail(min(run.logs.iterdir()))
+    oldest_open = {tail.process: int(tail.events["id"][-2000])}
+
+    assert excerpt_cut.events_to_send([tail], 1024, {}) == 4096
+    assert excerpt_cut.events_to_send([tail], 16384, {}) == 1024
+    count = excerpt_cut.events_to_send([tail], 16384, oldest_open)
+    packed = excerpt_cut.cut(NodeExcerpt(member=A, serial=1), [tail], {}, 1 << 20, count)
+    (track,) = (track for each in excerpt.read([codec.unpack(NodeExcerpt, packed)]) for track in each.tracks)
+    assert tail.events["id"][0] < track.calls["id"][0] < oldest_open[tail.process]
 
 
 def worlds(*claims):

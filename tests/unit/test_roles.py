@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from msgspec.structs import replace
 
-from hangdoctor.model.cluster import Action, Decision, Member, NodeExcerpt
+from hangdoctor.model.cluster import Action, Decision, Member, NodeExcerpt, Phase
 from hangdoctor.model.diagnosis import Diagnosis, Ending, Job, Verdict
 from hangdoctor.sources.cluster import codec
 from hangdoctor.supervisor.kv_store import FolderKVStore
@@ -124,6 +124,42 @@ def test_the_leader_proves_a_deadlock_from_rounds_on_both_nodes_and_both_stop(st
     assert followed[0].findings == diagnosis.findings
     assert rank0.rounds[-3:] == rank1.rounds[-3:] and len(rank1.rounds) >= 3
     assert (leader.node.reporter, follower.node.reporter.ranks) == (None, (0,))
+
+
+@pytest.fixture
+def as_many_nodes(stack, monkeypatch):
+    """Two nodes then do what thousands would."""
+    monkeypatch.setattr(leader_module, "MANY_NODES", 0)
+    monkeypatch.setattr(peers_module, "MOST_MEMBERS_IN_STATUS", 1)
+
+
+def test_many_nodes_prove_a_deadlock_from_one_exchange_of_excerpts(start, as_many_nodes):
+    (leader, _), (follower, _) = start(0), start(1)
+    meet(leader, follower)
+    with repeating(lambda: stop(follower)) as followed:
+        diagnosis = until(lambda: stop(leader))
+        until(lambda: followed)
+
+    assert (diagnosis.job.ended, diagnosis.findings[0].culprits) == (Ending.DEADLOCK, (1,))
+    assert follower.node.peers.status.excerpt_serial == 1
+    assert follower.node.peers.leader.members_serial
+    assert [member.ranks for member in follower.node.peers.leader.request.members] == [(0,), (1,)]
+
+
+@pytest.mark.parametrize("moves", [False, True])
+def test_a_round_for_dumps_keeps_the_view_of_many_nodes_unless_a_rank_has_moved(start, as_many_nodes, moves):
+    (leader, _), (follower, rank) = start(0), start(1)
+    meet(leader, follower)
+    with repeating(follower.tick):
+        leader.role.sample(3, False)
+        view = leader.role.view
+        if moves:
+            rank.exit()
+            until(lambda: follower.node.phase is Phase.FINISHED)
+        leader.role.sample(1, True)
+
+    assert (leader.role.view is view) != moves
+    assert any(process.gone for process in leader.role.view.processes.values()) == moves
 
 
 def test_only_the_leader_reports_a_deadlock_and_both_say_when_it_will_be_stopped(start):

@@ -13,7 +13,7 @@ from hangdoctor.model.cluster import Decision, NodeExcerpt, Status
 from hangdoctor.model.status import NodeStatus
 
 SENT = {
-    "status": "answered beat by_folder excerpt left member obeyed order phase vigour",
+    "status": "answered beat by_folder excerpt left member members_serial obeyed order phase vigour",
     "status.member": "host name ranks run",
     "status.order": "deadlocked excerpt finished go members news round ruling sample stalled thorough",
     "status.phase": "failing finished running",

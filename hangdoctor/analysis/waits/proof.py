@@ -22,6 +22,7 @@ from hangdoctor.analysis.waits import lowering, timeouts, wakeups
 from hangdoctor.analysis.waits.solver import Absent, WaitStep, unfinished
 from hangdoctor.analysis.waits.wait_graph import WaitGraph
 from hangdoctor.model.facts import ThreadSample
+from hangdoctor.model.grouping import group_by
 
 ROUNDS = 3
 
@@ -47,7 +48,8 @@ def find_proof(replay: Replay, wait_graph: WaitGraph | None = None) -> Proof | N
     stuck = _deadlocked(wait_graph, lambda process, steps: _cannot_act(process, steps, rounds, replay.sources))
     waits = [step for step in stuck if step.sync_point in stuck and step.process is not None]
     inside = {step.process for step in stuck if step.process}
-    if not waits or not all(_stands_still(process, wait_graph, stuck, rounds) for process in _on_devices(stuck)):
+    steps, sources = group_by(wait_graph.steps, lambda step: step.process), replay.sources
+    if not waits or not all(_stands_still(each, steps[each], stuck, rounds, sources) for each in _on_devices(stuck)):
         return None
     live = [process for process in wait_graph.processes if not process.gone and process.exiting is None]
     worlds = {membership.world for process in inside for membership in process.memberships.values() if membership.world}
@@ -142,9 +144,10 @@ def _on_devices(stuck: set[WaitStep]) -> set[Process]:
     return {step.process for step in stuck if step.process and step.sync_point in stuck and _is_on_device(step)}
 
 
-def _stands_still(process: Process, wait_graph: WaitGraph, stuck: set[WaitStep], rounds: list[int]) -> bool:
+def _stands_still(
+    process: Process, own: list[WaitStep], stuck: set[WaitStep], rounds: list[int], sources: Mapping[str, str]
+) -> bool:
     """For a process whose GPU is stuck whatever its host does: whether the host has come to a halt behind it."""
-    own = [step for step in wait_graph.steps if step.process is process]
     calls = [step.subject for step in own if step in stuck and isinstance(step.subject, Call)]
     held_up = any(step.on_gpu for step in own if step in stuck) or any(call.is_awaited for call in calls)
     if process.sample is None or not held_up:
@@ -154,7 +157,7 @@ def _stands_still(process: Process, wait_graph: WaitGraph, stuck: set[WaitStep],
     callers = {call.thread for call in calls} | {each.thread for each in process.sample.threads if _is_main(each)}
     waiting = [step for step in own if step.thread is not None]
     guessed = [WaitStep(process, thread=thread, on_gpu=True) for thread in behind if thread in callers - {None}]
-    return _cannot_act(process, [*waiting, *guessed], rounds, wait_graph.replay.sources)
+    return _cannot_act(process, [*waiting, *guessed], rounds, sources)
 
 
 def _is_main(thread: ThreadSample) -> bool:

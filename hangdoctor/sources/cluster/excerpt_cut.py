@@ -23,6 +23,8 @@ from hangdoctor.sources.recording.frames import FrameFile
 SIZES = ((4096, True), (1024, True), (256, True), (256, False), (64, False))
 FACTS_OF_A_KIND = {"sample": 3, "vitals": 3, "health": 1, "model": 2, "queues": 2, "counters": 1, "counts": 1}
 OTHER_FACTS = 64
+FULL_UP_TO_RANKS = 1024
+CONTEXT_EVENTS = 512  # before the oldest call that may still run
 Json = dict[str, Any]
 
 
@@ -56,6 +58,9 @@ class LogTail:
         self.partial = bool(names) and names[0] != wire.segment_name(1)
         return [frame for name in names for frame in FrameFile(folder / name).read()]
 
+    def events_from(self, call: int) -> int:
+        return int(np.count_nonzero(self.events["id"] - np.uint32(call & wire.LOW_BITS) < 1 << 31))
+
     def forget_stacks(self) -> None:
         self.facts = [fact for fact in self.facts if json.loads(fact)["type"] not in ("sample", "vitals")]
 
@@ -86,9 +91,23 @@ class LogTail:
         )
 
 
-def cut(blank: NodeExcerpt, tails: list[LogTail], sources: Mapping[str, str], most_bytes: int) -> bytes:
+def events_to_send(tails: Iterable[LogTail], world_size: int, oldest_open: Mapping[str, int]) -> int:
+    """For each rank. The leader reads them all, so a large job sends fewer, but all from a call that may still run."""
+    needed = (
+        tail.events_from(oldest_open[tail.process]) + CONTEXT_EVENTS for tail in tails if tail.process in oldest_open
+    )
+    return max(SIZES[0][0] * FULL_UP_TO_RANKS // max(world_size, 1), SIZES[1][0], *needed)
+
+
+def cut(
+    blank: NodeExcerpt,
+    tails: list[LogTail],
+    sources: Mapping[str, str],
+    most_bytes: int,
+    most_events: int = SIZES[0][0],
+) -> bytes:
     """`blank` with as much of the logs as fits, packed. In the worst case some ranks are left out."""
-    sizes = [(count, with_source, len(tails)) for count, with_source in SIZES]
+    sizes = list(dict.fromkeys((min(count, most_events), with_source, len(tails)) for count, with_source in SIZES))
     sizes += [(SIZES[-1][0], False, len(tails) >> halvings) for halvings in range(1, len(tails).bit_length() + 1)]
     for count, with_source, ranks in sizes:
         texts: dict[str, int] = {}

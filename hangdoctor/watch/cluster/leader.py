@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import shutil
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from msgspec import structs
 
 from hangdoctor.analysis.matching.replay import Replay
+from hangdoctor.analysis.waits.proof import ROUNDS
 from hangdoctor.model.cluster import Action, Decision, Member, NodeExcerpt, NodeProgress, Phase
 from hangdoctor.model.diagnosis import Diagnosis, Gap, Job
 from hangdoctor.model.evidence import Evidence
@@ -24,6 +27,7 @@ FIRST_ROUND = 1 << 24  # above any that a node counts by itself
 ANSWER_S = 15.0
 HANDLE_S = 4.0  # for the followers to handle a decision
 FIRST_QUIET_S, LONGEST_QUIET_S = 1.0, 20.0
+MANY_NODES = 64  # with more, a view costs more time than the rounds of stacks that it might spare
 
 
 class Leader(SingleNodeRole):
@@ -33,6 +37,7 @@ class Leader(SingleNodeRole):
         self.stalled_view: Replay | None = None  # the stall that is being ended, as it was last seen on all nodes
         self._view: Replay | None = None
         self._excerpts: list[NodeExcerpt] = []  # of which the view was made
+        self._sampled_view: tuple[int, object] = (0, None)  # the view's round, and `_movement` at that time
         self._calls_viewed: list[int] = []
         self._activity_viewed: list[int] = []
         self._viewed_s, self._quiet_enough_s = 0.0, FIRST_QUIET_S
@@ -55,6 +60,8 @@ class Leader(SingleNodeRole):
                 return False
             self._activity_viewed, self._viewed_s = activity, time.monotonic()
             self._quiet_enough_s = min(self._quiet_enough_s * 1.5, LONGEST_QUIET_S)
+            if len(everyone) > MANY_NODES:
+                return True
             self._ask(sample=False, thorough=False, excerpts=True)
             self._view = self._new_view()
         return super().may_be_deadlocked()
@@ -64,10 +71,15 @@ class Leader(SingleNodeRole):
             self._ask(sample=True, thorough=False, excerpts=False)
             time.sleep(SUSPECT_AFTER_S / 2)
         judged = thorough or rounds > 1  # a single round only leaves stacks in the logs
-        self._ask(sample=True, thorough=thorough, excerpts=judged)
+        follows_view = rounds == 1 and len(self.peers.present) > MANY_NODES and self._sampled_view[0] == self.node.round
+        self._ask(sample=True, thorough=thorough, excerpts=judged and not follows_view)
         self.watcher.poll()
-        if judged:
-            self._view = self._new_view()
+        if judged and follows_view:  # it only adds dumps, so the view holds unless some node has moved
+            if self._sampled_view[1] != self._movement():
+                self.sample(ROUNDS, thorough)
+        elif judged:
+            self._view = None
+            self._sampled_view, self._view = (self.node.round, self._movement()), self._new_view()
 
     def diagnose(self, job: Job, *, interim: bool = False) -> Diagnosis:
         diagnosis = super().diagnose(job, interim=interim)
@@ -138,8 +150,9 @@ class Leader(SingleNodeRole):
                 if (asked and peer.excerpt.round == self.node.round) or peer.status.phase is not Phase.RUNNING:
                     self._excerpts.append(peer.excerpt)
         replay, self._calls_viewed = Replay(self.watcher.settings.judging), self._calls()
-        for evidence in excerpt.read(self._excerpts):
-            replay.advance(evidence)
+        with _without_collections() if len(self._excerpts) > MANY_NODES else contextlib.nullcontext():
+            for evidence in excerpt.read(self._excerpts):
+                replay.advance(evidence)
         heard = {self.peers.name, *(each.member.name for each in self._excerpts)}
         silent = [member for member in self.peers.members if member.name not in heard]
         replay.advance(Evidence(gaps=tuple(map(self._gap, silent))))
@@ -156,6 +169,13 @@ class Leader(SingleNodeRole):
             if view.processes.keys() <= {name for name, each in whole.processes.items() if each.exiting or each.gone}:
                 return whole
         return view
+
+    def _movement(self) -> object:
+        """Changes when a rank records anything or a call completes, and when a node misses a round."""
+        statuses = [peer.status for peer in self.peers.peers]
+        own = self.node.progress.activity, self.node.progress.progress, self.node.phase
+        others = [(each.progress.activity, each.progress.progress, each.phase) for each in statuses]
+        return own, others, [each.answered == self.node.round for each in statuses]
 
     def _calls(self) -> list[int]:
         return [status.progress.calls for status in self.peers.statuses]
@@ -177,3 +197,18 @@ class Leader(SingleNodeRole):
             folder.mkdir(0o700)
             for number, each in enumerate(self._excerpts):
                 (folder / str(number)).write_bytes(codec.pack(each))
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """For making millions of objects that all stay in use until the next time, when they are collected at once."""
+    was_enabled = gc.isenabled()
+    gc.unfreeze()
+    gc.collect()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        if was_enabled:
+            gc.enable()

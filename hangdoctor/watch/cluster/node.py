@@ -8,6 +8,7 @@ import time
 from dataclasses import replace
 from typing import Any
 
+from hangdoctor.analysis.matching import completion
 from hangdoctor.analysis.matching.replay import Replay
 from hangdoctor.analysis.matching.worlds import Membership, Process
 from hangdoctor.analysis.summary import nodes
@@ -113,7 +114,12 @@ class Node:
             for tail in tails:
                 tail.forget_stacks()
         own = {file: text for file, text in self._sources.items() if package_of(file) is None}
-        return excerpt_cut.cut(blank, tails, own, most_bytes)
+        size = self.peers.size if self.peers else 0
+        queuing = (
+            (each for each in self.processes if each.has_queued_backend) if size > excerpt_cut.FULL_UP_TO_RANKS else ()
+        )
+        oldest_open = {each.name: calls[0].id for each in queuing if (calls := completion.open_calls(each))}
+        return excerpt_cut.cut(blank, tails, own, most_bytes, excerpt_cut.events_to_send(tails, size, oldest_open))
 
     def publish(self, *, asked: bool = True, **changes: Any) -> None:
         if self.peers is not None:

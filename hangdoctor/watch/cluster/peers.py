@@ -27,7 +27,12 @@ from hangdoctor.supervisor.kv_store import FolderKVStore, TorchKVStore
 BEAT_S = 2.0  # between heartbeats
 ALERT_S = 0.1  # between reads, while something is going on
 ALERT_FOR_S = 3.0
-LOOKS_PER_S = 500  # in the whole job, at most: a larger one is polled more slowly
+# Reads of a status in the whole job, at most: a larger one is polled more slowly.
+CALM_LOOKS_PER_S, ALERT_LOOKS_PER_S = 500, 4000
+KEYS_PER_READ = 64  # between two such reads, this node's own heartbeat goes out
+MOST_MEMBERS_IN_STATUS = (
+    64  # every follower reads the leader's status again and again, so more go in a value of their own
+)
 LOST_AFTER_S = 30.0
 SEEK_S = 8.0
 
@@ -40,6 +45,7 @@ class Peer:
     excerpt: NodeExcerpt | None = None
     ranks: NodeStatus | None = None
     ranks_serial: int = 0
+    listed: tuple[int, tuple[Member, ...]] = (0, ())  # its `members_serial`, and those members
 
 
 def key_of(run_id: str) -> str:
@@ -47,12 +53,18 @@ def key_of(run_id: str) -> str:
     return hashlib.sha256(f"{run_id}/{os.environ.get('SLURM_RESTART_COUNT', '0')}".encode()).hexdigest()[:16]
 
 
+def pause_s(nodes: int, *, alert: bool) -> float:
+    """Between two reads. The leader reads every node's status, and every other node the leader's."""
+    return max(ALERT_S, 2 * nodes / ALERT_LOOKS_PER_S) if alert else max(BEAT_S / 2, 2 * nodes / CALM_LOOKS_PER_S)
+
+
 class Peers:
     """Three threads share this, and only `status`, `_values` and `_beat_s` are guarded by the lock.
 
     - The watcher sets `size` and `lost_after_s`, calls `update` and `connect`, and only reads what has been heard.
     - The exchange thread (`_run`) does all reading and writing of values. It owns `_folder`, `_names`, `_in_folder`,
-      `_written`, `_peers` and `_decision`. It replaces a peer's status last, after fetching what that announces.
+      `_written`, `_listed`, `_reading_s`, `_peers` and `_decision`. It replaces a peer's status last, after fetching
+      what that announces.
     - A sign-in thread runs once for each `connect`, since the store may block. It sets `_store`, `key` and
       `_joined_s`, and replaces the exchange thread's state with an empty one if the store is another job's.
 
@@ -73,6 +85,8 @@ class Peers:
         self._peers: dict[str, Peer] = {}
         self._values: dict[str, bytes] = {}
         self._written: dict[tuple[object, str], object] = {}
+        self._listed: tuple[int, tuple[Member, ...], bytes] = (0, (), b"")  # a serial, many members, those packed
+        self._reading_s = 0.0  # how long it takes to read all statuses, which is long while the leader judges thousands
         self._alert_s = self._beat_s = self._joined_s = time.monotonic()
         self._lock, self._wake, self._closing = threading.Lock(), threading.Event(), False
         self._thread = threading.Thread(target=self._run, name="hangdoctor-exchange", daemon=True)
@@ -124,10 +138,16 @@ class Peers:
 
     @property
     def present(self) -> list[Peer]:
-        return [peer for peer in self.peers if not peer.status.left and not self.is_lost(peer)]
+        return [peer for peer in self.peers if self._is_present(peer)]
+
+    def _is_present(self, peer: Peer) -> bool:
+        return not peer.status.left and not self.is_lost(peer)
 
     def is_lost(self, peer: Peer) -> bool:
-        return not self.reaches(peer.status.member) or time.monotonic() - peer.heard_s > self.lost_after_s
+        return (
+            not self.reaches(peer.status.member)
+            or time.monotonic() - peer.heard_s > self.lost_after_s + self._reading_s
+        )
 
     def reaches(self, member: Member) -> bool:
         return member.name in self._in_folder or self._store is not None
@@ -135,7 +155,8 @@ class Peers:
     @property
     def leader(self) -> Status | None:
         """None if this node leads."""
-        return next((peer.status for peer in self.present if peer.status.member.name < self.name), None)
+        lower = (self._peers.get(name) for name in sorted(name for name in list(self._peers) if name < self.name))
+        return next((peer.status for peer in lower if peer and peer.live and self._is_present(peer)), None)
 
     @property
     def members(self) -> list[Member]:
@@ -195,7 +216,7 @@ class Peers:
                 return
             self._read()
             alert = self.seeking or time.monotonic() - self._alert_s < ALERT_FOR_S
-            self._wake.wait(max(ALERT_S if alert else BEAT_S / 2, 2 * len(self.members) / LOOKS_PER_S))
+            self._wake.wait(pause_s(len(self.members), alert=alert))
 
     def _kv_stores(self) -> list[FolderKVStore | TorchKVStore]:
         return [each for each in (self._folder, self._store) if each is not None]
@@ -205,6 +226,11 @@ class Peers:
             if time.monotonic() - self._beat_s >= (ALERT_S * 3 if self.seeking else BEAT_S):
                 self._beat_s, self.status = time.monotonic(), replace(self.status, heartbeat=self.status.heartbeat + 1)
             status, values = self.status, {f"{self.name}.{kind}": value for kind, value in self._values.items()}
+        if len(members := status.request.members) > MOST_MEMBERS_IN_STATUS:
+            if members != self._listed[1]:
+                self._listed = self._listed[0] + 1, members, codec.pack(members)
+            values[f"{self.name}.members"] = self._listed[2]
+            status = replace(status, request=replace(status.request, members=()), members_serial=self._listed[0])
         for kv_store in self._kv_stores():
             try:
                 for key, value in values.items():
@@ -225,17 +251,27 @@ class Peers:
         if not follows and (not self.complete or len(self.peers) + 1 < len(self.members) or self._store):
             self._discover()
         names = [leader.member.name] if leader and follows else sorted(self._names)
-        for name, value in zip(names, self._get(names), strict=True):
-            status = codec.unpack(Status, value)
-            if status is not None and status.member.name == name:
-                self._hear(status)
-        shared = self.complete and all(member.name in self._in_folder | {self.name} for member in self.members)
+        self._read_statuses(names)
+        shared = self.complete and all(each.name in self._in_folder or each.name == self.name for each in self.members)
         if leader is None:
             self.update(by_folder=shared)
         else:
             shared = leader.by_folder and leader.member.name in self._in_folder
         if shared:  # the store is no longer needed
             self._drop(self.client)
+
+    def _read_statuses(self, names: list[str]) -> None:
+        began_s = time.monotonic()
+        for start in range(0, len(names), KEYS_PER_READ):
+            some = names[start : start + KEYS_PER_READ]
+            if start:
+                self._reading_s = max(self._reading_s, time.monotonic() - began_s)
+                self._write()
+            for name, value in zip(some, self._get(some), strict=True):
+                status = codec.unpack(Status, value)
+                if status is not None and status.member.name == name:
+                    self._hear(status)
+        self._reading_s = time.monotonic() - began_s if len(names) > KEYS_PER_READ else 0
 
     def _discover(self) -> None:
         for kv_store in self._kv_stores():
@@ -263,14 +299,23 @@ class Peers:
             return
         if status.heartbeat > earlier.heartbeat:
             peer.heard_s, peer.live = now_s, True
+        if status.members_serial:
+            status = replace(status, request=replace(status.request, members=self._members_of(peer, status)))
         if replace(status, heartbeat=0, progress=earlier.progress) != replace(earlier, heartbeat=0):
             self.poll_faster()
-        if peer.live and self.leader is None and status.excerpt_serial != (peer.excerpt.serial if peer.excerpt else 0):
+        has_excerpt = status.excerpt_serial != (peer.excerpt.serial if peer.excerpt else 0)
+        if peer.live and has_excerpt and self.leader is None:
             peer.excerpt = codec.unpack(NodeExcerpt, self._get([f"{name}.excerpt"])[0]) or peer.excerpt
-        if peer.live and self.leader is None and status.progress.ranks_serial != peer.ranks_serial:
+        if peer.live and status.progress.ranks_serial != peer.ranks_serial and self.leader is None:
             peer.ranks_serial = status.progress.ranks_serial
             peer.ranks = codec.unpack(NodeStatus, self._get([f"{name}.ranks"])[0]) or peer.ranks
         if peer.live and status.request.decision > (self._decision[1].number if self._decision else 0):
             if decision := codec.unpack(Decision, self._get([f"{name}.ruling"])[0]):
                 self._decision = status.member, decision
         peer.status = status
+
+    def _members_of(self, peer: Peer, status: Status) -> tuple[Member, ...]:
+        if status.members_serial != peer.listed[0]:
+            if members := codec.unpack(tuple[Member, ...], self._get([f"{status.member.name}.members"])[0]):
+                peer.listed = status.members_serial, members
+        return peer.listed[1]

@@ -32,12 +32,13 @@ from hangdoctor.watch.outcome import Listener, ResumeListener
 from hangdoctor.watch.resumption import ReportedStall
 from hangdoctor.watch.stall import Cuts, StallCheckpoint
 from hangdoctor.watch.status_keeper import StatusKeeper
-from hangdoctor.watch.watcher import SingleNodeRole, Watcher
+from hangdoctor.watch.watcher import SUSPECT_AFTER_S, SingleNodeRole, Watcher
 
 LOST_AT_THE_END_S = 5.0
 VERDICT_S = 10.0  # `run` waits this long for the verdict on the whole job, and `check` much longer
 GATE_VERDICT_S = 500.0
 MOST_STALL_NOTES = 3
+EXPECTING_S = 5.0  # for this long into a stall, the nodes are likely to have something to tell each other
 RAS_S = ras.PATIENCE_S + 3
 
 
@@ -195,6 +196,8 @@ class JobWatcher(Watcher):
             others = [leader.progress.job_stalled_s] if leader else [p.status.progress.stalled_s for p in peers.present]
             self.stalled_s = max([self.stalled_s, *others])
             peers.update(calm=True, progress=structs.replace(self.node.progress, job_stalled_s=self.stalled_s))
+            if live and self.node.progress.all_waiting and SUSPECT_AFTER_S < self._quiet.oldest_s < EXPECTING_S:
+                peers.poll_faster()
 
     def _keep_status(self, *, final: bool = False) -> None:
         """A node's last steps go out with the news that its ranks have ended."""
