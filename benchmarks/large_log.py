@@ -2,18 +2,20 @@
 
     python -m benchmarks.large_log [--megabytes 2048] [KIND...]
 
+The kind `tracebacks` stands for every shape in `traceback_logs.py`.
 Each log ends in a fault of rank 2, and the run fails unless exactly that rank is named.
 """
 
 import argparse
+import itertools
 import json
-import os
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
+from benchmarks.common import spent, spread
+from benchmarks.traceback_logs import SHAPES
+from tests.support import jobs
 from tests.unit.foreign import logs
 
 CULPRIT = 2
@@ -39,46 +41,57 @@ KINDS = {
     # Hostile: nothing can be skipped.
     "one-line": lambda: "[rank" * 50_000,
     "cues": lambda: ["WorkNCCL(SeqNum=1, OpType=" * 2000, "Ranks " + "1, " * 15_000 + "failed to pass monitored"],
-    "tracebacks": lambda: [logs.traceback(None, "OSError: retrying", top="load")] * 500,
 }
 
 
-def write_log(folder, kind, megabytes):
+def _blocks(kind):
+    if kind in SHAPES:
+        return (("\n".join(lines) + "\n").encode() for lines in SHAPES[kind]())
     block = logs.text(KINDS[kind]()).encode()
-    block = block.removesuffix(b"\n") if kind == "one-line" else block
+    return itertools.repeat(block.removesuffix(b"\n") if kind == "one-line" else block)
+
+
+def write_log(folder, kind, megabytes):
+    """Returns its size in MiB."""
+    blocks, size = _blocks(kind), 0
     with open(folder / "job.log", "wb") as file:
         file.write(logs.text([logs.communicator(rank, 4) for rank in range(4)]).encode())
-        for _ in range(megabytes * 2**20 // len(block) + 1):
-            file.write(block)
+        while size < megabytes * 2**20:
+            size += file.write(next(blocks))
         file.write(b"\n" + logs.text(logs.stories(CULPRIT)["raises"]).encode())
+        return file.tell() / 2**20
 
 
-def measure(kind, folder):
-    size = sum(path.stat().st_size for path in folder.iterdir())
-    started = time.monotonic()
-    command = [sys.executable, "-m", "hangdoctor", "analyze", "--json", "-", str(folder)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as child:
-        report = json.load(child.stdout)
-        usage = os.wait4(child.pid, 0)[2]
-    wall_s, cpu_s = time.monotonic() - started, usage.ru_utime + usage.ru_stime
-    culprits = [finding["culprits"] for finding in report["findings"]]
-    print(
-        f"{kind}: {size / 2**20:.0f} MiB, {wall_s:.1f} s, {cpu_s:.1f} s of CPU, "
-        f"{usage.ru_maxrss // 1024} MiB, {culprits}"
-    )
-    return culprits == [[CULPRIT]]
+def analyzed(folder):
+    """The culprits of each finding, wall seconds, CPU seconds and peak megabytes."""
+    output, *costs = spent([*jobs.HANGDOCTOR, "analyze", "--json", "-", "job.log"], folder)
+    return [finding["culprits"] for finding in json.loads(output)["findings"]], *costs
+
+
+def tracebacks(folder, pairs, megabytes=100):
+    results = []
+    for shape in SHAPES:
+        size = write_log(folder, shape, megabytes)
+        culprits, wall_s, _, _ = zip(*(analyzed(folder) for _ in range(pairs)), strict=True)
+        assert all(each == [[CULPRIT]] for each in culprits)
+        results.append(f"{shape} {spread([size / each for each in wall_s], ' MiB/s', digits=1)}")
+    return f"{megabytes} MiB; {'; '.join(results)}"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("kinds", nargs="*", metavar="KIND", help=", ".join(KINDS))
+    parser.add_argument("kinds", nargs="*", metavar="KIND", help=", ".join([*KINDS, "tracebacks", *SHAPES]))
     parser.add_argument("--megabytes", type=int, default=2048)
     options = parser.parse_args()
+    given = options.kinds or ["training", "coll"]
     right = []
-    for kind in options.kinds or ["training", "coll"]:
+    for kind in (kind for each in given for kind in (SHAPES if each == "tracebacks" else [each])):
         with tempfile.TemporaryDirectory() as name:
-            write_log(Path(name), kind, options.megabytes)
-            right.append(measure(kind, Path(name)))
+            size = write_log(Path(name), kind, options.megabytes)
+            culprits, wall_s, cpu_s, peak = analyzed(Path(name))
+        took = f"{wall_s:.1f} s, {size / wall_s:.1f} MiB/s, {cpu_s:.1f} s of CPU"
+        print(f"{kind}: {size:.0f} MiB, {took}, {peak:.0f} MiB, {culprits}", flush=True)
+        right.append(culprits == [[CULPRIT]])
     sys.exit(not all(right))
 
 
