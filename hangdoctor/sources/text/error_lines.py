@@ -54,6 +54,10 @@ _COMPILED = [(source, re.compile(regex)) for source, regex in _SOURCES]
 _MAYBE = re.compile(r"rror|atal|ERROR|CRITICAL|FATAL|WARN |\[[EF]|what|Assertion|not |Un[ar]|python|free|\(\):")
 
 
+def heeds(body: str) -> bool:
+    return any(regex.match(body) for _, regex in _COMPILED)
+
+
 def read(line: Line, events: EventCollector) -> None:
     body = line.body[: 2 * MESSAGE_CHARS]
     if _MAYBE.search(body):

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import defaultdict, deque
 from typing import Any
 
 from hangdoctor.model.log_events import LogEvent
 from hangdoctor.model.stacks import TORCH, Frame, package_of
-from hangdoctor.sources.text.lines import Line
+from hangdoctor.sources.text.lines import Line, LinePrefix
 
 QUOTED_CHARS = 180
 MESSAGE_CHARS = 1000  # of an error's message
 _FIRST, _LAST = 16, 48
+# The arguments of `_event`. Making an event is slow, and most of the repeated ones are dropped.
+_Draft = tuple[type[LogEvent], int, int, LinePrefix, str, dict[str, Any]]
 
 
 class EventCollector:
@@ -22,7 +24,7 @@ class EventCollector:
         self._count = 0
         self._kept: list[LogEvent] = []
         self._seen: dict[object, int] = {}
-        self._recent: dict[object, deque[LogEvent]] = {}
+        self._recent: dict[object, deque[_Draft]] = defaultdict(lambda: deque(maxlen=_LAST))
 
     def next_at(self) -> int:
         """The next place in the order of this file's events."""
@@ -31,23 +33,10 @@ class EventCollector:
 
     def add(self, kind: type[LogEvent], source: Line, /, **fields: Any) -> None:
         """What `fields` leaves out comes from the line and its prefix."""
-        prefix = source.prefix
-        of_line: dict[str, Any] = {
-            "process": prefix.label,
-            "at": self.next_at(),
-            "file": self.file,
-            "line": source.number,
-            "text": quoted(source.body),
-            "rank": prefix.rank,
-            "task": prefix.task,
-            "local_rank": prefix.local_rank,
-            "host": prefix.host,
-        }
-        event = kind(**of_line | fields)
-        details = (fields.get(name) for name in ("message_kind", "group_rank", "type"))
-        self._keep((kind, prefix, event.rank, event.pid, *details), event)
-
-    def _keep(self, key: object, event: LogEvent) -> None:
+        prefix, given = source.prefix, fields.get
+        rank = given("rank", prefix.rank)
+        key = kind, prefix, rank, given("pid"), given("message_kind"), given("group_rank"), given("type")
+        draft = kind, self.next_at(), source.number, prefix, quoted(source.body), fields
         seen = self._seen.get(key, 0)
         if seen < _FIRST + _LAST:
             if self._room <= 0:
@@ -56,12 +45,28 @@ class EventCollector:
             self._room -= 1
             self._seen[key] = seen + 1
         if seen < _FIRST:
-            self._kept.append(event)
+            self._kept.append(self._event(*draft))
         else:
-            self._recent.setdefault(key, deque(maxlen=_LAST)).append(event)
+            self._recent[key].append(draft)
+
+    def _event(
+        self, kind: type[LogEvent], at: int, number: int, prefix: LinePrefix, text: str, fields: dict[str, Any]
+    ) -> LogEvent:
+        of_line: dict[str, Any] = {
+            "process": prefix.label,
+            "at": at,
+            "file": self.file,
+            "line": number,
+            "text": text,
+            "rank": prefix.rank,
+            "task": prefix.task,
+            "local_rank": prefix.local_rank,
+            "host": prefix.host,
+        }
+        return kind(**of_line | fields)
 
     def in_order(self) -> list[LogEvent]:
-        recent = [event for some in self._recent.values() for event in some]
+        recent = [self._event(*draft) for some in self._recent.values() for draft in some]
         return sorted(self._kept + recent, key=lambda event: (event.line or 0, event.at))
 
 

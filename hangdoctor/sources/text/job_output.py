@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import deque
+from enum import Enum, auto
 from itertools import pairwise
 
 from hangdoctor.model.output_events import CheckpointSaved, Completed, JobOutput, LastOutput, ProgressLogged
@@ -62,6 +63,7 @@ _NOT_OUTPUT = re.compile(
     r"|Process \S+:$|\[\d+\]:$|Search for `|CUDA kernel errors|For debugging consider|Compile with `"
     r"|.*?(?:Warning|WARN|distributed/run\.py:|NCCL (?:INFO|TRACE))"
 )
+_DATED = re.compile(r"\d[ T_]\d\d:\d\d:\d\d")
 _LAUNCHES = ("Setting OMP_NUM_THREADS", "WORLD INFO DICT")
 _LONGEST = 2000
 _ADVANCING = 3  # different counts
@@ -85,6 +87,27 @@ def _count(text: str) -> str:
     return " ".join(_COUNTER.findall(text) or (_FRACTION.findall(text) if _LOSS.search(text) else ()))
 
 
+class Bearing(Enum):
+    """What a line is to the job's output, if it says nothing of progress, a checkpoint, a launch or the end."""
+
+    NONE = auto()
+    OUTPUT = auto()
+    BREAK = auto()
+
+
+def bearing_of(body: str) -> Bearing | None:
+    """None for a line that needs `feed`."""
+    if is_launch(body) or _SAVING.search(body):
+        return None
+    if not body.startswith("    ") and (_count(body) or _COMPLETED.search(body)):
+        return None
+    return Bearing.BREAK if _BREAK.match(body) else Bearing.NONE if _NOT_OUTPUT.match(body) else Bearing.OUTPUT
+
+
+def may_be_dated(text: str) -> bool:
+    return bool(_DATED.search(text))
+
+
 class JobOutputReader:
     def __init__(self, events: EventCollector) -> None:
         self._events = events
@@ -95,10 +118,9 @@ class JobOutputReader:
         self._began_s: int | None = None
 
     def feed(self, line: Line, raw: str) -> None:
-        if line.number > self._number + 3:  # lines were skipped, and any of them may be output
-            self._last = None
-        self._number, body = line.number, line.body
-        raw = raw[: raw.find(body) + len(body)]  # a time stamp after a bar is the next writer's
+        self._move_to(line.number)
+        body = line.body
+        raw = _up_to(raw, body)
         is_break = _BREAK.match(body)
         if is_break and is_launch(body):
             self._began_s, self._last = None, None
@@ -118,6 +140,27 @@ class JobOutputReader:
         if is_break:
             self.flush()
 
+    def feed_plain(self, line: Line, raw: str, bearing: Bearing, dated: bool) -> None:
+        """Does what `feed` does, for a line whose bearing is known."""
+        self._move_to(line.number)
+        if dated and self._began_s is None:
+            self._began_s = clocks.stamp(_up_to(raw, line.body))[0]
+        if bearing is Bearing.OUTPUT:
+            self._last = line, _up_to(raw, line.body)
+        elif bearing is Bearing.BREAK:
+            self.flush()
+
+    def feed_traceback(self, first: int, last: int) -> None:
+        """Does what `feed` does, for the lines between those numbers: a header, and then none that has a bearing."""
+        self._move_to(first)
+        self._number = last
+        self.flush()
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether the time of the run's first dated line is known."""
+        return self._began_s is not None
+
     def flush(self) -> None:
         if self._counts:
             line, raw = self._progress[-1]
@@ -125,9 +168,15 @@ class JobOutputReader:
             self._add(
                 ProgressLogged, line, raw, advances=len(self._counts) == _ADVANCING, full="100%" in line.body, **times
             )
+            self._counts = set()
         if self._last:
             self._add(LastOutput, *self._last)
-        self._counts, self._last = set(), None
+            self._last = None
+
+    def _move_to(self, number: int) -> None:
+        if number > self._number + 3:  # lines were skipped, and any of them may be output
+            self._last = None
+        self._number = number
 
     def _add(self, kind: type[JobOutput], line: Line, raw: str, **fields: int | None) -> None:
         clock_s, time_of_day_s = clocks.stamp(raw)
@@ -140,6 +189,11 @@ class JobOutputReader:
         times = stamps if any(stamps) else [_elapsed_s(line.body) for line, _ in self._progress]
         known = [time for time in times if time is not None]
         return max((later - earlier for earlier, later in pairwise(known) if later > earlier), default=None)
+
+
+def _up_to(raw: str, body: str) -> str:
+    """A time stamp after a bar is the next writer's."""
+    return raw[: raw.find(body) + len(body)]
 
 
 def _saving(body: str) -> str | None:

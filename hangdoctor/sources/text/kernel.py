@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import Any
 
 from hangdoctor.model.hardware_events import (
@@ -21,6 +22,7 @@ from hangdoctor.model.hardware_events import (
 )
 from hangdoctor.sources.text import kernel_stamps, nvidia_smi
 from hangdoctor.sources.text.events import quoted
+from hangdoctor.sources.text.lines import forms_of
 
 CUES = (
     "NVRM: Xid (",
@@ -38,7 +40,7 @@ CUES = (
 )
 OPENINGS = nvidia_smi.OPENINGS
 
-_MARKS = re.compile(r"NVRM: |SXid |Killed process |oom-kill:|mlx[45]_core ")
+_MARKS = re.compile(r"NVRM: |SXid |Killed process |oom-kill:|mlx\d_core ")
 _LONGEST_LINE = 2000
 _MOST_KINDS = 4096  # of errors that differ in host, device, code or pid
 _LAST = 32  # of one kind
@@ -85,6 +87,14 @@ class KernelLog:
         for line in lines:
             if not self._take(line[0], line[1][:_LONGEST_LINE].rstrip()):
                 yield line
+
+    def passes_over(self, texts: list[str]) -> bool:
+        """If none of the lines can be the node's, counts them as read. That is much faster than `without_own`."""
+        texts = [text[:_LONGEST_LINE].rstrip() for text in texts]
+        if self._queries.is_open or any(map(_heeds, set(forms_of(texts)))):
+            return False
+        self._lines += len(texts) - texts.count("")
+        return True
 
     def events(self) -> list[HardwareEvent]:
         found = sorted((event for some in self._kept.values() for event in some), key=lambda event: event.at)
@@ -170,6 +180,12 @@ class KernelLog:
         if len(self._kept) > _MOST_KINDS:
             oldest = next(iter(self._kept))
             del self._kept[oldest], self._latest[oldest]
+
+
+@lru_cache(maxsize=4096)
+def _heeds(form: bytes) -> bool:
+    text = form.decode()
+    return bool(kernel_stamps.START.match(text) or _MARKS.search(text)) or nvidia_smi.heeds(text)
 
 
 def _is_same_burst(before: HardwareEvent, event: HardwareEvent) -> bool:

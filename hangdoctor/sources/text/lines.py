@@ -16,6 +16,7 @@ from hangdoctor.sources.limits import LINE_BYTES, RANKS
 
 _NARROWEST, _WIDEST = 40, 400
 _NO_DIGITS = str.maketrans("", "", "0123456789abcdef")
+_ZEROS = bytes.maketrans(b"123456789", b"000000000")
 _PREFIX = re.compile(
     r"""
     \[rank(?P<rank>\d{1,9})\]:\ ?
@@ -94,6 +95,9 @@ class Unwrapper:
             yield from lines
             return
         for number, text in lines:
+            if not held and len(text) < width:
+                yield number, text
+                continue
             if held and (number > self._last + 1 or len(held) * width > LINE_BYTES or _starts_anew(held[0], text)):
                 yield from self.flush()
             if not held:
@@ -124,6 +128,24 @@ def split_line(number: int, text: str) -> Iterator[Line]:
             yield from _parts(number, part)
     else:
         yield from _parts(number, text)
+
+
+def form_of(text: str) -> bytes:
+    """The text with every digit made a zero."""
+    return text.encode(errors="replace").translate(_ZEROS)
+
+
+def forms_of(texts: list[str]) -> list[bytes]:
+    return form_of("\n".join(texts)).split(b"\n") if texts else []
+
+
+def lone_body(text: str) -> slice | None:
+    """Where the body lies, if the line has one writer and its body stands in it as it is."""
+    if text.startswith('{"'):
+        return None
+    start = split_prefix(text)[1]
+    first, *others = _parts(0, text)
+    return slice(start, start + len(first.body)) if not others and text.startswith(first.body, start) else None
 
 
 def _logged(text: str) -> str | None:
@@ -161,16 +183,27 @@ def _body(text: str) -> str:
 
 def split_prefix(text: str, start: int = 0) -> tuple[LinePrefix, int]:
     """What the stacked prefixes say together, and where they end."""
-    named: list[tuple[str, str]] = []
-    for _ in range(8):
-        if not (prefix := _PREFIX.match(text, start)):
-            break
-        if prefix.lastgroup in ("host", "task") and any(kind == "rank" for kind, _ in named):
+    stacked = _stacked(text, start)
+    if not stacked:
+        return NO_PREFIX, start
+    named = tuple([(prefix.lastgroup, prefix[prefix.lastgroup]) for prefix in stacked if prefix.lastgroup])
+    return (_prefix(named) if named else NO_PREFIX), stacked[-1].end()
+
+
+def naming_span(text: str) -> slice:
+    """From the first prefix that says something of the writer to the last."""
+    named = [prefix for prefix in _stacked(text, 0) if prefix.lastgroup]
+    return slice(named[0].start(), named[-1].end()) if named else slice(0)
+
+
+def _stacked(text: str, start: int) -> list[re.Match[str]]:
+    found: list[re.Match[str]] = []
+    while len(found) < 8 and (prefix := _PREFIX.match(text, start)):
+        if prefix.lastgroup in ("host", "task") and any(earlier.lastgroup == "rank" for earlier in found):
             break  # `[rank3]:` is the innermost, so this belongs to the message
+        found.append(prefix)
         start = prefix.end()
-        if prefix.lastgroup:
-            named.append((prefix.lastgroup, prefix[prefix.lastgroup]))
-    return (_prefix(tuple(named)) if named else NO_PREFIX), start
+    return found
 
 
 @lru_cache(maxsize=16384)

@@ -102,6 +102,10 @@ class _NcclProcess:
     last_word: bool = False  # its latest line is a split without colour
 
 
+def has_calls(texts: list[str]) -> bool:
+    return _OP_COUNT in "\n".join(texts)
+
+
 class NcclLog:
     def __init__(self, events: EventCollector) -> None:
         self._events = events

@@ -56,6 +56,12 @@ class _GpuBlock:
         return _COUNTERS.get(self._section) if uncorrectable and value.isdigit() and value.strip("0") else None
 
 
+def heeds(text: str) -> bool:
+    """Whether the line can matter while no GPU's block is open."""
+    body = " ".join(kernel_stamps.relayed(text)[2].split()) if "GPU" in text else ""
+    return bool(_GPU.match(body) or _LOST.match(body)) or body.startswith("Attached GPUs")
+
+
 class GpuQueries:
     """Only looks at the lines: none of them can pass for a job's message."""
 
@@ -64,6 +70,10 @@ class GpuQueries:
         self._blocks: list[_GpuBlock] = []
         self._open: dict[str, _GpuBlock] = {}  # by prefix
         self._attached: dict[str, int] = {}
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._open)
 
     def feed(self, number: int, text: str) -> None:
         if not (self._open or "GPU" in text) or len(self._blocks) >= _MOST_GPUS:

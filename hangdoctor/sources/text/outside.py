@@ -21,6 +21,10 @@ _SHELLS_REPORT = re.compile(
 _ANY_WORD = re.compile("|".join(SIGNALS_IN_WORDS))
 
 
+def heeds(body: str) -> bool:
+    return bool(_SHELLS_REPORT.search(body))
+
+
 def read_shells_report(line: Line, events: EventCollector) -> None:
     if _ANY_WORD.search(line.body) and (found := _SHELLS_REPORT.search(line.body)):
         values = (

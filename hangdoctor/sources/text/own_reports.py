@@ -29,10 +29,19 @@ _SPAN = re.compile(r"(\d{1,7})(?:-(\d{1,7}))?")
 _LONGEST_LINES = 200
 
 
+def heeds(body: str) -> bool:
+    """Whether the line can matter while no report is open."""
+    return body.startswith("hangdoctor: ") or bool(_TITLE.search(body) or _WITHDRAWN.match(body))
+
+
 class OwnReports:
     def __init__(self, events: EventCollector) -> None:
         self._events = events
         self._lines: list[Line] = []
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._lines)
 
     def feed(self, line: Line) -> bool:
         """Whether the line belongs to a report, whose quotations must not pass for the job's own errors."""

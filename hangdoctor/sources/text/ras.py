@@ -1,6 +1,6 @@
 """The answers of NCCL's RAS, as text and as JSON.
 
-A new line of the text form goes into `_heading` or `_detail`, and a new key of the JSON into `_rank`.
+A new line of the text form goes into `_heading` or `_detail` and into `heeds`, and a new key of the JSON into `_rank`.
 """
 
 from __future__ import annotations
@@ -27,6 +27,8 @@ CUES = (
 OPENINGS = ("Job summary", "Communicators...", "in group  per comm")
 
 _TITLES = ("Job summary", "Communicators...", "Group ")  # in the order of one answer
+_SECTIONS = ("DEAD", "INCOMPLETE", "TIMEOUT")
+_OF_STATUS = ("have different status", "have status")
 _ROW = re.compile(r"(\d{1,6}) +\d+ +[\d-]+ +[\d-]+ +(\d{1,7}) +\d+ +[A-Z,]+ +[A-Z,]+$")
 _FINDING = re.compile(r"#(\d{1,6})-\d+ \(([0-9a-f]{1,16})\) ([A-Z]+)")
 _OP = re.compile(r"ranks have different (\w{1,20}) operation counts")
@@ -63,6 +65,14 @@ class _RasAnswer:
     launches: int | None = None
 
 
+def heeds(body: str) -> bool:
+    """Whether the line can matter, inside an answer or outside."""
+    body = body.strip()
+    if body.startswith(_TITLES) or body in _SECTIONS or any(words in body for words in _OF_STATUS):
+        return True
+    return any(regex.search(body) for regex in (_ROW, _FINDING, _OP, _LAUNCHES, _RANK, _PROCESS, _MISSING))
+
+
 class RasText:
     def __init__(self, events: EventCollector) -> None:
         self._events = events
@@ -94,7 +104,7 @@ class RasText:
     def _heading(self, answer: _RasAnswer, line: Line, body: str) -> bool:
         if row := _ROW.match(body):
             answer.sizes[row[1]] = int(row[2])
-        elif body in ("DEAD", "INCOMPLETE", "TIMEOUT"):
+        elif body in _SECTIONS:
             answer.section, answer.comm = body, None
         elif found := _FINDING.match(body):
             if found[3] != "MISMATCH" and (found[2], found[3]) in answer.findings:
@@ -136,7 +146,7 @@ def _detail(answer: _RasAnswer, body: str) -> bool:
         for text in re.findall(r"\d{1,6}", found[1]):
             comm.ranks[int(text)] = RasRank(int(text), lost="unresponsive")
         return True
-    if "have different status" in body or "have status" in body:
+    if any(words in body for words in _OF_STATUS):
         answer.launches = None
     if launched := _LAUNCHES.match(body):
         answer.launches = int(launched[2] or 0)

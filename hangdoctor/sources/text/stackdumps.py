@@ -59,6 +59,14 @@ class _OpenDump:
     threads: list[_OpenThread] = field(default_factory=list)
 
 
+def heeds(body: str) -> bool:
+    """Whether the line can matter, inside a dump or outside. Any line ends the watchdog's stack."""
+    if body.startswith(("Fatal Python error", "Timeout (")) or body.endswith("of the failed collective:"):
+        return True
+    of_a_dump = (_PROCESS, _PARENT, _HEADING, _SPY_THREAD, _SPY_FRAME, _FAULT_THREAD, _FAULT_FRAME)
+    return any(regex.match(body) for regex in of_a_dump) or bool(body.startswith(" " * 8) and _SPY_LOCAL.match(body))
+
+
 class StackDumps:
     def __init__(self, events: EventCollector) -> None:
         self._events = events
@@ -66,6 +74,10 @@ class StackDumps:
         self._heading: tuple[int, int] | None = None  # line and rank of a heading such as `=== rank 3 ===`
         self._fatal_at: int | None = None
         self._traced: tuple[Line, list[Frame]] | None = None
+
+    @property
+    def in_watchdogs_stack(self) -> bool:
+        return self._traced is not None
 
     def feed(self, line: Line) -> bool:
         """Whether the line belongs to a dump."""

@@ -7,8 +7,12 @@ A fatal error that has no traceback goes into `_FATAL` and `CUES`. Whose fault a
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from enum import Enum
+from functools import lru_cache
 from itertools import takewhile
+from typing import NamedTuple
 
 from hangdoctor.model.log_events import PrintedException
 from hangdoctor.model.stacks import Frame, Stack
@@ -33,6 +37,7 @@ CUES = (
     "─" * 6,
 )
 
+_HEADER = "Traceback (most recent call last)"
 _FRAME = re.compile(r'\s*File "([^"]{1,1000})", line (\d{1,9})(?:, in ?(\S*))?\s*$')
 _RICH_FRAME = re.compile(r"(\S{1,1000}\.py):(\d{1,9}) in (\S+)$")
 _RAISED = re.compile(rf"\s{{0,4}}({EXCEPTION})(?::\s*(.*)|$)")
@@ -59,8 +64,32 @@ _MOST_PREFIXES = 4096
 _STALE_LINES = 5000
 _LOST_ITS_END_LINES = 100  # before a header; tracebacks that are printed into each other have no such pause
 
+_LONGEST_REMEMBERED = 1000  # of a frame's line
 
-@dataclass
+
+class Part(Enum):
+    """What a line would be in a traceback that has nothing unusual about it."""
+
+    HEADER = "H"
+    FRAME = "F"
+    SOURCE = "S"  # or the marks under it
+    EXCEPTION = "E"
+    OTHER = "."
+
+
+def part_of(body: str) -> Part:
+    if body == _HEADER + ":":
+        return Part.HEADER
+    if _FRAME.match(body):
+        return Part.FRAME
+    if _HEADER in body or _PREAMBLE.match(body) or _RICH_FRAME.match(body) or _FATAL.match(body):
+        return Part.OTHER
+    if _RAISED.match(body):
+        return Part.OTHER if body.startswith("Error") else Part.EXCEPTION  # that may be NCCL's `Last error:`
+    return Part.SOURCE if body.startswith(" ") and not body.lstrip().startswith('File "') else Part.OTHER
+
+
+@dataclass(slots=True)
 class Traceback:
     depth: int = 0  # headers that no exception line has closed
     interleaved: bool = False
@@ -76,9 +105,37 @@ class Traceback:
     fatal: bool = False  # a framework prints it as the process ends, without the frames at the top
     spawn_index: int | None = None
 
+    def extend(self, frames: Sequence[Frame]) -> None:
+        """Of too many frames, those in the middle are dropped."""
+        self.frames += frames
+        if (extra := len(self.frames) - FRAMES) > 0:
+            del self.frames[FRAMES // 2 : FRAMES // 2 + extra]
+
     @property
     def stack(self) -> Stack | None:
         return Stack(tuple(reversed(self.frames))) if self.frames and not self.interleaved else None
+
+
+class Inside(NamedTuple):
+    """What stands between a traceback's header and its exception."""
+
+    frames: tuple[Frame, ...]
+    source: str | None
+
+
+def read_inside(bodies: Sequence[str]) -> Inside:
+    """`bodies` are frames and source lines, and start with a frame."""
+    frames = [_remembered_frame(body) for body in bodies]
+    after_last = bodies[max(index for index, called in enumerate(frames) if called) + 1 :]
+    return Inside(tuple(filter(None, frames)), after_last[0].strip()[:QUOTED_CHARS] if after_last else None)
+
+
+def _frame(body: str) -> Frame | None:
+    found = _FRAME.match(body)
+    return frame(*found.groups()) if found else None
+
+
+_remembered_frame = lru_cache(maxsize=8192)(_frame)
 
 
 class Tracebacks:
@@ -89,20 +146,16 @@ class Tracebacks:
     def feed(self, line: Line) -> bool:
         """Whether the line is a traceback's header, frame or preamble."""
         body = line.body
-        if found := _FRAME.match(body) or (line.prefix in self._open and _RICH_FRAME.match(body)):
-            traceback = self._traceback(line)
-            if len(traceback.frames) >= FRAMES:
-                del traceback.frames[FRAMES // 2]
-            traceback.frames.append(frame(*found.groups()))
+        if called := self._frame_of(line):
+            traceback = self._traceback(line.number, line.prefix)
+            traceback.extend([called])
             traceback.source, traceback.after_frame = None, True
-        elif "Traceback (most recent call last)" in body and not body.startswith("Original"):
-            traceback = self._traceback(line, _LOST_ITS_END_LINES)
-            traceback.interleaved |= traceback.depth > 0
-            traceback.depth += 1
+        elif _HEADER in body and not body.startswith("Original"):
+            traceback = self._begin(line.number, line.prefix)
             if (passed_on := _OF_A_RANK.search(body)) and not traceback.interleaved:
                 traceback.of_rank = int(passed_on[1])
         elif found := _PREAMBLE.match(body):
-            self._prepare(self._traceback(line), found, self._closed.get(line.prefix))
+            self._prepare(self._traceback(line.number, line.prefix), found, self._closed.get(line.prefix))
         else:
             if (earlier := self._open.get(line.prefix)) and earlier.after_frame and body:
                 earlier.source = None if _RAISED.match(body) else body.strip()[:QUOTED_CHARS]
@@ -110,17 +163,36 @@ class Tracebacks:
             return False
         return True
 
+    def feed_unbroken(self, number: int, prefix: LinePrefix, inside: Inside) -> None:
+        """Takes a header, at that line, and all up to the exception. That must come next."""
+        traceback = self._begin(number, prefix)
+        traceback.extend(inside.frames)
+        traceback.source, traceback.after_frame = inside.source, False
+
     def forget(self, prefix: LinePrefix) -> None:
         """A traceback that never came to its end would otherwise be mixed into those of the next run."""
         self._open.pop(prefix, None)
 
-    def _traceback(self, line: Line, stale_lines: int = _STALE_LINES) -> Traceback:
-        traceback = self._open.get(line.prefix)
-        if traceback is None or line.number - traceback.number > stale_lines:
+    def _frame_of(self, line: Line) -> Frame | None:
+        body = line.body
+        if 'File "' in body and (called := (_remembered_frame if len(body) <= _LONGEST_REMEMBERED else _frame)(body)):
+            return called
+        rich = _RICH_FRAME.match(body) if ".py:" in body and line.prefix in self._open else None
+        return frame(*rich.groups()) if rich else None
+
+    def _begin(self, number: int, prefix: LinePrefix) -> Traceback:
+        traceback = self._traceback(number, prefix, _LOST_ITS_END_LINES)
+        traceback.interleaved |= traceback.depth > 0
+        traceback.depth += 1
+        return traceback
+
+    def _traceback(self, number: int, prefix: LinePrefix, stale_lines: int = _STALE_LINES) -> Traceback:
+        traceback = self._open.get(prefix)
+        if traceback is None or number - traceback.number > stale_lines:
             if len(self._open) >= _MOST_PREFIXES:
                 del self._open[next(iter(self._open))]
-            traceback = self._open[line.prefix] = Traceback()
-        traceback.number = line.number
+            traceback = self._open[prefix] = Traceback()
+        traceback.number = number
         return traceback
 
     @staticmethod
@@ -162,9 +234,11 @@ def _is_top(frame: Frame) -> bool:
 
 def _continuation(message: LogMessage, told: str) -> str:
     first, *later = message.lines
+    if not later or first.prefix.rank is None:
+        return ""
     own = takewhile(lambda line: line.prefix == first.prefix and not _STOCK_PHRASE.match(line.body), later)
     lines = [line.body.strip() for line in own if line.body.strip() not in told]
-    return " ".join(lines)[:MESSAGE_CHARS] if first.prefix.rank is not None else ""
+    return " ".join(lines)[:MESSAGE_CHARS]
 
 
 def add_exception(message: LogMessage, raised: tuple[str, str], traceback: Traceback, known: bool) -> None:
@@ -174,7 +248,7 @@ def add_exception(message: LogMessage, raised: tuple[str, str], traceback: Trace
         text = " ".join([text, *later])
     elif later and message.lines[0].body.endswith(":"):
         text = f"{text} {later[0]}".lstrip()
-    reason = _NCCLS_REASON.search("\n".join([raised[1], *later]))
+    reason = _NCCLS_REASON.search("\n".join([raised[1], *later]) if later else raised[1])
     has_start = traceback.depth or kind in _WITHOUT_HEADER
     is_top = _is_top(traceback.frames[0]) if traceback.frames and has_start else None
     message.events.add(

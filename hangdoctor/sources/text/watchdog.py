@@ -83,9 +83,9 @@ def _fingerprint(message: LogMessage, match: re.Match[str]) -> None:
         )
 
 
-def looks_like_timeout(message: LogMessage) -> bool:
+def looks_like_timeout(squeezed: str) -> bool:
     """Looser than its pattern, so that a timeout which is too damaged to read becomes a gap."""
-    return "WorkNCCL(Seq" in message.squeezed and "aughtcollective" in message.squeezed
+    return "WorkNCCL(Seq" in squeezed and "aughtcollective" in squeezed
 
 
 PATTERNS = (
