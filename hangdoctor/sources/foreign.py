@@ -124,7 +124,8 @@ class ForeignReader:
             if stream.head:
                 self._skipped.append(names.base_name(stream.name))
         elif json_documents.is_document(head):
-            yield Evidence(log_events=json_documents.read_documents(stream.name, _whole(stream, limits.DOCUMENT_BYTES)))
+            data = b"".join(_whole(stream, limits.DOCUMENT_BYTES))
+            yield Evidence(log_events=json_documents.read_documents(stream.name, data))
         else:
             chunks = (chunk.replace(b"\0", b"") for chunk in stream.chunks())
             evidence = read_text(stream.name, self.digests.sift(chunks), self._room)
@@ -152,8 +153,8 @@ class ForeignReader:
         self._gaps.append(Gap(message, "copy it again, or unpack it yourself"))
 
 
-def _whole(stream: Stream, most: int) -> bytes:
-    data = stream.read(most + 1)
-    if len(data) > most:
+def _whole(stream: Stream, most: int) -> list[bytes]:
+    pieces = stream.read_pieces(most + 1)
+    if sum(map(len, pieces)) > most:
         raise Refused(f"it is larger than {most // limits.MIB} MiB", "no real one is; check that it is the right file")
-    return data
+    return pieces

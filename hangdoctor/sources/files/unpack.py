@@ -86,6 +86,9 @@ class Stream:
         self.head = self._unread = self.read(HEAD_BYTES)
 
     def read(self, size: int) -> bytes:
+        return b"".join(self.read_pieces(size))
+
+    def read_pieces(self, size: int) -> list[bytes]:
         pieces = [self._unread[:size]]
         self._unread = self._unread[size:]
         size -= len(pieces[0])
@@ -101,7 +104,7 @@ class Stream:
                 self._count(len(piece))
             pieces.append(piece)
             size -= len(piece)
-        return b"".join(pieces)
+        return pieces
 
     def chunks(self) -> Iterator[bytes]:
         while chunk := self.read(limits.MIB):

@@ -31,14 +31,14 @@ class DumpDecoder:
         self._busy: deque[tuple[str, subprocess.Popen[bytes]]] = deque()
         self._workers = min(MOST_WORKERS, os.cpu_count() or 1)
 
-    def submit(self, name: str, data: bytes) -> list[Decoded]:
+    def submit(self, name: str, pieces: list[bytes]) -> list[Decoded]:
         """Returns the earlier dumps that had to finish first."""
         done = [self._collect()] if len(self._busy) >= self._workers else []
         process = self._idle.pop() if self._idle else _start()
         assert process.stdin
         with suppress(OSError):  # its answer will be missing
-            process.stdin.write(worker.LENGTH.pack(len(data)))
-            process.stdin.write(data)
+            process.stdin.write(worker.LENGTH.pack(sum(map(len, pieces))))
+            process.stdin.writelines(pieces)
             process.stdin.flush()
         self._busy.append((name, process))
         return done

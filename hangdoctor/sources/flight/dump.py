@@ -13,12 +13,12 @@ from hangdoctor.model.evidence import Table
 from hangdoctor.model.ops import RECV, SEND, Shape
 from hangdoctor.model.stacks import Stack
 from hangdoctor.sources import names
-from hangdoctor.sources.flight.worker import COLUMNS
+from hangdoctor.sources.flight.worker import COPIED
 from hangdoctor.sources.limits import RANKS, Refused
 from hangdoctor.sources.text.events import frame
 
 COALESCED = "coalesced"
-ROW = np.dtype([(name, "i8") for name in COLUMNS])
+Columns = dict[str, Table]  # of the entries: those in `COPIED`, with `site` and `finished`
 KEPT = np.dtype([("site", "i4"), ("seq", "i8"), ("finished", "?"), ("unknown", "?"), ("time_ns", "i8")])
 _OWN_RECORDER = ("gloo", "nccl", "xccl", None)  # torch records the other backends through `FlightRecorderHook`
 _NAME = re.compile(r"(?:([\w-]+):)?(\S*)(?: \d+(?:->|<-)(\d{1,7}))?")
@@ -68,8 +68,9 @@ class Dump:
 def read_dump(file: str, decoded: dict[str, Any]) -> Dump:
     rank, series = _rank(file)
     sites = decoded["sites"]
-    rows = np.frombuffer(decoded["rows"], ROW).copy()
-    if len(rows) and not 0 <= rows["seq"].min() <= rows["seq"].max() < 1 << 48:
+    rows = _columns(decoded)
+    records = rows["record"]
+    if len(records) and not 0 <= rows["seq"].min() <= rows["seq"].max() < 1 << 48:
         raise Refused("its sequence numbers are impossible")
     stacks = [_stack(frames) for frames in decoded["stacks"]]
     entries = [_entry(site[0], *site[3:7], stacks[site[7]]) for site in sites]
@@ -82,24 +83,29 @@ def read_dump(file: str, decoded: dict[str, Any]) -> Dump:
         advice = "name each dump after its rank: `rank_3`"
         raise Refused(f"its name says rank {rank}, which is not in its groups", advice)
     kept = _calls(rows, entries, backend, _version(decoded["version"]))
-    records = rows["record"]
     return Dump(
         file=file,
         rank=rank,
         series=series,
         backend=backend,
         members=members,
-        largest=max((max(_members(ranks), default=0) for _, _, ranks in decoded["config"]), default=0),
+        largest=max((_largest(ranks) for _, _, ranks in decoded["config"]), default=0),
         roles={site[0]: site[1] for site in sites} | {name: role for name, role, _ in decoded["config"]},
         entries=tuple(entries),
         rows=kept,
         counted=_enqueued(decoded),
-        with_messages={entries[site].group for site in np.unique(rows["site"][rows["p2p_seq"] > 0]).tolist()},
-        wrapped=bool(len(rows) and records[0] > 0),
-        whole=bool(rows["retired"].any() and records[-1] - records[0] + 1 == len(rows)),
+        with_messages={entries[site].group for site in set(rows["site"][rows["p2p_seq"] > 0].tolist())},
+        wrapped=bool(len(records) and records[0] > 0),
+        whole=bool(rows["retired"].any() and records[-1] - records[0] + 1 == len(records)),
         sends=backend == "gloo" and bool((rows["op_id"] != rows["seq"]).any()),
-        last_ns=int(rows["time_ns"].max()) or None if len(rows) else None,
+        last_ns=int(rows["time_ns"].max()) or None if len(records) else None,
     )
+
+
+def _columns(decoded: dict[str, Any]) -> Columns:
+    copied = np.frombuffer(decoded["copied"], np.int64).reshape(-1, len(COPIED)).T.copy()
+    site, finished = np.frombuffer(decoded["site"], np.intc), np.frombuffer(decoded["finished"], bool).copy()
+    return dict(zip(COPIED, copied, strict=True), site=site, finished=finished)
 
 
 def _rank(file: str) -> tuple[int, str]:
@@ -125,6 +131,11 @@ def _members(packed: bytes) -> tuple[int, ...]:
     if ranks and (min(ranks) < 0 or max(ranks) >= RANKS or len(set(ranks)) < len(ranks)):
         raise Refused(f"a group lists a rank twice, or one outside 0 to {RANKS - 1}")
     return ranks
+
+
+@lru_cache(maxsize=4096)
+def _largest(packed: bytes) -> int:
+    return max(_members(packed), default=0)
 
 
 @lru_cache(maxsize=4096)
@@ -159,35 +170,35 @@ def _enqueued(decoded: dict[str, Any]) -> dict[str, int]:
     return {known[local_id]: max(number, -1) for local_id, number in status.items() if local_id in known}
 
 
-def _calls(rows: Table, entries: list[DumpEntry], backend: str | None, version: tuple[int, ...]) -> Table:
+def _calls(rows: Columns, entries: list[DumpEntry], backend: str | None, version: tuple[int, ...]) -> Table:
     """The rows that are calls, as KEPT. Only entries say what has finished, and never the groups' counters."""
-    groups = np.array([entry.group for entry in entries] or [""])[rows["site"]]
-    keep, kept = np.ones(len(rows), bool), np.zeros(len(rows), KEPT)
+    groups = np.array([entry.group for entry in entries] or [""]).take(rows["site"])
+    keep, kept = np.ones(len(groups), bool), np.zeros(len(groups), KEPT)
     if backend == "gloo":  # its state stays `scheduled`
-        rows["finished"] = rows["retired"]
+        rows["finished"] = rows["retired"] != 0
     else:
         keep = _resolve_batches(rows, entries, groups, version < (2, 4))
         if backend not in _OWN_RECORDER:  # the hook retires a call at once if the backend will not report its end
-            kept["unknown"] = (rows["retired"] != 0) & (rows["finished"] == 0)
+            kept["unknown"] = (rows["retired"] != 0) & ~rows["finished"]
         elif not rows["retired"].any():
             kept["unknown"] = _resolve_active_only(rows, entries, groups)
     for name in ("site", "seq", "finished", "time_ns"):
         kept[name] = rows[name]
-    return kept[keep]
+    return kept.compress(keep)  # ten times as fast as `kept[keep]`, which copies field by field
 
 
-def _resolve_batches(rows: Table, entries: list[DumpEntry], groups: Table, drifts: bool) -> Table:
+def _resolve_batches(rows: Columns, entries: list[DumpEntry], groups: Table, drifts: bool) -> Table:
     """A batch's entries stay `scheduled` for ever, and the `coalesced` one after them has their state.
 
     Returns which rows are calls: a batch's messages, or else its `coalesced` entry.
     """
     is_p2p = np.array([entry.is_p2p for entry in entries] or [False])[rows["site"]]
     closes = np.array([entry.op == COALESCED for entry in entries] or [False])[rows["site"]]
-    keep = np.ones(len(rows), bool)
+    keep = np.ones(len(groups), bool)
     drifting = set()
     if closes.any():
         batch = list(zip(groups.tolist(), is_p2p.tolist(), rows["seq"].tolist(), rows["p2p_seq"].tolist(), strict=True))
-        stops = (closes | (rows["finished"] != 0)).tolist()
+        stops = (closes | rows["finished"]).tolist()
         for end in np.flatnonzero(closes).tolist():
             start = end
             is_batch = end > 0 and _belongs(batch[end - 1], batch[end], drifts)
@@ -200,7 +211,7 @@ def _resolve_batches(rows: Table, entries: list[DumpEntry], groups: Table, drift
             else:
                 keep[start:end] = False
     # Up to format 2.3 a batch of messages also takes a collective's number, so healthy ranks drift apart.
-    rows["seq"][is_p2p | np.isin(groups, list(drifting))] = 0
+    rows["seq"][is_p2p | np.isin(groups, list(drifting)) if drifting else is_p2p] = 0
     return keep
 
 
@@ -209,23 +220,25 @@ def _belongs(member: tuple[str, bool, int, int], closing: tuple[str, bool, int, 
     return member[0] == closing[0] and (member[2] == closing[2] or (drifts and member[1]))
 
 
-def _resolve_active_only(rows: Table, entries: list[DumpEntry], groups: Table) -> Table:
+def _resolve_active_only(rows: Columns, entries: list[DumpEntry], groups: Table) -> Table:
     """A dump of active entries keeps a finished batch's messages, but not the `coalesced` entry that says so.
 
     Returns which rows are unknown: messages that may be a finished batch of one, or else an unfinished plain call.
     """
-    unknown = np.zeros(len(rows), bool)
+    unknown = np.zeros(len(groups), bool)
     records = set(rows["record"].tolist())
-    none_left_out = records == set(range(len(rows)))
+    none_left_out = records == set(range(len(groups)))
     runs: dict[tuple[str, int], list[int]] = {}
-    for place, (site, number) in enumerate(rows[["site", "p2p_seq"]].tolist()):
+    for place, (site, number) in enumerate(zip(rows["site"].tolist(), rows["p2p_seq"].tolist(), strict=True)):
         if entries[site].is_p2p and number > 0:  # the messages of a batch share one
             runs.setdefault((groups[place], number), []).append(place)
     for places in runs.values():
-        last = rows[places[-1]]
-        if last["finished"] or int(last["record"]) + 1 in records:  # that is where a `coalesced` entry would be
+        last = places[-1]
+        if (
+            rows["finished"][last] or int(rows["record"][last]) + 1 in records
+        ):  # that is where a `coalesced` entry would be
             continue
-        stack = entries[last["site"]].stack
+        stack = entries[rows["site"][last]].stack
         if len(places) > 1 or (stack and stack.passes("distributed_c10d.py", "batch_isend_irecv")):
             rows["finished"][places] = True
         elif stack is None and not none_left_out:

@@ -109,7 +109,7 @@ def _tracks(dump: Dump, store: str, members: GroupRanks) -> Iterator[Track]:
     """Collectives only: nothing in a dump numbers a message in the same way on both of its ranks."""
     numbers = _numbers(dump)
     comparable = np.array([entry.group in numbers and not entry.is_p2p for entry in dump.entries] or [False])
-    rows = dump.rows[comparable[dump.rows["site"]] & (dump.rows["seq"] > 0)]
+    rows = dump.rows.compress(comparable.take(dump.rows["site"]) & (dump.rows["seq"] > 0))
     if not len(rows):
         return
     sites = tuple(
@@ -120,11 +120,13 @@ def _tracks(dump: Dump, store: str, members: GroupRanks) -> Iterator[Track]:
     )
     calls = np.zeros(len(rows), CALL)
     calls["id"], calls["site"], calls["index"] = 3 * np.arange(1, len(rows) + 1), rows["site"], rows["seq"]
-    marks = np.zeros((len(rows), 2), MARK)
-    marks["call"], marks["stack"] = calls["id"][:, None], -1
-    marks["id"], marks["kind"] = calls["id"][:, None] + (1, 2), (Mark.RETURNED, Mark.COMPLETED)
     stated = np.stack([rows["finished"] | (dump.backend != "gloo"), rows["finished"]], axis=1)
-    yield Track(f"{store} {dump.file}", sites, calls, marks[stated], after_loss=dump.wrapped)
+    places = np.flatnonzero(stated)  # two for each call: it has returned, it has completed
+    call, completed = calls["id"].take(places >> 1), places & 1
+    marks = np.zeros(len(places), MARK)
+    marks["id"], marks["call"], marks["stack"] = call + 1 + completed, call, -1
+    marks["kind"] = np.where(completed, Mark.COMPLETED, Mark.RETURNED)
+    yield Track(f"{store} {dump.file}", sites, calls, marks, after_loss=dump.wrapped)
 
 
 def _counts(dump: Dump, mixed: set[str], hooked: bool) -> dict[str, int]:
@@ -135,17 +137,17 @@ def _counts(dump: Dump, mixed: set[str], hooked: bool) -> dict[str, int]:
 def _summary(dump: Dump, store: str, members: GroupRanks, counts: dict[str, int]) -> DumpSummary:
     rows = dump.rows
     oldest = np.flatnonzero(~rows["finished"] & ~rows["unknown"])[:_PENDING]
-    wanted = np.union1d(oldest, np.arange(max(0, len(rows) - _RECENT), len(rows)))
+    wanted = sorted({*oldest.tolist(), *range(max(0, len(rows) - _RECENT), len(rows))})
     calls = []
-    for site, seq, done, unknown, time_ns in rows[wanted.astype(int)].tolist():
+    for site, seq, done, unknown, time_ns in rows.take(wanted).tolist():
         e, finished = dump.entries[site], None if unknown else done
         arguments = e.peer, e.inputs, e.outputs, e.dtype
         calls.append(DumpedCall(e.group, e.op, seq or None, *arguments, e.stack, finished, time_ns or None))
     used = {entry.group for entry in dump.entries}
-    of_row = np.array([entry.group for entry in dump.entries] or [""])[rows["site"]]
+    of_row = np.array([entry.group for entry in dump.entries] or [""]).take(rows["site"])
     groups = []
     for name in sorted(used | dump.members.keys() | {"0"}):
-        own = rows[(of_row == name) & (rows["seq"] > 0)] if name in used else rows[:0]
+        own = rows.compress((of_row == name) & (rows["seq"] > 0)) if name in used else rows[:0]
         pending = own["seq"][~own["finished"]]
         never_used = dump.whole and not dump.wrapped and name not in used
         reached = int(own["seq"].max(initial=0)) if len(own) or never_used else None

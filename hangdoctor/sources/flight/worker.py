@@ -15,12 +15,13 @@ import signal
 import struct
 import sys
 from array import array
+from itertools import starmap
 from operator import itemgetter
 from typing import Any
 
 LENGTH = struct.Struct("<Q")
-COLUMNS = ("record", "site", "seq", "p2p_seq", "op_id", "finished", "retired", "time_ns")
-_COPIED = {
+# The numbers of an entry that are passed on as they are, by our name for each.
+COPIED = {
     "record": "record_id",
     "seq": "collective_seq_id",
     "p2p_seq": "p2p_seq_id",
@@ -28,8 +29,10 @@ _COPIED = {
     "retired": "retired",
     "time_ns": "time_created_ns",
 }
+_NUMBERS, _PACKED = itemgetter(*COPIED.values()), struct.Struct(f"{len(COPIED)}q")
 _BASE_BYTES, _BYTES_PER_BYTE = 192 << 20, 40
 _BASE_S, _BYTES_PER_S = 5, 2 << 20
+_RESERVED_BYTES = 6 << 20  # enough for a dump of 2,000 entries, which is torch's default
 _MOST_FRAMES = 200
 _MOST_TENSORS = 4096
 _CALL = itemgetter("process_group", "profiling_name", "input_sizes", "output_sizes", "input_dtypes", "pg_id")
@@ -81,12 +84,13 @@ def _entries(entries: list[dict[str, Any]]) -> dict[str, Any]:
         for position, entry in enumerate(entries)
     ]
     sites, stacks, numbers = _sites(entries)
-    columns = {name: list(map(itemgetter(key), entries)) for name, key in _COPIED.items()}
-    columns.update(site=numbers, finished=[entry["state"] == "completed" for entry in entries])
-    rows = array("q", [0]) * (len(COLUMNS) * len(entries))
-    for place, name in enumerate(COLUMNS):
-        rows[place :: len(COLUMNS)] = array("q", columns[name])
-    return {"sites": sites, "stacks": stacks, "rows": rows.tobytes()}
+    return {
+        "sites": sites,
+        "stacks": stacks,
+        "copied": b"".join(starmap(_PACKED.pack, map(_NUMBERS, entries))),
+        "site": struct.pack(f"{len(numbers)}i", *numbers),
+        "finished": bytes([entry["state"] == "completed" for entry in entries]),
+    }
 
 
 def _sites(entries: list[dict[str, Any]]) -> tuple[list[Any], list[Any], list[int]]:
@@ -163,7 +167,16 @@ def _answer(data: bytes) -> bytes:
         return marshal.dumps("it is cut short" if cut else _text(f"{type(error).__name__}: {error}")[:200])
 
 
+def _reserve_memory() -> list[bytes]:
+    """Python hands a block of memory back as soon as it is empty, so each dump would fault the same pages in again.
+
+    One small object that stays in each block prevents that, for as long as the result is kept.
+    """
+    return [bytes(400) for _ in range(_RESERVED_BYTES // 400)][::250]
+
+
 def serve() -> None:
+    _reserved = _reserve_memory()
     gc.disable()  # unpickling takes half the time; the rare cycle is collected below
     gc.freeze()
     requests, answers = sys.stdin.buffer, sys.stdout.buffer
