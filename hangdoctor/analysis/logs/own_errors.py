@@ -101,16 +101,19 @@ def of_launchers(context: LogContext) -> list[PrintedException]:
     """Those that ended a launcher for a reason of its own, such as a wrong option."""
     uncaught = (error for error in context.events_of(PrintedException) if error.outermost and not error.ignored)
     own = (error for error in uncaught if origin(error) is Origin.OWN and not exceptions.is_of_a_child(error.type))
-    return [error for error in own if error.stack and any(map(error.stack.passes, _LAUNCHERS))]
+    return [error for error in own if _is_of_a_launcher(error)]
 
 
 def _is_cut(context: LogContext, error: PrintedException) -> bool:
     return is_near_the_end(context, error, 0) and _may_be_cut(error)
 
 
+def _is_of_a_launcher(error: PrintedException) -> bool:
+    return error.stack is not None and any(frame.file.endswith(_LAUNCHERS) for frame in error.stack.frames)
+
+
 def _is_of_a_worker(error: PrintedException) -> bool:
-    by_launcher = error.stack and any(map(error.stack.passes, _LAUNCHERS))
-    return not (error.ignored or error.thread_name or by_launcher)
+    return not (error.ignored or error.thread_name or _is_of_a_launcher(error))
 
 
 def _is_fatal(context: LogContext, error: PrintedException) -> bool:

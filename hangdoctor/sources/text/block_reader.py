@@ -9,13 +9,15 @@ from __future__ import annotations
 import re
 from functools import lru_cache
 
-from hangdoctor.sources.text import patterns, tracebacks, watchdog
+from hangdoctor.sources.text import patterns, tracebacks
 from hangdoctor.sources.text.forms import Form, KnownForms
 from hangdoctor.sources.text.line_reader import LineReader, is_plain
 from hangdoctor.sources.text.lines import Line, LinePrefix, split_prefix
+from hangdoctor.sources.text.tracebacks import Part
 
-# Over the letters of `tracebacks.Part`: a header, frames with their source lines, and an exception.
-_UNBROKEN = re.compile("H(?:FS{0,8}){1,200}E")
+# In the letters of `tracebacks.Part`: a header, and frames with their source lines. The last source lines count only
+# before an exception, since any other line may continue them as a message.
+_UNBROKEN = re.compile("HF(?:S{0,8}F){0,200}(?:S{1,8}(?=E))?")
 _LONGEST_TRACEBACK = 32_000  # characters
 _MOST_PREFIXES = 16_384
 
@@ -27,41 +29,39 @@ class BlockReader:
         self._prefixes: dict[str, LinePrefix] = {}
 
     def feed(self, lines: list[tuple[int, str]]) -> None:
-        texts = [text for _, text in lines]
-        forms = self._forms.of(texts)
+        forms = self._forms.of([text for _, text in lines])
         done = 0
-        for found in _UNBROKEN.finditer("".join([form.letter for form in forms])):
+        for found in _UNBROKEN.finditer("".join([form.part for form in forms])):
             start, stop = found.span()
-            if done < start:
-                self._singly(lines[done:start], forms[done:start])
-            first, last = lines[start][0], lines[stop - 1][0]
-            done = stop if self._at_once(first, last, texts[start:stop], forms[start:stop]) else start
-        self._singly(lines[done:], forms[done:])
+            self._singly(lines, forms, done, start)
+            done = stop if self._at_once(lines, forms, start, stop) else start
+        self._singly(lines, forms, done, len(lines))
 
-    def _singly(self, lines: list[tuple[int, str]], forms: list[Form]) -> None:
+    def _singly(self, lines: list[tuple[int, str]], forms: list[Form], start: int, stop: int) -> None:
         reader = self._reader
-        for (number, text), form in zip(lines, forms, strict=True):
+        for index in range(start, stop):
+            (number, text), form = lines[index], forms[index]
             if not (form.plain and reader.takes_shortcuts):
                 reader.feed([(number, text)])
             elif body := text[form.body]:
                 reader.feed_plain(Line(number, self._prefix(text, form), body), text, form)
 
-    def _at_once(self, first: int, last: int, texts: list[str], forms: list[Form]) -> bool:
-        """Reads the traceback between those line numbers, unless its lines must be read singly."""
-        reader = self._reader
-        if not reader.takes_shortcuts or last - first != len(texts) - 1 or sum(map(len, texts)) > _LONGEST_TRACEBACK:
+    def _at_once(self, lines: list[tuple[int, str]], forms: list[Form], start: int, stop: int) -> bool:
+        """Reads a header and its frames, unless they must be read singly."""
+        reader, (first, header), last = self._reader, lines[start], lines[stop - 1][0]
+        if not reader.takes_shortcuts or last - first != stop - 1 - start:
             return False
-        writer, needs_date, bodies = texts[0][forms[0].naming], reader.needs_date, []
-        for text, form in zip(texts, forms, strict=True):
+        writer, needs_date, bodies = header[forms[start].naming], reader.needs_date, []
+        for index in range(start, stop + (forms[stop - 1].part is Part.SOURCE)):  # with the exception after that
+            text, form = lines[index][1], forms[index]
             if text[form.naming] != writer or (needs_date and form.dated):
                 return False
             bodies.append(text[form.body])
-        inside = _inside(tuple(bodies[1:-1]))
-        if inside is None:
-            return False
-        prefix = self._prefix(texts[0], forms[0])
-        reader.feed_traceback(first, inside, Line(last, prefix, bodies[-1]), texts[-1], forms[-1])
-        return True
+        inner = tuple(bodies[1 : stop - start])
+        inside = _inside(inner) if sum(map(len, inner)) <= _LONGEST_TRACEBACK else None
+        if inside is not None:
+            reader.feed_frames(first, last, self._prefix(header, forms[start]), inside)
+        return inside is not None
 
     def _prefix(self, text: str, form: Form) -> LinePrefix:
         naming = text[form.naming]
@@ -75,5 +75,4 @@ class BlockReader:
 @lru_cache(maxsize=1024)
 def _inside(bodies: tuple[str, ...]) -> tracebacks.Inside | None:
     """None if the source lines may quote a known message."""
-    squeezed = "".join("".join(bodies).split())
-    return None if patterns.cued(squeezed) or watchdog.looks_like_timeout(squeezed) else tracebacks.read_inside(bodies)
+    return None if patterns.may_be_known("".join(bodies)) else tracebacks.read_inside(bodies)

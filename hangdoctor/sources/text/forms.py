@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from hangdoctor.sources.text import error_lines, job_output, outside, tracebacks
+from hangdoctor.sources.text import error_lines, job_output, outside, patterns, tracebacks
 from hangdoctor.sources.text.job_output import Bearing
 from hangdoctor.sources.text.lines import forms_of, lone_body, naming_span
 from hangdoctor.sources.text.tracebacks import Part
@@ -26,10 +26,13 @@ class Form:
     bearing: Bearing
     dated: bool  # it may hold a date and a time
     may_give_reason: bool  # of a failure, without being an exception
-    letter: str  # of its `Part` in a traceback
+    may_be_known: bool  # as a message of its own
+    part: Part
 
 
-NOT_PLAIN = Form(False, slice(0), slice(0), Bearing.NONE, dated=True, may_give_reason=True, letter=Part.OTHER.value)
+NOT_PLAIN = Form(
+    False, slice(0), slice(0), Bearing.NONE, dated=True, may_give_reason=True, may_be_known=True, part=Part.OTHER
+)
 
 
 class KnownForms(dict[bytes, Form]):
@@ -63,4 +66,5 @@ class KnownForms(dict[bytes, Form]):
         part = tracebacks.part_of(body)
         if bearing is Bearing.OUTPUT or (part is Part.SOURCE and may_give_reason):
             part = Part.OTHER  # it says more than its part in the traceback
-        return Form(True, naming_span(text), place, bearing, job_output.may_be_dated(text), may_give_reason, part.value)
+        dated, may_be_known = job_output.may_be_dated(text), patterns.may_be_known(body)
+        return Form(True, naming_span(text), place, bearing, dated, may_give_reason, may_be_known, part)

@@ -23,8 +23,9 @@ from hangdoctor.sources.text import (
 )
 from hangdoctor.sources.text.events import EventCollector
 from hangdoctor.sources.text.forms import NOT_PLAIN, Form
-from hangdoctor.sources.text.lines import C10_HEADER, EXCEPTION, NCCL_HEADER, NO_PREFIX, Line, split_line
+from hangdoctor.sources.text.lines import C10_HEADER, EXCEPTION, NCCL_HEADER, NO_PREFIX, Line, LinePrefix, split_line
 from hangdoctor.sources.text.message import LogMessage
+from hangdoctor.sources.text.tracebacks import Part
 
 _ROOT_CAUSE = "Root Cause (first"
 _MESSAGE_LINES = 24
@@ -71,6 +72,7 @@ class LineReader:
         self._output = job_output.JobOutputReader(events)
         self._message_lines: list[Line] = []
         self._message_raw = ""  # its first line, with the prefixes
+        self._message_may_be_known = False
         self._raised: tuple[tuple[str, str], tracebacks.Traceback] | None = None
         self._summarised: Line | None = None  # the line of torchrun's summary that names a rank
         self._quoting = False  # that rank's traceback follows
@@ -91,20 +93,25 @@ class LineReader:
         if line.prefix.rank is not None:
             self.ranks.add(line.prefix.rank)
         self._output.feed_plain(line, raw, form.bearing, form.dated)
-        self._traceback_or_message(line, raw, form)
+        if form.part is Part.EXCEPTION:
+            self._message_line(line, raw, form)
+        else:
+            self._traceback_or_message(line, raw, form)
 
-    def feed_traceback(self, first: int, inside: tracebacks.Inside, exception: Line, raw: str, form: Form) -> None:
-        """A shortcut for a traceback of plain lines, whose header is line `first`. The rest describes its last line."""
-        if exception.prefix.rank is not None:
-            self.ranks.add(exception.prefix.rank)
-        self._output.feed_traceback(first, exception.number)
+    def feed_frames(self, first: int, last: int, prefix: LinePrefix, inside: tracebacks.Inside) -> None:
+        """A shortcut for a traceback's header and the plain lines after it, which have those numbers.
+
+        If they end in a source line, the exception must be fed next.
+        """
+        if prefix.rank is not None:
+            self.ranks.add(prefix.rank)
+        self._output.feed_traceback(first, last)
         self._end_message()
-        self._tracebacks.feed_unbroken(first, exception.prefix, inside)
-        self._message_line(exception, raw, form)
+        self._tracebacks.feed_frames(first, last, prefix, inside)
 
     @property
     def needs_date(self) -> bool:
-        """No line has told when the run began, so a dated one must not go to `feed_traceback`."""
+        """No line has told when the run began, so a dated one must not go to `feed_frames`."""
         return not self._output.has_begun
 
     def _line(self, line: Line, raw: str) -> None:
@@ -143,7 +150,8 @@ class LineReader:
             self._damaged(line, "frame")
         continues = self._continues(line)
         is_reason = continues and self._message_lines[-1].body.endswith("Last error:")
-        raised = None if is_reason and line.body.startswith("Error") else self._tracebacks.raised(line)
+        cannot_raise = form.part is Part.SOURCE or (is_reason and line.body.startswith("Error"))
+        raised = None if cannot_raise else self._tracebacks.raised(line)
         if raised or not continues:
             self._end_message()
         if raised:
@@ -157,6 +165,7 @@ class LineReader:
             self.events.add(KnownMessage, line, message_kind=MessageKind.WORLD_SIZE, values=(size[1],))
         if not self._message_lines:
             self._message_raw = raw
+        self._message_may_be_known = form.may_be_known or bool(self._message_lines)  # a cue may span two lines
         self._message_lines.append(line)
 
     def _damaged(self, line: Line, what: str) -> None:
@@ -182,12 +191,21 @@ class LineReader:
         return same_writer and not _NEW_MESSAGE.match(line.body)
 
     def _end_message(self) -> None:
-        if not self._message_lines:
+        lines, raised = self._message_lines, self._raised
+        if not lines:
             return
-        message, raised = LogMessage(self._message_lines, self.events, self._message_raw), self._raised
         self._message_lines, self._raised = [], None
+        if not (raised or self._message_may_be_known):
+            return
+        message = LogMessage(lines, self.events, self._message_raw)
         if raised:
             message.stack = raised[1].stack
+        known = self._message_may_be_known and self._read_patterns(message)
+        if raised:
+            tracebacks.add_exception(message, *raised, known=known)
+
+    def _read_patterns(self, message: LogMessage) -> bool:
+        """Whether any has matched."""
         known = False
         for pattern in patterns.cued(message.squeezed):
             for match in pattern.matches(message):
@@ -195,8 +213,7 @@ class LineReader:
                 known = True
         if not known and watchdog.looks_like_timeout(message.squeezed):
             self._damaged(message.lines[0], "timeout")
-        if raised:
-            tracebacks.add_exception(message, *raised, known=known)
+        return known
 
     def finish(self) -> None:
         self._end_message()

@@ -23,3 +23,9 @@ def cued(squeezed: str) -> list[Pattern]:
 def _cued_by_form(form: bytes) -> tuple[Pattern, ...]:
     text = form.decode()
     return tuple([pattern for cue, pattern in _CUE_FORMS if cue in text])
+
+
+def may_be_known(text: str) -> bool:
+    """Whether a text of this form can hold a known message, or a damaged one."""
+    squeezed = form_of("".join(text.split())).decode()
+    return any(cue in squeezed for cue, _ in _CUE_FORMS) or watchdog.looks_like_timeout(squeezed)

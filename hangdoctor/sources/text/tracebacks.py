@@ -67,7 +67,7 @@ _LOST_ITS_END_LINES = 100  # before a header; tracebacks that are printed into e
 _LONGEST_REMEMBERED = 1000  # of a frame's line
 
 
-class Part(Enum):
+class Part(str, Enum):
     """What a line would be in a traceback that has nothing unusual about it."""
 
     HEADER = "H"
@@ -117,7 +117,7 @@ class Traceback:
 
 
 class Inside(NamedTuple):
-    """What stands between a traceback's header and its exception."""
+    """What stands between a traceback's header and its exception. `source` follows the last frame."""
 
     frames: tuple[Frame, ...]
     source: str | None
@@ -163,11 +163,11 @@ class Tracebacks:
             return False
         return True
 
-    def feed_unbroken(self, number: int, prefix: LinePrefix, inside: Inside) -> None:
-        """Takes a header, at that line, and all up to the exception. That must come next."""
-        traceback = self._begin(number, prefix)
+    def feed_frames(self, first: int, last: int, prefix: LinePrefix, inside: Inside) -> None:
+        """Does what `feed` does, for a header and the lines after it, which have those numbers."""
+        traceback = self._begin(first, prefix)
         traceback.extend(inside.frames)
-        traceback.source, traceback.after_frame = inside.source, False
+        traceback.number, traceback.source, traceback.after_frame = last, inside.source, inside.source is None
 
     def forget(self, prefix: LinePrefix) -> None:
         """A traceback that never came to its end would otherwise be mixed into those of the next run."""

@@ -84,10 +84,10 @@ def assert_same(monkeypatch):
 
 def test_a_traceback_that_repeats_with_other_numbers_is_read_in_one_step(monkeypatch):
     taken = []
-    monkeypatch.setattr(LineReader, "feed_traceback", lambda self, first, inside, line, *_: taken.append(line))
+    monkeypatch.setattr(LineReader, "feed_frames", lambda self, first, last, *rest: taken.append(rest))
     log = [logs.traceback(rank, f"OSError: no shard {rank + 10}", line=30 + rank) for rank in range(4)]
     read_text("job.log", [logs.text(log).encode()])
-    assert [(line.prefix.rank, line.body) for line in taken] == [(n, f"OSError: no shard 1{n}") for n in (1, 2, 3)]
+    assert [(prefix.rank, inside.frames[-1].line) for prefix, inside in taken] == [(1, 31), (2, 32), (3, 33)]
 
 
 @pytest.mark.parametrize("intruder", INTRUDERS)
