@@ -7,7 +7,9 @@ traceback that one process has printed without a break is read in one step, with
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 from hangdoctor.sources.text import patterns, tracebacks
 from hangdoctor.sources.text.forms import Form, KnownForms
@@ -22,45 +24,53 @@ _LONGEST_TRACEBACK = 32_000  # characters
 _MOST_PREFIXES = 16_384
 
 
+class _Block(NamedTuple):
+    numbers: Sequence[int]
+    texts: list[str]
+    forms: list[Form]
+
+
 class BlockReader:
     def __init__(self, reader: LineReader) -> None:
         self._reader = reader
         self._forms = KnownForms(is_plain)
         self._prefixes: dict[str, LinePrefix] = {}
 
-    def feed(self, lines: list[tuple[int, str]]) -> None:
-        forms = self._forms.of([text for _, text in lines])
-        done = 0
+    def feed(self, numbers: Sequence[int], texts: list[str]) -> None:
+        forms = self._forms.of(texts)
+        block, done = _Block(numbers, texts, forms), 0
         for found in _UNBROKEN.finditer("".join([form.part for form in forms])):
             start, stop = found.span()
-            self._singly(lines, forms, done, start)
-            done = stop if self._at_once(lines, forms, start, stop) else start
-        self._singly(lines, forms, done, len(lines))
+            self._singly(block, done, start)
+            done = stop if self._at_once(block, start, stop) else start
+        self._singly(block, done, len(texts))
 
-    def _singly(self, lines: list[tuple[int, str]], forms: list[Form], start: int, stop: int) -> None:
-        reader = self._reader
+    def _singly(self, block: _Block, start: int, stop: int) -> None:
+        reader, (numbers, texts, forms) = self._reader, block
         for index in range(start, stop):
-            (number, text), form = lines[index], forms[index]
+            number, text, form = numbers[index], texts[index], forms[index]
             if not (form.plain and reader.takes_shortcuts):
                 reader.feed([(number, text)])
             elif body := text[form.body]:
                 reader.feed_plain(Line(number, self._prefix(text, form), body), text, form)
 
-    def _at_once(self, lines: list[tuple[int, str]], forms: list[Form], start: int, stop: int) -> bool:
+    def _at_once(self, block: _Block, start: int, stop: int) -> bool:
         """Reads a header and its frames, unless they must be read singly."""
-        reader, (first, header), last = self._reader, lines[start], lines[stop - 1][0]
+        reader, (numbers, texts, forms) = self._reader, block
+        first, last = numbers[start], numbers[stop - 1]
         if not reader.takes_shortcuts or last - first != stop - 1 - start:
             return False
-        writer, needs_date, bodies = header[forms[start].naming], reader.needs_date, []
-        for index in range(start, stop + (forms[stop - 1].part is Part.SOURCE)):  # with the exception after that
-            text, form = lines[index][1], forms[index]
+        writer, needs_date, bodies = texts[start][forms[start].naming], reader.needs_date, []
+        checked = stop + 1 if forms[stop - 1].part is Part.SOURCE else stop  # the exception must be this writer's too
+        for index in range(start, checked):
+            text, form = texts[index], forms[index]
             if text[form.naming] != writer or (needs_date and form.dated):
                 return False
             bodies.append(text[form.body])
         inner = tuple(bodies[1 : stop - start])
-        inside = _inside(inner) if sum(map(len, inner)) <= _LONGEST_TRACEBACK else None
+        inside = _inside(inner) if len("".join(inner)) <= _LONGEST_TRACEBACK else None
         if inside is not None:
-            reader.feed_frames(first, last, self._prefix(header, forms[start]), inside)
+            reader.feed_frames(first, last, self._prefix(texts[start], forms[start]), inside)
         return inside is not None
 
     def _prefix(self, text: str, form: Form) -> LinePrefix:

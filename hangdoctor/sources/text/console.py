@@ -57,8 +57,12 @@ def read_text(name: str, chunks: Iterable[bytes], room: int = limits.LOG_EVENTS)
         lines = zip(numbers, texts, strict=True)
         if nccl.has_calls(texts):  # one at a time, since a line that is read tells which later ones can be skipped
             reader.feed(unwrapper.feed(node.without_own(reader.nccl.without_calls(lines))))
-        else:
-            blocks.feed(list(unwrapper.feed(lines if node.passes_over(texts) else node.without_own(lines))))
+            continue
+        all_the_jobs = node.passes_over(texts)
+        if unwrapper.is_active or not all_the_jobs:
+            left = list(unwrapper.feed(lines if all_the_jobs else node.without_own(lines)))
+            numbers, texts = [number for number, _ in left], [text for _, text in left]
+        blocks.feed(numbers, texts)
     reader.feed(unwrapper.flush())
     reader.finish()
     read = TextRead(

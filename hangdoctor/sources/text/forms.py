@@ -43,7 +43,7 @@ class KnownForms(dict[bytes, Form]):
         self._seen: set[int] = set()
 
     def of(self, texts: list[str]) -> list[Form]:
-        return list(map(self.__getitem__, forms_of(texts)))
+        return list(map(self.__getitem__, forms_of(texts, _LONGEST + 1)))
 
     def __missing__(self, form: bytes) -> Form:
         if len(self._seen) >= _MOST_FORMS:

@@ -7,7 +7,7 @@ in `KernelLog._message`, with a cue in `CUES` and a word in `_MARKS`.
 from __future__ import annotations
 
 import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any
@@ -90,10 +90,10 @@ class KernelLog:
 
     def passes_over(self, texts: list[str]) -> bool:
         """If none of the lines can be the node's, counts them as read. That is much faster than `without_own`."""
-        texts = [text[:_LONGEST_LINE].rstrip() for text in texts]
-        if self._queries.is_open or any(map(_heeds, set(forms_of(texts)))):
+        forms = Counter(forms_of(texts, _LONGEST_LINE))
+        if self._queries.is_open or any(map(_heeds, forms)):
             return False
-        self._lines += len(texts) - texts.count("")
+        self._lines += sum(count for form, count in forms.items() if form.decode().strip())
         return True
 
     def events(self) -> list[HardwareEvent]:
@@ -184,7 +184,7 @@ class KernelLog:
 
 @lru_cache(maxsize=4096)
 def _heeds(form: bytes) -> bool:
-    text = form.decode()
+    text = form.decode().rstrip()
     return bool(kernel_stamps.START.match(text) or _MARKS.search(text)) or nvidia_smi.heeds(text)
 
 

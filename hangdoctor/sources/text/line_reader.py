@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable
 
 from hangdoctor.model.log_events import KnownMessage, MessageKind
+from hangdoctor.model.stacks import Stack
 from hangdoctor.sources.text import (
     error_lines,
     job_output,
@@ -195,17 +196,13 @@ class LineReader:
         if not lines:
             return
         self._message_lines, self._raised = [], None
-        if not (raised or self._message_may_be_known):
-            return
-        message = LogMessage(lines, self.events, self._message_raw)
+        known = self._message_may_be_known and self._read_patterns(lines, raised[1].stack if raised else None)
         if raised:
-            message.stack = raised[1].stack
-        known = self._message_may_be_known and self._read_patterns(message)
-        if raised:
-            tracebacks.add_exception(message, *raised, known=known)
+            tracebacks.add_exception(self.events, lines, *raised, known=known)
 
-    def _read_patterns(self, message: LogMessage) -> bool:
+    def _read_patterns(self, lines: list[Line], stack: Stack | None) -> bool:
         """Whether any has matched."""
+        message = LogMessage(lines, self.events, self._message_raw, stack)
         known = False
         for pattern in patterns.cued(message.squeezed):
             for match in pattern.matches(message):

@@ -88,9 +88,18 @@ class Unwrapper:
             full = islice((text for text in texts if len(text) == width), 64)
             self._full.update(text.translate(_NO_DIGITS) for text in full)
 
+    @property
+    def is_active(self) -> bool:
+        """Whether `feed` may give other lines than it gets."""
+        return bool(self._held) or self._is_wrapped
+
+    @property
+    def _is_wrapped(self) -> bool:
+        return _NARROWEST <= self._width <= _WIDEST and len(self._full) >= 2
+
     def feed(self, lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str]]:
         held, width = self._held, self._width
-        if not _NARROWEST <= width <= _WIDEST or len(self._full) < 2:
+        if not self._is_wrapped:
             yield from self.flush()
             yield from lines
             return
@@ -135,7 +144,10 @@ def form_of(text: str) -> bytes:
     return text.encode(errors="replace").translate(_ZEROS)
 
 
-def forms_of(texts: list[str]) -> list[bytes]:
+def forms_of(texts: list[str], longest: int) -> list[bytes]:
+    """Those of each line's first `longest` characters."""
+    if max(map(len, texts), default=0) > longest:
+        texts = [text[:longest] for text in texts]
     return form_of("\n".join(texts)).split(b"\n") if texts else []
 
 

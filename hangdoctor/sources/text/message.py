@@ -26,11 +26,11 @@ _MOST_MATCHES = 64
 
 
 class LogMessage:
-    def __init__(self, lines: list[Line], events: EventCollector, raw: str = "") -> None:
+    def __init__(self, lines: list[Line], events: EventCollector, raw: str, stack: Stack | None) -> None:
         self.lines = lines
         self._raw = raw  # the first line, with its prefixes
         self.events = events
-        self.stack: Stack | None = None
+        self.stack = stack  # of the traceback that it ends
         self._pieces = ["".join(line.body.split()) for line in lines]
         self.squeezed = "".join(self._pieces)
 

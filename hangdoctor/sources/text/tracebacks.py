@@ -17,9 +17,8 @@ from typing import NamedTuple
 from hangdoctor.model.log_events import PrintedException
 from hangdoctor.model.stacks import Frame, Stack
 from hangdoctor.sources.limits import FRAMES
-from hangdoctor.sources.text.events import MESSAGE_CHARS, QUOTED_CHARS, frame
+from hangdoctor.sources.text.events import MESSAGE_CHARS, QUOTED_CHARS, EventCollector, frame
 from hangdoctor.sources.text.lines import EXCEPTION, Line, LinePrefix
-from hangdoctor.sources.text.message import LogMessage
 
 CUES = (
     '.py", line ',
@@ -232,35 +231,38 @@ def _is_top(frame: Frame) -> bool:
     return frame.function in _PROGRAM_TOPS or in_record_decorator
 
 
-def _continuation(message: LogMessage, told: str) -> str:
-    first, *later = message.lines
-    if not later or first.prefix.rank is None:
+def _continuation(message: list[Line], told: str) -> str:
+    first, *later = message
+    if first.prefix.rank is None:
         return ""
     own = takewhile(lambda line: line.prefix == first.prefix and not _STOCK_PHRASE.match(line.body), later)
     lines = [line.body.strip() for line in own if line.body.strip() not in told]
     return " ".join(lines)[:MESSAGE_CHARS]
 
 
-def add_exception(message: LogMessage, raised: tuple[str, str], traceback: Traceback, known: bool) -> None:
-    kind, text = raised
-    later = [line.body.strip() for line in message.lines[1:]]
+def add_exception(
+    events: EventCollector, lines: list[Line], raised: tuple[str, str], traceback: Traceback, known: bool
+) -> None:
+    """`lines` are those of its message."""
+    (kind, text), first = raised, lines[0]
+    later = [line.body.strip() for line in lines[1:]]
     if "Tried to allocate" in text and "by PyTorch" not in text:  # the figures may be wrapped
         text = " ".join([text, *later])
-    elif later and message.lines[0].body.endswith(":"):
+    elif later and first.body.endswith(":"):
         text = f"{text} {later[0]}".lstrip()
     reason = _NCCLS_REASON.search("\n".join([raised[1], *later]) if later else raised[1])
     has_start = traceback.depth or kind in _WITHOUT_HEADER
     is_top = _is_top(traceback.frames[0]) if traceback.frames and has_start else None
-    message.events.add(
+    events.add(
         PrintedException,
-        message.lines[0],
+        first,
         type=kind,
         message=text[:MESSAGE_CHARS],
         reason=reason[1][:MESSAGE_CHARS] if reason else None,
-        continuation=_continuation(message, text),
-        stack=message.stack,
+        continuation=_continuation(lines, text) if later else "",
+        stack=traceback.stack,
         source=None if traceback.interleaved else traceback.source,
-        rank=message.lines[0].prefix.rank if traceback.of_rank is None else traceback.of_rank,
+        rank=first.prefix.rank if traceback.of_rank is None else traceback.of_rank,
         outermost=traceback.fatal or (is_top if traceback.of_rank is None else None),
         thread_name=traceback.thread_name,
         ignored=traceback.ignored,
