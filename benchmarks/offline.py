@@ -39,12 +39,17 @@ def groups(folder, pairs):
         seconds[which].append(wall_s)
     disk = {which: sum(path.stat().st_size for path in run.logs.glob("*/*")) / 1e6 for which, run in runs.items()}
     times = spread([every / own for every, own in zip(seconds["every"], seconds["own"], strict=True)], "x")
-    return "; ".join(f"{which} {spread(seconds[which], ' s')}, {disk[which]:.0f} MB" for which in runs) + f"; every / own {times}"
+    return (
+        "; ".join(f"{which} {spread(seconds[which], ' s')}, {disk[which]:.0f} MB" for which in runs)
+        + f"; every / own {times}"
+    )
 
 
 def large_groups(folder, pairs):
     (_, _, tenth_s, _), (total, wall_s, cpu_s, peak) = (analyzed(folder, size, 2000, "every") for size in (1632, 16384))
-    return f"16,384 ranks, {total:,} calls: {wall_s:.1f} s, {peak:.0f} MB; {cpu_s / tenth_s:.1f}x the CPU of 1,632 ranks"
+    return (
+        f"16,384 ranks, {total:,} calls: {wall_s:.1f} s, {peak:.0f} MB; {cpu_s / tenth_s:.1f}x the CPU of 1,632 ranks"
+    )
 
 
 def growth(folder, pairs):

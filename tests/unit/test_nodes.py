@@ -148,7 +148,10 @@ def test_a_leader_that_reads_slowly_keeps_its_heartbeat_and_loses_nobody(tmp_pat
     monkeypatch.setattr(peers_module, "BEAT_S", 0)
     members = [Member(f"{rank:07d}-aaaaaaaa", "node", (rank,), "run") for rank in range(6)]
     with contextlib.ExitStack() as stack:
-        leader, *_ = [stack.enter_context(contextlib.closing(Peers(each, tmp_path, "job"))) for each in members]
+        everyone = [stack.enter_context(contextlib.closing(Peers(each, tmp_path, "job"))) for each in members]
+        for each in everyone:
+            each.size = 6
+        leader = everyone[0]
         until(lambda: len(leader.present) == 5)
         get, seen, late_s = leader._get, [], [0]
         clock = SimpleNamespace(monotonic=lambda: time.monotonic() + late_s[0])

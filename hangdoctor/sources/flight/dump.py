@@ -234,9 +234,8 @@ def _resolve_active_only(rows: Columns, entries: list[DumpEntry], groups: Table)
             runs.setdefault((groups[place], number), []).append(place)
     for places in runs.values():
         last = places[-1]
-        if (
-            rows["finished"][last] or int(rows["record"][last]) + 1 in records
-        ):  # that is where a `coalesced` entry would be
+        closing = int(rows["record"][last]) + 1  # where a `coalesced` entry would be
+        if rows["finished"][last] or closing in records:
             continue
         stack = entries[rows["site"][last]].stack
         if len(places) > 1 or (stack and stack.passes("distributed_c10d.py", "batch_isend_irecv")):
