@@ -40,20 +40,18 @@ class FrameFile:
         position = self._header(data) if self.offset == 0 else 0
         frames: list[tuple[int, bytes]] = []
         kept_from = self._newest_events(data, position) if position else 0
-        while position is not None and position + wire.FRAME.size <= len(data):
-            kind, length, checksum = wire.FRAME.unpack_from(data, position)
-            if kind == wire.EVENTS and position < kept_from:
+        unpack, header_bytes, size = wire.FRAME.unpack_from, wire.FRAME.size, len(data)
+        while position is not None and (start := position + header_bytes) <= size:
+            kind, length, checksum = unpack(data, position)
+            end = start + length
+            if position < kept_from and kind == wire.EVENTS:
                 frames += [] if frames[-1:] == [_LOSS] else [_LOSS]
-                position += wire.FRAME.size + length
-                continue
-            payload = data[position + wire.FRAME.size : position + wire.FRAME.size + length]
-            if len(payload) < length <= MOST_FRAME_BYTES:
+            elif end <= size and zlib.crc32(payload := data[start:end]) == checksum and kind:
+                frames.append((kind, payload))
+            else:
+                self.damaged = end <= size or length > MOST_FRAME_BYTES
                 break
-            if len(payload) < length or zlib.crc32(payload) != checksum or not kind:
-                self.damaged = True
-                break
-            frames.append((kind, payload))
-            position += wire.FRAME.size + length
+            position = end
         self.unfinished = position != len(data)
         self.offset += position or 0
         return frames
