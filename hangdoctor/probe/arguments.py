@@ -53,7 +53,7 @@ class Operator:
             elif parameter in SPLITS:
                 self.splits.append((position, SPLITS[parameter]))
 
-    def read(self, args: Tuple[Any, ...], options: Any) -> Tuple[List[Any], Any]:
+    def read(self, args: Tuple[Any, ...], options: Any, with_op: bool = True) -> Tuple[List[Any], Any]:
         """The arguments that make up the call's signature, as hashable values, and one tensor for dtype and device."""
         values: List[Any] = []
         first = None
@@ -72,8 +72,10 @@ class Operator:
             values.append(tuple(args[position]))
         if self.reduce_op is not None:
             # Asking the boxed object takes several times as long. A ReduceOp's hash is its number.
-            quick = type(options) in self.with_reduce_op
-            values.append(hash(options.reduceOp) if quick else self.read_boxed(args[self.reduce_op]))
+            if type(options) in self.with_reduce_op:
+                values.append(hash(options.reduceOp))
+            else:
+                values.append(self.read_boxed(args[self.reduce_op]) if with_op else -1)
         return values, first
 
     def parts(self, values: List[Any]) -> Tuple[List[Any], List[Any], List[Any]]:

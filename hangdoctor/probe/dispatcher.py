@@ -37,6 +37,7 @@ def install(recorder: Recorder, ddp_waits: DdpWaits) -> None:
     for helper in (
         calls.enter,
         calls.record,
+        calls._bucket_stack,
         calls.returned,
         Operator.read,
         Recorder.state,
@@ -105,13 +106,14 @@ class DispatcherCalls(CallRecorder):
         if direct is None:  # torch's C++ makes the call
             process_group, options = self.unbox(args[operator.group]), None  # type: ignore[index]
             caller = sys._getframe(1).f_back
-            flags, label = wire.INTERNAL, state.label or _bucket(state, caller)
+            bucket = None if state.label else _bucket(state, caller)
+            flags, label = wire.INTERNAL, state.label or bucket
         else:
             process_group, options, caller = direct
-            flags, label = 0, state.label
+            flags, label, bucket = 0, state.label, None
         group = groups.live.get(id(process_group)) or groups.find(recorder, process_group)
         with self.no_torch_function():
-            values, first = operator.read(args, options)
+            values, first = operator.read(args, options, not bucket)  # a bucket keeps its reduce op
             dtype = None if first is None else first.dtype
             device = None if first is None or first.is_cpu else first.device
             on_gpu = device is not None and first.is_cuda
@@ -120,12 +122,14 @@ class DispatcherCalls(CallRecorder):
             if capturing:
                 flags, captures.has_calls = flags | wire.CAPTURED, True
             below = () if state.owner else ordering.backward_key(state)
-        stack = recorder.stack(spool, caller, below)
+        stack = self._bucket_stack(spool, state, caller, below) if bucket else recorder.stack(spool, caller, below)
         if models.wrapped.data:
             self.reducer_poll.before_call(stack, from_python=direct is not None)
         key = (operator, group, dtype, device, stream, label, *values)
         known = recorder.signatures.get(key)
         if known is None:
+            with self.no_torch_function():
+                values = operator.read(args, options)[0] if bucket else values
             known = recorder.signatures[key] = self._new_signature(spool, key[:6], values, first)
         is_queued = on_gpu and group.queuing
         if is_queued and known[3] and not state.batch_flags:  # a synchronous call runs on the current stream
@@ -147,6 +151,14 @@ class DispatcherCalls(CallRecorder):
             handles.wait_failed(self.recorder, call, error)
         else:
             self.rejected(entered, error)
+
+    def _bucket_stack(self, spool: Spool, state: ThreadState, caller: Any, below: Tuple[int, ...]) -> int:
+        """The thread that waits in `backward()` does not move from one bucket of a pass to the next."""
+        stack, holds_until, was_below = state.bucket_stack
+        if state.bucket[1] == 1 or spool.last > holds_until or below is not was_below:
+            stack = self.recorder.stack(spool, caller, below)
+            state.bucket_stack = stack, self.recorder.renew_at, below
+        return stack
 
     def _new_signature(self, spool: Spool, key: Tuple[Any, ...], values: List[Any], first: Any) -> KnownSignature:
         operator, group, _, device, stream, label = key
@@ -177,7 +189,8 @@ class DispatcherCalls(CallRecorder):
     def _remember_storages(self, operator: Operator, args: Tuple[Any, ...], call: int) -> None:
         if len(self.by_storage) > MOST_STORAGES:
             self.by_storage = dict(list(self.by_storage.items())[MOST_STORAGES // 2 :])
-        for position, depth, _ in operator.tensors[:1]:  # what an operator writes to comes first
+        if operator.tensors:
+            position, depth, _ = operator.tensors[0]  # what an operator writes to comes first
             for tensor in [args[position]] if depth == 0 else args[position] if depth == 1 else ():
                 self.by_storage[self._storage(tensor)] = call
 

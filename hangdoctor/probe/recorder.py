@@ -38,6 +38,7 @@ class ThreadState:
         self.label: Optional[str] = None  # what FSDP makes its calls for
         self.backward: Tuple[int, Tuple[int, ...]] = (-1, ())  # backward pass, key of the stack that began it
         self.bucket = (-1, 0)  # backward pass, calls made in it
+        self.bucket_stack: Tuple[int, int, Any] = (0, 0, None)  # theirs, the last slot for which it holds, its `below`
         self.creating: Any = None  # the `Creation` of the group that it is making
         self.store_wait: Optional[Tuple[Any, ...]] = None  # the arguments of the store's method that it is in
         self.timed: Any = None  # how the timing of its newest call has begun, if a GPU's stream waits for that

@@ -73,3 +73,27 @@ def test_one_wrong_call_among_them_is_found(tmp_path, fault, shown):
     assert result.first["kind"] == "argument-mismatch"
     assert shown in result.err
     assert {call["index"] for call in result.first["calls"]} == {{"splits": 301, "dtype": 302, "message": 151}[fault]}
+
+
+# With `device_id` every creation is a split, in which the other ranks wait for rank 2 after many that left them out.
+ON_NCCL = """
+    for first in (0, 0, 0, 1, 1, 1, 0, 1):
+        dist.new_group([first])
+    time.sleep(4 * (rank == 2))
+    dist.new_group([0, 2])
+    for step in range(60):
+        value = torch.ones(step + 1 + ({broken} and (step, rank) == (50, 1)), device=device)
+        dist.all_reduce(value)
+    torch.cuda.synchronize()
+    dist.destroy_process_group()
+"""
+
+
+@pytest.mark.parametrize("broken", [False, True])
+def test_both_on_nccl(tmp_path, gpusim, broken):
+    job = gpusim.script(tmp_path, ON_NCCL.format(broken=broken), init="device_id=device")
+    result = gpusim.check(tmp_path, jobs.torchrun(3, job))
+
+    found = [(each["kind"], each["culprits"]) for each in result.report["findings"]]
+    assert (result.code, found) == ((1, [("argument-mismatch", [1])]) if broken else (0, [])), result.err
+    assert ("float32[52]" in result.err) == broken

@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 from hangdoctor.analysis.knowledge import agreement
+from hangdoctor.model.cluster import Member, NodeExcerpt
 from hangdoctor.model.evidence import SIZE, Site
 from hangdoctor.model.ops import Signature, SizeLayout
 from hangdoctor.probe import spool, wire, writer
+from hangdoctor.sources.cluster import excerpt, excerpt_cut
 from hangdoctor.sources.recording import outline, reader
 from hangdoctor.sources.recording.tail import TailReader
 from tests.properties.test_log import Pipe
@@ -96,3 +98,15 @@ def test_a_call_whose_sizes_are_cut_off_is_lost_and_the_rest_is_read(tmp_path, e
 
     found = indexes(TailReader(pipe.run, list(pipe.run.logs.iterdir()), events).read())
     assert found == list(range(101 - len(found), 101)) and len(found) in (10, 11)
+
+
+def test_an_excerpt_holds_as_many_calls_as_it_would_without_their_sizes(tmp_path):
+    pipe, texts = SizedPipe(tmp_path), {}
+    pipe.write(100)
+    pipe.copier.copy()
+    log = excerpt_cut.LogTail(next(pipe.run.logs.iterdir())).cut(64, texts)
+    node = NodeExcerpt(
+        member=Member("0000000-aaaaaaaa", "node", (0,), "run"), serial=1, logs=(log,), texts=tuple(texts)
+    )
+
+    assert indexes(excerpt.read([node])) == list(range(37, 101))

@@ -68,7 +68,8 @@ class LogTail:
         def index_of(text: str) -> int:
             return texts.setdefault(text, len(texts))
 
-        events = self.events[-count:]
+        counted = np.flatnonzero(self.events["kind"] != wire.SIZES)  # a call comes with its sizes, however many
+        events = self.events[counted[-count - 1] + 1 :] if len(counted) > count else self.events
         used = sorted(self.defined.keys() & {*events["a"].tolist(), *events["b"].tolist()})
         definitions = (json.loads(self.defined[number]) for number in used)
         places = (place for each in definitions for place in each.get("frames") or each.get("trace") or ())
