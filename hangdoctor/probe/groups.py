@@ -51,6 +51,12 @@ class RecordedWorld:
         self.checksum = 0  # over the members of the groups that all ranks must make
         self.patterns: Dict[Any, Tuple[int, Any]] = {}  # an id, and the code objects whose ids the key holds
 
+    def count_in(self, members: Any, given: Any) -> int:
+        """Returns the new checksum. After members that were given and could not be read, it equals no other rank's."""
+        text = repr(os.urandom(8) if members is None and given is not None else members)
+        self.checksum = zlib.crc32(text.encode(), self.checksum)
+        return self.checksum
+
 
 live: Dict[int, RecordedGroup] = {}  # by the id of torch's object
 _inherited: Dict[int, RecordedGroup] = {}  # likewise, those of the processes from which this one was forked
@@ -145,12 +151,10 @@ def _opening(
         role=arguments.get("group_desc"),
     )
     state.creating = creation = Creation(next(_numbers), own.get("ranks"))
-    world, place = _world[0] if "world" in own else None, {"group": creation.number}
+    world = _world[0] if "world" in own else None
+    place = {"group": creation.number}
     if world and not own.get("local_sync"):
-        members = own.get("split") or creation.ranks
-        is_unread = members is None and arguments.get("ranks") is not None  # then it equals no other process's
-        text = repr(os.urandom(8) if is_unread else members)
-        place["checksum"] = world.checksum = zlib.crc32(text.encode(), world.checksum)
+        place["checksum"] = world.count_in(own.get("split") or creation.ranks, arguments.get("ranks"))
     if world and own["how"] == "new_group" and creation.ranks and _leaves_out(creation.ranks, world.rank):
         recorder.fact("opening", True, pattern=_pattern(recorder, world, own), first=creation.ranks[0], **place)
     else:

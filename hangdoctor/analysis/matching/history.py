@@ -38,12 +38,8 @@ MESSAGE, UNPAIRED = -1, -2
 _KINDS = {**COLUMNS, **TIMES, SIZES: "O"}
 # Plain integers, since numpy is many times slower with enums.
 _RETURNED, _WAITING, _WAITED = Mark.RETURNED.value, Mark.WAITING.value, Mark.WAITED.value
-_SYNCHRONIZED, _ENDED_BATCH, _INTERNAL, _SYNCHRONOUS = (
-    Mark.SYNCHRONIZED.value,
-    Mark.ENDED_BATCH.value,
-    CallFlag.INTERNAL.value,
-    1,
-)
+_SYNCHRONIZED, _ENDED_BATCH = Mark.SYNCHRONIZED.value, Mark.ENDED_BATCH.value
+_INTERNAL, _SYNCHRONOUS = CallFlag.INTERNAL.value, 1
 _TIME_OF = {_RETURNED: "wait_ended_s", _WAITING: "wait_began_s", _WAITED: "wait_ended_s"}
 
 
@@ -115,9 +111,9 @@ class History:
         if self.size and len(kinds):
             rows, known = self._rows_of(track.marks["call"].copy())
             of_known = kinds * known
-            for kind in np.bincount(of_known)[1 : _ENDED_BATCH + 1].nonzero()[0].tolist():
-                chosen = (of_known == kind + 1).nonzero()[0]
-                self._mark_all(track, kind + 1, chosen, rows[chosen])
+            for kind in (np.bincount(of_known)[1 : _ENDED_BATCH + 1].nonzero()[0] + 1).tolist():
+                chosen = (of_known == kind).nonzero()[0]
+                self._mark_all(track, kind, chosen, rows[chosen])
         if self.size and len(kinds) and track.marked_ns is not None:
             own = (kinds <= _WAITED) | (kinds >= _SYNCHRONIZED)
             self.newest_ns = max(self.newest_ns, int((track.marked_ns * own).max()))
@@ -130,7 +126,7 @@ class History:
         before = state[rows]
         state[rows] = before | (1 << kind | (kind == _WAITING) << _RETURNED)  # a call that is waited for has returned
         if kind == _WAITING:
-            first = (before & 1 << _WAITING == 0).nonzero()[0][::-1]
+            first = ((before & (1 << _WAITING)) == 0).nonzero()[0][::-1]
             at, marks = rows[first], chosen[first]
             self["wait_id"][at], self["wait_thread"][at] = track.marks["id"][marks], track.marks["thread"][marks]
         if kind == _RETURNED:  # a synchronous call with no handle has waited by the time that it returns

@@ -10,7 +10,8 @@ import numpy as np
 from hangdoctor.model.evidence import CALL, MARK, SIZE, TIMED_WAIT, TRACE, Mark, Site, Table, Track
 from hangdoctor.model.stacks import Stack
 from hangdoctor.probe import wire
-from hangdoctor.sources.recording.facts import FactDecoder, definition
+from hangdoctor.sources.recording.definitions import definition
+from hangdoctor.sources.recording.facts import FactDecoder
 
 EVENT = np.dtype(
     [

@@ -1,4 +1,4 @@
-"""Turns the JSON of a log into facts, signatures and stacks. A value of the wrong type raises; none gets through.
+"""Turns the JSON of a log into facts. A value of the wrong type raises; none gets through.
 
 The JSON's keys are the names of the fields in `model/facts.py`. Keys that this release does not know are skipped.
 """
@@ -8,30 +8,26 @@ from __future__ import annotations
 import json
 import re
 import zlib
-from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 import numpy as np
 from msgspec.structs import replace
 
 from hangdoctor.model import creations, facts
-from hangdoctor.model.evidence import Site
-from hangdoctor.model.ops import Signature, SizeLayout
-from hangdoctor.model.stacks import PYTHON, TORCH, Frame, Stack, package_of
-from hangdoctor.model.traces import PointKind, Trace, TracePoint
+from hangdoctor.model.stacks import Stack
+from hangdoctor.model.traces import Trace
 from hangdoctor.sources.limits import RANKS
+from hangdoctor.sources.recording import definitions
+from hangdoctor.sources.recording.definitions import typed
 
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError, msgspec.MsgspecError)
 # How the probe's own facts start. What follows is mostly the same in all ranks.
 PLACE = re.compile(rb'\{"at":(\d{1,18}),"time_ns":(\d{1,19}),"thread":(\d{1,5}),')
 Json = dict[str, Any]
-T = TypeVar("T")
-_NamedFrames = tuple[tuple[str, int | None, str | None], ...]  # file, line, function
 _CountedPoints = tuple[tuple[str, str, int, str, str | None, int], ...]  # a point's fields, and its count
-_POINT_KINDS = frozenset(kind.value for kind in PointKind)
 
 TYPES: dict[str, type[facts.Fact]] = {
     "started": facts.Started,
@@ -68,24 +64,6 @@ TYPES: dict[str, type[facts.Fact]] = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class _StackDefinition:
-    frames: tuple[tuple[int | tuple[str, str], int | None], ...]  # a code's id, or its file and function; the line
-    handling: str | None = None
-
-
-class _DefinedPoint(msgspec.Struct, frozen=True, array_like=True):
-    code: int | tuple[str, str]
-    line: int
-    kind: str = "line"
-    exception: str | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class _TraceDefinition:
-    trace: tuple[_DefinedPoint, ...]
-
-
 class _Patterned(msgspec.Struct):
     """An `opening` that follows a pattern, or a `non_member` fact."""
 
@@ -100,11 +78,6 @@ class _Patterned(msgspec.Struct):
     creations: str = ""
 
 
-def _typed(raw: object, kind: type[T]) -> T:
-    """Not strict, as the probe writes a numpy integer as text."""
-    return msgspec.convert(raw, kind, strict=False)
-
-
 def _known(raw: Json) -> Json:
     return {name: value for name, value in raw.items() if value is not None}
 
@@ -113,72 +86,6 @@ def _known(raw: Json) -> Json:
 def _shared(ranks: tuple[int, ...]) -> tuple[int, ...]:
     """One tuple for all the members of a group, who each list its ranks."""
     return ranks
-
-
-@lru_cache(maxsize=8192)
-def definition(payload: bytes) -> Site | _StackDefinition | _TraceDefinition | None:
-    """A signature comes as a site without a stack. None for a kind of definition that this release does not know."""
-    raw = json.loads(payload)
-    if "op" in raw:
-        layout = _typed(raw["layout"], SizeLayout) if "layout" in raw else None
-        if layout and not layout.count:
-            raise ValueError("a layout with no sizes")
-        return Site(_typed({**raw, "is_async": raw.get("async")}, Signature), None, layout)
-    if "trace" in raw:
-        return _typed(raw, _TraceDefinition)
-    return _typed(raw, _StackDefinition) if "frames" in raw else None
-
-
-@lru_cache(maxsize=16384)
-def _frame(file: str, line: int | None, function: str | None, torch_path: str, stdlib: str) -> Frame:
-    package = package_of(file)
-    if package is None and torch_path and file.startswith(torch_path + "/"):
-        package = TORCH
-    elif package is None and stdlib and file.startswith(stdlib + "/"):
-        package = PYTHON
-    return Frame(file, line, function, package)
-
-
-@lru_cache(maxsize=8192)
-def _stack(frames: _NamedFrames, handling: str | None, *paths: str) -> Stack:
-    return Stack(tuple(_frame(file, line, function, *paths) for file, line, function in frames), handling)
-
-
-class _CodeTable(dict[int, tuple[str, ...]]):
-    """File and function by a code's id. Equal tables are one object, so its identity is a cheap key for a cache."""
-
-    __hash__ = object.__hash__  # type: ignore[assignment]
-    __eq__ = object.__eq__
-
-
-@lru_cache(maxsize=256)
-def _code_table(codes: tuple[tuple[int, tuple[str, ...]], ...]) -> _CodeTable:
-    return _CodeTable(codes)
-
-
-@lru_cache(maxsize=8192)
-def _defined_stack(payload: bytes, codes: _CodeTable, paths: tuple[str, str]) -> Stack | None:
-    defined = definition(payload)
-    if not isinstance(defined, _StackDefinition):
-        return None
-    named = [(codes.get(code) if isinstance(code, int) else code, line) for code, line in defined.frames]
-    return _stack(tuple((code[0], line, code[1]) for code, line in named if code), defined.handling, *paths)
-
-
-@lru_cache(maxsize=32768)
-def _point(file: str, function: str, line: int, kind: str, exception: str | None) -> TracePoint:
-    return TracePoint(file, function, line, PointKind(kind), exception)
-
-
-@lru_cache(maxsize=4096)
-def _defined_trace(payload: bytes, codes: _CodeTable) -> Trace | None:
-    defined = definition(payload)
-    if not isinstance(defined, _TraceDefinition):
-        return None
-    known = (each for each in defined.trace if each.kind in _POINT_KINDS)
-    named = [(codes.get(each.code) if isinstance(each.code, int) else each.code, each) for each in known]
-    points = tuple(_point(code[0], code[1], each.line, each.kind, each.exception) for code, each in named if code)
-    return points if len(points) == len(named) else None
 
 
 @lru_cache(maxsize=256)
@@ -196,19 +103,19 @@ class FactDecoder:
         self.process, self.sources = process, sources
         self.codes: dict[int, tuple[str, ...]] = {}
         self.paths = ("", "")
-        self._table: _CodeTable | None = None
+        self._table: definitions.CodeTable | None = None
         self._patterns: dict[int, facts.GroupOpening] = {}
 
     def stack(self, payload: bytes) -> Stack | None:
         """Most ranks run the same code, and then share the work of resolving each stack."""
-        return _defined_stack(payload, self._shared_codes(), self.paths)
+        return definitions.defined_stack(payload, self._shared_codes(), self.paths)
 
     def trace(self, payload: bytes) -> Trace | None:
-        return _defined_trace(payload, self._shared_codes())
+        return definitions.defined_trace(payload, self._shared_codes())
 
-    def _shared_codes(self) -> _CodeTable:
+    def _shared_codes(self) -> definitions.CodeTable:
         if self._table is None:
-            self._table = _code_table(tuple(self.codes.items()))
+            self._table = definitions.code_table(tuple(self.codes.items()))
         return self._table
 
     def decode(self, payload: bytes, *, cached: bool) -> tuple[Json, facts.Fact | None]:
@@ -241,7 +148,7 @@ class FactDecoder:
 
     def _from_patterns(self, raw: Json) -> facts.Fact | None:
         """None if a pattern was lost in an overrun, after which the probe states all of it again."""
-        own = _typed(_known(raw), _Patterned)
+        own = typed(_known(raw), _Patterned)
         place: Json = {"at": own.at, "time_ns": own.time_ns, "thread": own.thread}
         if raw["type"] == "opening":
             pattern = self._patterns.get(own.pattern)
@@ -282,7 +189,7 @@ def _parsed(text: bytes, paths: tuple[str, str]) -> tuple[Json, facts.Fact | Non
     if kind not in TYPES or (kind == "opening" and "pattern" in raw):
         return raw, None
     fields = _known({**raw, "process": "", "type": raw.get("exception")})
-    fact = _typed(fields | _reshaped(kind, fields, paths), TYPES[kind])
+    fact = typed(fields | _reshaped(kind, fields, paths), TYPES[kind])
     if isinstance(fact, (facts.GroupOpening, facts.GroupNamed)):
         if not all(-1 <= (number or 0) <= RANKS for number in (fact.rank, fact.size)):
             raise ValueError("no such rank")
@@ -297,24 +204,26 @@ _parsed_once = lru_cache(maxsize=2048)(_parsed)
 def _reshaped(kind: str, raw: Json, paths: tuple[str, str]) -> Json:
     """The fields that have another shape in the log than in the model."""
 
-    def named_stack(frames: object, handling: object = None) -> Stack:
-        return _stack(_typed(frames, _NamedFrames), None if handling is None else str(handling), *paths)
+    def stack_of(frames: object, handling: object = None) -> Stack:
+        return definitions.named_stack(
+            typed(frames, definitions.NamedFrames), None if handling is None else str(handling), *paths
+        )
 
-    fields: Json = {"stack": named_stack(raw["stack"], raw.get("handling"))} if "stack" in raw else {}
+    fields: Json = {"stack": stack_of(raw["stack"], raw.get("handling"))} if "stack" in raw else {}
     if kind == "started":
         fields |= {"env": sorted(raw.get("env", {}).items()), "packages": list(raw.get("packages", {}).items())}
     elif kind == "pattern":
         fields["group"] = -1
     elif kind == "sample":
         fields["threads"] = [
-            {"thread": None, "name": None, **_known(thread), "stack": named_stack(thread["stack"])}
+            {"thread": None, "name": None, **_known(thread), "stack": stack_of(thread["stack"])}
             for thread in raw["threads"]
         ]
     elif kind == "vitals":
-        fields["children"] = [(pid, named_stack(stack)) for pid, stack in raw.get("children", ())]
+        fields["children"] = [(pid, stack_of(stack)) for pid, stack in raw.get("children", ())]
     elif kind == "counts":
-        rows = _typed(raw.get("points", ()), _CountedPoints)
-        fields["points"] = [(_point(*row[:5]), row[5]) for row in rows if row[3] in _POINT_KINDS]
+        rows = typed(raw.get("points", ()), _CountedPoints)
+        fields["points"] = [(definitions.point(*row[:5]), row[5]) for row in rows if row[3] in definitions.POINT_KINDS]
     elif kind == "queues":
         fields["groups"] = [
             (group, [("pending" if state == "pending" else "unknown", *times) for state, *times in runs])

@@ -115,9 +115,7 @@ class Node:
                 tail.forget_stacks()
         own = {file: text for file, text in self._sources.items() if package_of(file) is None}
         size = self.peers.size if self.peers else 0
-        queuing = (
-            (each for each in self.processes if each.has_queued_backend) if size > excerpt_cut.FULL_UP_TO_RANKS else ()
-        )
+        queuing = [each for each in self.processes if size > excerpt_cut.FULL_UP_TO_RANKS and each.has_queued_backend]
         oldest_open = {each.name: calls[0].id for each in queuing if (calls := completion.open_calls(each))}
         return excerpt_cut.cut(blank, tails, own, most_bytes, excerpt_cut.events_to_send(tails, size, oldest_open))
 

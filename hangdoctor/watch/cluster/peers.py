@@ -30,9 +30,7 @@ ALERT_FOR_S = 3.0
 # Reads of a status in the whole job, at most: a larger one is polled more slowly.
 CALM_LOOKS_PER_S, ALERT_LOOKS_PER_S = 500, 4000
 KEYS_PER_READ = 64  # between two such reads, this node's own heartbeat goes out
-MOST_MEMBERS_IN_STATUS = (
-    64  # every follower reads the leader's status again and again, so more go in a value of their own
-)
+MOST_MEMBERS_IN_STATUS = 64  # every follower keeps reading the leader's status, so more get a value of their own
 LOST_AFTER_S = 30.0
 SEEK_S = 8.0
 
@@ -144,10 +142,8 @@ class Peers:
         return not peer.status.left and not self.is_lost(peer)
 
     def is_lost(self, peer: Peer) -> bool:
-        return (
-            not self.reaches(peer.status.member)
-            or time.monotonic() - peer.heard_s > self.lost_after_s + self._reading_s
-        )
+        silent_s = time.monotonic() - peer.heard_s - self._reading_s
+        return not self.reaches(peer.status.member) or silent_s > self.lost_after_s
 
     def reaches(self, member: Member) -> bool:
         return member.name in self._in_folder or self._store is not None
@@ -264,6 +260,8 @@ class Peers:
         began_s = time.monotonic()
         for start in range(0, len(names), KEYS_PER_READ):
             some = names[start : start + KEYS_PER_READ]
+            if start and self.leader is not None:  # it will list the rest
+                break
             if start:
                 self._reading_s = max(self._reading_s, time.monotonic() - began_s)
                 self._write()
