@@ -30,7 +30,7 @@ from hangdoctor.settings import Judging
 _BATCHED, _CAPTURED = CallFlag.BATCHED.value, CallFlag.CAPTURED.value
 
 
-class _Destination(NamedTuple):
+class _PairingPlace(NamedTuple):
     """Where a process's calls on one group and device are paired."""
 
     membership: Membership | None  # None where the group is not known, or another process claimed this rank first
@@ -140,16 +140,16 @@ class Replay:
             process.trim(self._pinned(process))
 
     def _pair(self, process: Process, track: Track, rows: slice, *, has_rejected: bool) -> None:
-        history, known = process.history, dict[object, _Destination]()
-        destinations = []
+        history, known = process.history, dict[object, _PairingPlace]()
+        places = []
         for site in track.sites:
             signature = site.signature
             key = signature.group, signature.device, signature.counts_as, signature.is_p2p
-            destinations.append(known.get(key) or known.setdefault(key, self._destination(process, signature)))
+            places.append(known.get(key) or known.setdefault(key, self._pairing_place(process, signature)))
         of_call, ids, indexes = track.calls["site"].astype(np.intp), history["id"][rows], history["index"][rows]
-        history["sequence"][rows] = sequences = np.array([each.sequence for each in destinations], np.int32)[of_call]
+        history["sequence"][rows] = sequences = np.array([each.sequence for each in places], np.int32)[of_call]
         process.captures |= bool(np.count_nonzero(history["flags"][rows] & _CAPTURED))
-        queued = np.array([each.queued for each in destinations], bool)[of_call].nonzero()[0]
+        queued = np.array([each.queued for each in places], bool)[of_call].nonzero()[0]
         if len(queued):
             process.completions.newest_queued = int(ids[queued[-1]])
         self.progress += len(queued) < len(ids)
@@ -157,7 +157,7 @@ class Replay:
             return
         if has_rejected:
             sequences[history["state"][rows] & State.REJECTED.value != 0] = UNPAIRED
-        memberships = [each.membership for each in destinations]
+        memberships = [each.membership for each in places]
         terms = call_terms.of(track, of_call, memberships)
         for membership, number, is_queued in {each.sequence: each for each in known.values()}.values():
             if membership is None or number < 0:
@@ -175,12 +175,12 @@ class Replay:
             codes = of_call[messages] * 2 + (history["flags"][rows][messages] & _BATCHED)
             self._pair_messages(process, track, memberships, messages + rows.start, codes, entries)
 
-    def _destination(self, process: Process, signature: Signature) -> _Destination:
+    def _pairing_place(self, process: Process, signature: Signature) -> _PairingPlace:
         own = process.memberships.get(signature.group)
         if own is None or own.group is None or own.group.memberships[own.rank] is not own:
-            return _Destination(None, UNPAIRED, False)
+            return _PairingPlace(None, UNPAIRED, False)
         number = MESSAGE if signature.is_p2p else self.sequence(own.group, signature.sequence).number
-        return _Destination(own, number, own.rules(signature.device_type).queued)
+        return _PairingPlace(own, number, own.rules(signature.device_type).queued)
 
     def _pair_messages(
         self,
