@@ -12,6 +12,7 @@ import multiprocessing
 import random
 import resource
 import shutil
+import subprocess
 import sys
 import tempfile
 import time
@@ -35,6 +36,7 @@ from hangdoctor.watch.cluster import peers
 from hangdoctor.watch.cluster.node import EXCERPT_BYTES
 from hangdoctor.watch.cluster.watcher import JobWatcher
 from hangdoctor.watch.watcher import CALM_TICK_S, TICK_S
+from tests.support.jobs import ROOT
 from tests.support.recorded_nodes import RUN_ID, Console, repeating
 
 CALLS, RANKS_PER_NODE = 500, 8
@@ -203,7 +205,13 @@ def lead(folder, count, stalled_at):
     )
 
 
-def leader(folder, pairs, count=2048):
+def leader(folder, pairs):
+    """In a process of its own, whose memory the other rows would otherwise inherit."""
+    command = [sys.executable, "-m", "benchmarks.leader"]
+    return subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
+
+
+def measure(folder, count=2048):
     context = multiprocessing.get_context("fork")
     ready, done, stalled_at = context.Event(), context.Event(), context.Value("d", float("inf"))
     (folder / "runs").mkdir()
@@ -220,4 +228,4 @@ def leader(folder, pairs, count=2048):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as work:
-        print(leader(Path(work), 1, *map(int, sys.argv[1:])))
+        print(measure(Path(work), *map(int, sys.argv[1:])))

@@ -4,57 +4,67 @@ import json
 import pickle
 import sys
 import tempfile
+from collections import namedtuple
 from pathlib import Path
+
+import numpy as np
 
 from benchmarks import generated
 from benchmarks.common import spent, spread
 from tests.support import jobs
 
+Analysed = namedtuple("Analysed", "calls disk wall_s cpu_s peak")
 
-def analyzed(folder, size, calls, groups="own"):
+
+def in_turns(folder, pairs, shapes):
+    """Analyses a recording of each shape, in turns, so that the machine's drift hits them alike.
+
+    A shape is the ranks, their calls and whose groups they make. Returns for each the calls, the megabytes on disk, and
+    the runs' wall times, CPU times and peaks.
+    """
     with tempfile.TemporaryDirectory(dir=folder) as own:
-        run, total = generated.write(own, size, calls, groups)
-        output, wall_s, cpu_s, peak = spent([*jobs.HANGDOCTOR, "analyze", "--json", "-", str(run.path)], folder)
-    assert json.loads(output)["findings"][0]["culprits"] == [generated.culprit(size)]
-    return total, wall_s, cpu_s, peak
+        written, results = [generated.write(own, *shape) for shape in shapes], [[] for _ in shapes]
+        for (size, *_), (run, _), runs in list(zip(shapes, written, results, strict=True)) * pairs:
+            output, *spending = spent([*jobs.HANGDOCTOR, "analyze", "--json", "-", str(run.path)], folder)
+            assert json.loads(output)["findings"][0]["culprits"] == [generated.culprit(size)]
+            runs.append(spending)
+        return [
+            Analysed(calls, sum(path.stat().st_size for path in run.logs.glob("*/*")) / 1e6, *np.array(runs).T)
+            for (run, calls), runs in zip(written, results, strict=True)
+        ]
 
 
-def analysis(folder, pairs, size=1024):
-    total, wall_s, cpu_s, peak = analyzed(folder, size, 2000)
-    took = f"{wall_s:.1f} s ({cpu_s:.1f} s CPU)"
-    return f"{size:,} ranks, {total:,} calls: {took}, {total / wall_s:,.0f} calls/s, {peak:.0f} MB"
+def rate(result):
+    per_s = spread(result.calls / result.wall_s, " thousand calls/s", 1e-3, 0)
+    return f"{result.calls:,} calls: {spread(result.wall_s, ' s', digits=1)}, {per_s}, {result.peak.max():.0f} MB"
+
+
+def analysis(folder, pairs):
+    return rate(*in_turns(folder, pairs, [(1024, 2000)]))
 
 
 def large(folder, pairs):
-    return analysis(folder, pairs, 16384)
+    return rate(*in_turns(folder, pairs, [(16384, 2000)]))
 
 
 def groups(folder, pairs):
-    """Where every rank makes every group. The three take turns, so that the machine's drift hits them alike."""
-    runs = {which: generated.write(folder / which, 1024, 200, which)[0] for which in generated.GROUPS}
-    seconds = {which: [] for which in runs}
-    for which in list(runs) * pairs:
-        output, wall_s, _, _ = spent([*jobs.HANGDOCTOR, "analyze", "--json", "-", str(runs[which].path)], folder)
-        assert json.loads(output)["findings"][0]["culprits"] == [generated.culprit(1024)]
-        seconds[which].append(wall_s)
-    disk = {which: sum(path.stat().st_size for path in run.logs.glob("*/*")) / 1e6 for which, run in runs.items()}
-    times = spread([every / own for every, own in zip(seconds["every"], seconds["own"], strict=True)], "x")
+    own, every, _ = results = in_turns(folder, pairs, [(1024, 200, which) for which in generated.GROUPS])
+    each = (f"{spread(result.wall_s, ' s')}, {result.disk:.0f} MB on disk" for result in results)
     return (
-        "; ".join(f"{which} {spread(seconds[which], ' s')}, {disk[which]:.0f} MB" for which in runs)
-        + f"; every / own {times}"
+        "own groups {}; every group {}; in format 1 {}".format(*each)
+        + f"; every / own {spread(every.wall_s / own.wall_s, 'x')}"
     )
 
 
 def large_groups(folder, pairs):
-    (_, _, tenth_s, _), (total, wall_s, cpu_s, peak) = (analyzed(folder, size, 2000, "every") for size in (1632, 16384))
-    return (
-        f"16,384 ranks, {total:,} calls: {wall_s:.1f} s, {peak:.0f} MB; {cpu_s / tenth_s:.1f}x the CPU of 1,632 ranks"
-    )
+    tenth, whole = in_turns(folder, pairs, [(1632, 2000, "every"), (16384, 2000, "every")])
+    return f"{rate(whole)}; {spread(whole.cpu_s / tenth.cpu_s, 'x', digits=1)} the CPU time of 1,632 ranks"
 
 
 def growth(folder, pairs):
-    base, ranks, calls = (analyzed(folder, *shape)[2] for shape in ((128, 2000), (1280, 2000), (128, 20000)))
-    return f"CPU for ten times the ranks {ranks / base:.1f}x, for ten times the calls {calls / base:.1f}x"
+    base, *more = in_turns(folder, pairs, [(128, 2000), (1280, 2000), (128, 20000)])
+    ranks, calls = (spread(each.cpu_s / base.cpu_s, "x", digits=1) for each in more)
+    return f"CPU for ten times the ranks {ranks}, for ten times the calls {calls}"
 
 
 def status(folder, pairs, size=1024):

@@ -30,7 +30,7 @@ def analyze(
     chosen = config.load("analyze", **options.given(context))
     output = Output(around_job=False, redact=chosen.redact, **chosen.reports)
     output.check_files()
-    gc.set_threshold(200_000)  # nearly all that is read is kept, so frequent collections only cost time
+    gc.set_threshold(200_000, 100)  # nearly all that is read is kept, so frequent collections only cost time
     with progress.reading() as advance:
         diagnosis = api.analyze(paths, chosen.settings.judging, progress=advance)
     gc.freeze()  # the exit need not go through it either

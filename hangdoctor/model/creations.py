@@ -15,22 +15,37 @@ from hangdoctor.model.evidence import Table
 MOST_BYTES = 1 << 20
 
 
+def pattern_counts(creations: bytes) -> list[tuple[int, int]]:
+    """How many follow each pattern. Raises if they make no sense; otherwise nothing below will."""
+    patterns = _unpacked(creations)[0]
+    if patterns.tobytes() == patterns[:1].tobytes() * len(patterns):
+        return [(patterns.item(0), len(patterns))]
+    return list(zip(*(each.tolist() for each in np.unique(patterns, return_counts=True)), strict=True))
+
+
+def _unpacked(creations: bytes) -> Table:
+    try:
+        return np.frombuffer(zlib.decompressobj().decompress(creations, MOST_BYTES), "<i4").reshape(3, -1)
+    except zlib.error as error:
+        raise ValueError("creations that cannot be unpacked") from error
+
+
 @lru_cache(maxsize=256)
-def columns(creations: bytes) -> tuple[Table, Table, Table]:
-    """Each creation's pattern, its first member, and its id less that of the fact. Raises if they make no sense."""
-    patterns, firsts, ids = np.frombuffer(zlib.decompressobj().decompress(creations, MOST_BYTES), "<i4").reshape(3, -1)
+def _columns(creations: bytes) -> tuple[Table, Table, Table]:
+    """Each creation's pattern, its first member, and its id less that of the fact."""
+    patterns, firsts, ids = _unpacked(creations)
     return patterns, firsts.cumsum(), ids.cumsum()
 
 
 def members(run: facts.NonMemberCreations) -> Iterator[tuple[int, ...]]:
     offsets = {number: pattern.ranks or () for number, pattern, _ in run.patterns}
-    patterns, firsts, _ = columns(run.creations)
+    patterns, firsts, _ = _columns(run.creations)
     return map(_shifted, map(offsets.__getitem__, patterns.tolist()), firsts.tolist())
 
 
 def opening(run: facts.NonMemberCreations, number: int) -> facts.GroupOpening:
     """Of its creation with that number, from 0. It has the time of the whole run."""
-    wanted, first, at = (int(column[number]) for column in columns(run.creations))
+    wanted, first, at = (int(column[number]) for column in _columns(run.creations))
     pattern = next(each for known, each, _ in run.patterns if known == wanted)
     place = {"process": run.process, "at": run.at + at, "time_ns": run.time_ns, "thread": run.thread}
     return following(replace(pattern, group=run.group + number, **place), first)

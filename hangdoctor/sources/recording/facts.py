@@ -7,13 +7,11 @@ from __future__ import annotations
 
 import json
 import re
-import zlib
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import msgspec
-import numpy as np
 from msgspec.structs import replace
 
 from hangdoctor.model import creations, facts
@@ -156,7 +154,7 @@ class FactDecoder:
                 replace(pattern, group=own.group, checksum=own.checksum, **place), own.first
             )
         packed = bytes.fromhex(own.creations)
-        counts = _pattern_counts(packed)
+        counts = creations.pattern_counts(packed)
         if not all(number in self._patterns for number, _ in counts):
             return None
         return facts.NonMemberCreations(
@@ -169,17 +167,6 @@ class FactDecoder:
             checksum=own.checksum,
             **place,
         )
-
-
-@lru_cache(maxsize=1024)
-def _pattern_counts(packed: bytes) -> tuple[tuple[int, int], ...]:
-    try:
-        patterns = creations.columns(packed)[0]
-    except zlib.error as error:
-        raise ValueError("creations that cannot be unpacked") from error
-    if patterns.min() == patterns.max():
-        return ((int(patterns[0]), len(patterns)),)
-    return tuple(zip(*(each.tolist() for each in np.unique(patterns, return_counts=True)), strict=True))
 
 
 def _parsed(text: bytes, paths: tuple[str, str]) -> tuple[Json, facts.Fact | None]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import struct
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -50,6 +51,12 @@ class LogReader:
         """Call this before `frames`. What is skipped counts as lost."""
         if segment > 1:
             self._number, self._lost = segment - 1, True
+
+    def read_ahead(self) -> None:
+        """Has the system start to fetch the next segment, so that the disk works while other logs are decoded."""
+        if hasattr(os, "posix_fadvise"):
+            with suppress(OSError), open(self._segment_path(self._number + 1), "rb", buffering=0) as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
 
     def frames(self) -> list[tuple[int, bytes]] | None:
         """The next frames of the segments, or None if there are none yet."""

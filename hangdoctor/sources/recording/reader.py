@@ -17,6 +17,8 @@ from hangdoctor.sources.recording.facts import MALFORMED
 from hangdoctor.sources.recording.frames import NewerFormat
 from hangdoctor.sources.recording.log import LogReader
 
+READ_AHEAD = 16  # logs
+
 
 class RunReader:
     def __init__(self, run: Run) -> None:
@@ -31,7 +33,9 @@ class RunReader:
         reading = list(self._logs)
         while reading:
             again = []
-            for log in reading:
+            for number, log in enumerate(reading):
+                for later in reading[number + READ_AHEAD : number + READ_AHEAD + 1] if last else ():
+                    later.read_ahead()
                 if evidence := self._next_piece(log):
                     again.append(log)
                     yield evidence
